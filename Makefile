@@ -1,0 +1,43 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/ready
+
+.PHONY: demo test lint proto proto-check bench sim chaos etcd
+
+demo: $(READY)
+	$(BIN)/shoal run --trainers 2 --pservers 2 examples/digits.py
+
+test: $(READY) etcd
+	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy shoal
+	$(BIN)/lint-imports
+
+proto: $(READY)
+	proto/generate.sh $(BIN) .
+
+proto-check: $(READY)
+	out=$$(mktemp -d) && trap 'rm -r $$out' EXIT && proto/generate.sh $(BIN) $$out && \
+	for file in $$out/shoal/proto/*; do cmp $$file proto/$${file##*/} || exit; done
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks.throughput $(ARGS)
+
+sim: $(READY)
+	$(BIN)/python -m tests.simulation $(ARGS)
+
+chaos: $(READY) etcd
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+etcd:
+	tests/install-etcd.sh
+
+$(READY): pyproject.toml requirements-dev.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+	"Shoal needs Python 3.11 or later. Name one: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet -r requirements-dev.txt -e .
+	touch $@

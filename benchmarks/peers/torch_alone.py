@@ -1,0 +1,33 @@
+"""Baseline: one PyTorch process on one thread, with nothing to communicate. Needs torch alone."""
+
+import torch
+
+from benchmarks import workloads as w
+
+
+def build(workload):
+    model = w.dense_part(workload)
+    optimizers = [torch.optim.Adam(model.parameters(), 1e-3, fused=True)]
+    if workload == "sparse":
+        table = w.table()
+        optimizers.append(torch.optim.SparseAdam(table.parameters(), 1e-3))
+        model = torch.nn.Sequential(table, model)
+    return model, optimizers
+
+
+def make_step(workload, model, optimizers):
+    def step(inputs, targets):
+        model.zero_grad()
+        w.LOSS[workload](model(inputs), targets).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+
+    return step
+
+
+if __name__ == "__main__":
+    args = w.arguments()
+    torch.set_num_threads(1)
+    step = make_step(args.workload, *build(args.workload))
+    rate = w.batches_per_second(step, w.batches(args.workload, 0), args.seconds)
+    w.report("torch-alone", args.workload, rate)

@@ -1,0 +1,54 @@
+"""Trains a small network on scikit-learn's handwritten digits.
+
+    shoal run --trainers 2 --pservers 2 examples/digits.py
+
+The data is E. Alpaydin and C. Kaynak's, from the UCI Machine Learning Repository.
+"""
+
+import argparse
+import os
+from pathlib import Path
+
+import numpy as np
+import torch
+from sklearn.datasets import load_digits
+from torch import nn
+
+import shoal
+
+
+def write_parts(rows, folder, parts=4):
+    """Every trainer writes the same bytes, and none may see half a file."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for number, part in enumerate(np.array_split(rows, parts)):
+        draft = folder / f".{os.getpid()}"
+        np.savetxt(draft, part, fmt="%d")
+        draft.replace(folder / f"part-{number}.txt")
+
+
+def decode(lines):
+    rows = torch.tensor([[int(value) for value in line.split()] for line in lines])
+    return rows[:, :64] / 16, rows[:, 64]
+
+
+parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+parser.add_argument("--data", type=Path, default="shoal-runs/digits-data", help="where to write it")
+parser.add_argument("--epochs", type=int, default=20)
+args = parser.parse_args()
+
+digits = load_digits()
+rows = np.column_stack([digits.data, digits.target]).astype(int)
+held_out = np.arange(len(rows)) % 5 == 0
+write_parts(rows[~held_out], args.data)
+
+torch.manual_seed(0)
+model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
+optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
+data = shoal.Dataset(args.data, format="lines", batch_size=32, decode=decode, shuffle=True)
+trainer = shoal.Trainer(model, optimizer, loss=nn.functional.cross_entropy)
+trainer.fit(data, max_epochs=args.epochs)
+
+if trainer.is_global_zero:
+    test = torch.from_numpy(rows[held_out])
+    accuracy = (model(test[:, :64] / 16).argmax(1) == test[:, 64]).float().mean()
+    print(f"test accuracy {accuracy:.4f}")

@@ -1,0 +1,1 @@
+"""The master: it deals out tasks, takes checkpoints, and recovers the job."""

@@ -1,0 +1,77 @@
+"""A master's process: it stands by, and leads whenever it wins the election."""
+
+import logging
+from pathlib import Path
+
+from shoal.cluster import job_dir, rpc
+from shoal.cluster.exits import exit_code, leave_on_signal
+from shoal.cluster.membership import Membership
+from shoal.cluster.peers import Peers
+from shoal.cluster.settings import Settings
+from shoal.cluster.store import StoreError
+from shoal.cluster.view import MASTER, MASTER_KEY
+from shoal.errors import ShoalError
+from shoal.master.record import DeposedError
+from shoal.master.service import MasterService
+from shoal.master.term import Term
+from shoal.proto import master_pb2_grpc
+
+log = logging.getLogger("shoal")
+
+
+def run_master(settings: Settings) -> int:
+    if not settings.dir:
+        raise ShoalError("A master needs the job's folder. Pass --dir DIR.")
+    job_dir.prepare(settings.dir)
+    store = job_dir.open_store(settings)
+    server, address = rpc.open_server(settings.listen)
+    membership = Membership(store, MASTER, settings.lease_ttl, address)
+    service, peers = MasterService(membership), Peers(membership)
+    master_pb2_grpc.add_MasterServicer_to_server(service, server)
+    server.start()
+    leave_on_signal(membership)
+    membership.start()
+    try:
+        campaign(membership, peers, service, settings, settings.dir)
+        return exit_code(membership)
+    finally:
+        membership.close()
+        server.stop(None)
+        peers.close()
+
+
+def campaign(
+    membership: Membership, peers: Peers, service: MasterService, settings: Settings, folder: Path
+) -> None:
+    """Return when the job is over, or this master has been told to leave."""
+
+    def may_lead() -> bool:
+        master = membership.view.master
+        return membership.registered and (not master or master.id == membership.id)
+
+    while not (membership.over or membership.leaving):
+        if not membership.wait_for(
+            lambda: may_lead() or membership.over or membership.leaving, 1.0
+        ):
+            membership.say_waiting()
+            continue
+        try:
+            view = membership.refresh()
+            if membership.over or membership.leaving or not may_lead():
+                continue
+            if view.master and view.master.id == membership.id:
+                Term(membership, peers, settings, folder, view).lead(service)
+                membership.refresh()
+            else:
+                candidate, lease = membership.id.encode(), membership.lease
+                if not lease or not membership.store.write(
+                    MASTER_KEY, candidate, lease=lease, expect={MASTER_KEY: 0}
+                ):
+                    membership.pause()
+        except DeposedError:
+            log.debug("its term is over")
+        except StoreError as error:
+            log.debug("%s", error)
+            membership.pause()
+        finally:
+            service.serve(None)

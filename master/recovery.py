@@ -1,0 +1,95 @@
+"""What the master should do next, and what it may conclude from the ledgers. Pure."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from shoal.proto import job_pb2
+
+
+class Action(Enum):
+    WAIT = auto()
+    RECOVER = auto()  # raise the generation, on the shards that there are
+    LOAD = auto()  # have the generation's shards load, and build the queue from their ledgers
+    RECLAIM = auto()  # give dead trainers' tasks to others, and check the skips
+    CUT = auto()  # the barrier is reached: take a checkpoint
+    STOP = auto()  # end at the last checkpoint, since no later state is left
+    RESIGN = auto()
+
+
+class Barrier(Enum):
+    """Why a checkpoint is wanted. Where several hold, the first counts."""
+
+    FINISH = auto()
+    STOP = auto()
+    RELEASE = auto()  # a shard is leaving, or the job is resized
+    RESIGN = auto()
+    INTERVAL = auto()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Situation:
+    intact: bool  # every shard process of the generation holds its lease
+    enough_shards: bool  # there are as many as the job wants, leaving ones not counted
+    shard_leaving: bool
+    resized: bool
+    loaded: bool
+    stop: bool
+    leaving: bool  # this master
+    successor: bool  # another master stands by
+    trainers: bool  # there is at least one
+    ledgers_due: bool = False
+    at_limit: bool = False
+    interval_over: bool = False
+    backing_off: bool = False  # a checkpoint has just failed
+    busy: bool = False  # a grant is out
+    level: bool = True
+
+
+def barrier(now: Situation) -> Barrier | None:
+    if now.backing_off:
+        return None
+    reasons = {
+        Barrier.FINISH: now.at_limit,
+        Barrier.STOP: now.stop,
+        Barrier.RELEASE: now.shard_leaving or (now.resized and now.enough_shards),
+        # With no successor, the shards may be about to go too, and nobody else would save them.
+        Barrier.RESIGN: now.leaving,
+        Barrier.INTERVAL: now.interval_over,
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def next_action(now: Situation) -> Action:
+    if now.leaving and (now.successor or now.backing_off or not (now.intact and now.loaded)):
+        return Action.RESIGN
+    if not now.intact:
+        if now.stop:
+            return Action.STOP
+        return Action.RECOVER if now.enough_shards else Action.WAIT
+    if not now.loaded:
+        return Action.LOAD
+    if now.ledgers_due:
+        return Action.RECLAIM
+    if barrier(now) and not now.busy and (now.level or not now.trainers):
+        return Action.CUT
+    return Action.WAIT
+
+
+def common_ledger(ledgers: Sequence[job_pb2.Ledger]) -> job_pb2.Ledger | None:
+    """The ledger of a checkpoint, or None unless all shards have applied the same batches."""
+    first = ledgers[0]
+    for other in ledgers[1:]:
+        if (other.epoch, other.watermark, other.open) != (first.epoch, first.watermark, first.open):
+            return None
+    common = job_pb2.Ledger()
+    common.CopyFrom(first)
+    # A batch that two trainers ran may have been skipped by only one. It is listed all the same.
+    skips = {
+        (s.batch.epoch, s.batch.task, s.batch.index, s.record if s.HasField("record") else -1): s
+        for ledger in ledgers
+        for s in ledger.skips
+    }
+    del common.skips[:]
+    common.skips.extend(skips[key] for key in sorted(skips))
+    return common

@@ -1,0 +1,1 @@
+"""A shard: it holds a share of the tensors, applies gradients to them, and keeps the ledger."""

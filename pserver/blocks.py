@@ -1,0 +1,150 @@
+"""A shard's dense blocks and their optimizer state."""
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shoal.checkpoint.parts import STEP, WEIGHT, Parts, Run
+from shoal.cluster.layout import Layout, aligned, lazy_memory
+from shoal.cluster.spec import RULES, state_names
+from shoal.proto import job_pb2
+from shoal.pserver import kernels
+from shoal.pserver.kernels import Floats, Ints, Mask
+
+# The new values that one batch gave some buffers, by row.
+BufferValues = dict[int, NDArray[Any]]
+
+
+def floats(memory: memoryview) -> Floats:
+    return np.frombuffer(memory, np.float32, len(memory) // 4)
+
+
+class Blocks:
+    """Holds one piece of each tensor at most. A piece's position in `pieces` is its row."""
+
+    def __init__(self, spec: job_pb2.Spec, slot: int, slots: int) -> None:
+        self._tensors = spec.tensors
+        self.layout = Layout(spec.tensors)
+        self.pieces = self.layout.pieces(slots)[slot]
+        self._options = _options(spec.groups)
+        self._table = np.full((len(self.pieces), kernels.COLUMNS), -1, np.int64)
+        # Updates of each piece. They also tell which pieces a lane has not seen yet.
+        self._steps = np.zeros(len(self.pieces), np.int64)
+
+        names = [state_names(spec, spec.tensors[piece.tensor]) for piece in self.pieces]
+        words = [aligned(piece.size) // 4 for piece in self.pieces]
+        self._weights = floats(lazy_memory(4 * sum(words)))
+        self._state = floats(lazy_memory(4 * int(np.dot(words, [len(n) for n in names]))))
+        self._fields: list[dict[str, NDArray[Any]]] = []
+        home = place = 0
+        for row, piece in enumerate(self.pieces):
+            tensor, length = spec.tensors[piece.tensor], -(-piece.size // 4)
+            group = tensor.group if tensor.HasField("group") else -1
+            self._table[row, : kernels.STATE] = piece.tensor, group, piece.offset // 4, home, length
+            fields = {WEIGHT: self._view(row, self._weights, home)}
+            home += words[row]
+            for name in names[row]:
+                column = [state for state, _ in RULES[spec.groups[group].optimizer].state].index(
+                    name
+                )
+                self._table[row, kernels.STATE + column] = place
+                fields[name] = self._state[place : place + length]
+                place += words[row]
+            self._fields.append(fields)
+        self._select = lru_cache(maxsize=16)(self._selection)
+
+    def load(self, parts: Parts) -> None:
+        for row, piece in enumerate(self.pieces):
+            name = self._tensors[piece.tensor].name
+            self._steps[row] = parts.steps(name)
+            for field, values in self._fields[row].items():
+                parts.read(name, field, piece.start, values)
+
+    def runs(self) -> Iterator[Run]:
+        """What a checkpoint holds. A frozen tensor's state is zero, and is left out."""
+        for row, piece in enumerate(self.pieces):
+            name = self._tensors[piece.tensor].name
+            if self._table[row, kernels.GROUP] >= 0:
+                yield Run(name, STEP, piece.start, self._steps[row : row + 1])
+            for field, values in self._fields[row].items():
+                if field == WEIGHT or self._steps[row] or values.any():
+                    yield Run(name, field, piece.start, values)
+
+    def mask(self, present: bytes) -> Mask:
+        return self._select(present)[0]
+
+    def update(self, present: Mask, gradients: Floats, divisor: float) -> None:
+        kernels.update(
+            self._table,
+            present,
+            self._options,
+            self._steps,
+            self._weights,
+            self._state,
+            gradients,
+            divisor,
+        )
+
+    def accumulate(
+        self, present: Mask, gradients: Floats, weight: float, begun: Mask, total: Floats
+    ) -> None:
+        kernels.accumulate(self._table, present, gradients, weight, begun, total)
+
+    def buffer_values(self, present: bytes, pushed: Floats) -> BufferValues:
+        return {
+            row: self._view(row, pushed, self.pieces[row].offset // 4).copy()
+            for row in self._select(present)[1]
+        }
+
+    def merge_buffers(self, batches: Sequence[tuple[int, BufferValues]]) -> None:
+        """Merge one step's (records, values), in task order.
+
+        A trainer sends a counter's increase, and other buffers' new values.
+        """
+        total = sum(records for records, _ in batches)
+        for row in {row for _, values in batches for row in values}:
+            current = self._fields[row][WEIGHT]
+            sent = [values[row] for _, values in batches if row in values]
+            if current.dtype.kind in "iu":
+                current += sum(sent)
+            elif current.dtype.kind == "f" and len(batches) > 1:
+                terms = (n * v.get(row, current).astype(np.float64) for n, v in batches if n)
+                current[:] = sum(terms) / total
+            else:
+                current[:] = sent[-1]
+            self._steps[row] += 1
+
+    def unseen(self) -> Ints:
+        """What a new lane has seen."""
+        return np.full(len(self.pieces), -1, np.int64)
+
+    def refresh(self, seen: Ints, out: Floats) -> bytes:
+        sent = np.zeros(len(self._tensors), np.uint8)
+        kernels.refresh(self._table, self._steps, seen, self._weights, out, sent)
+        return sent.tobytes()
+
+    def _selection(self, present: bytes) -> tuple[Mask, list[int]]:
+        """The mask as an array, and the rows of the buffers in it."""
+        buffers = [
+            row
+            for row, piece in enumerate(self.pieces)
+            if present[piece.tensor] and self._tensors[piece.tensor].buffer
+        ]
+        return np.frombuffer(present, np.uint8).copy(), buffers
+
+    def _view(self, row: int, memory: Floats, word: int) -> NDArray[Any]:
+        piece = self.pieces[row]
+        raw = memory.view(np.uint8)[4 * word : 4 * word + piece.size]
+        return raw.view(self.layout.dtypes[piece.tensor])
+
+
+def _options(groups: Sequence[job_pb2.Group]) -> kernels.Options:
+    table = np.zeros((len(groups), kernels.OPTION_COLUMNS))
+    for row, group in zip(table, groups, strict=True):
+        values = [group.options[name] for name in RULES[group.optimizer].options]
+        row[: len(values)] = values
+        row[-1] = kernels.KERNELS.index(group.optimizer)
+    return table

@@ -1,0 +1,67 @@
+"""The record of which batches a shard has applied. Pure."""
+
+from collections.abc import Sequence
+
+from shoal.data.plan import Plan
+from shoal.proto import job_pb2, pserver_pb2
+
+
+class Ledger:
+    """A task's batches are applied in order, and epochs too, so counts say all there is."""
+
+    def __init__(self, plan: Plan, state: job_pb2.Ledger) -> None:
+        self._plan = plan
+        self._epoch, self._watermark, self._open = state.epoch, state.watermark, dict(state.open)
+        self.steps, self._records = state.steps, state.records
+        self._skips = list(state.skips)
+        self._metrics = {name: [mean.sum, mean.weight] for name, mean in state.metrics.items()}
+
+    def has(self, push: pserver_pb2.Push) -> bool:
+        if push.epoch != self._epoch:
+            return push.epoch < self._epoch
+        return push.task < self._watermark or push.index < self._open.get(push.task, 0)
+
+    def is_next(self, push: pserver_pb2.Push) -> bool:
+        task = push.task
+        return (
+            push.epoch == self._epoch
+            and self._watermark <= task
+            and push.index == self._open.get(task, 0) < self._plan.size(task)
+        )
+
+    def add_step(self, pushes: Sequence[pserver_pb2.Push]) -> None:
+        """Record one step: one batch in async mode, several in sync mode. Each must be next."""
+        if not self._watermark and not self._open:
+            self._metrics = {}
+        for push in pushes:
+            records = push.records
+            self._open[push.task] = push.index + 1
+            self._records += records
+            if push.skips:
+                # Copies, or each would keep its whole request alive.
+                self._skips += [job_pb2.Skip.FromString(s.SerializeToString()) for s in push.skips]
+            for name, value in push.metrics.items():
+                mean = self._metrics.setdefault(name, [0.0, 0.0])
+                mean[0] += value * records
+                mean[1] += records
+        self.steps += 1
+        while self._open.get(self._watermark) == self._plan.size(self._watermark):
+            del self._open[self._watermark]
+            self._watermark += 1
+        if self._watermark == self._plan.tasks:
+            self._epoch, self._watermark = self._epoch + 1, 0
+
+    def mean(self, name: str) -> float | None:
+        total, weight = self._metrics.get(name, (0.0, 0.0))
+        return total / weight if weight else None
+
+    def state(self) -> job_pb2.Ledger:
+        return job_pb2.Ledger(
+            epoch=self._epoch,
+            watermark=self._watermark,
+            open=self._open,
+            steps=self.steps,
+            records=self._records,
+            skips=self._skips,
+            metrics={n: job_pb2.Mean(sum=s, weight=w) for n, (s, w) in self._metrics.items()},
+        )

@@ -1,0 +1,58 @@
+"""What a finished job leaves for its user, made from the final checkpoint."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from shoal.checkpoint.parts import Parts
+from shoal.checkpoint.tensor_file import Slot, widest_first, write_tensors
+from shoal.cluster.job_dir import MODEL_FILE
+from shoal.data.catalog import Catalog
+from shoal.data.plan import Plan
+from shoal.files import replacing
+from shoal.proto import job_pb2
+
+SKIPPED_FILE = "skipped.jsonl"
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """A batch, or one bad record, that an epoch did not train on.
+
+    Each of `records` is (file, record counted from 1), or (None, index) for a DataLoader.
+    """
+
+    epoch: int
+    reason: str
+    records: tuple[tuple[str | None, int], ...]
+
+
+def list_skipped(manifest: job_pb2.Manifest) -> Iterator[Skipped]:
+    plan, catalog = Plan(manifest.spec, manifest.plan), Catalog(manifest.files)
+    task_records = lru_cache(maxsize=1)(plan.task_records)
+    for skip in manifest.ledger.skips:
+        batch = skip.batch
+        if skip.HasField("record"):
+            records = np.array([skip.record])
+        else:
+            start = batch.index * plan.batch_size
+            records = task_records(batch.epoch, batch.task)[start : start + plan.batch_size]
+        yield Skipped(batch.epoch, skip.reason, tuple(catalog.places(records)))
+
+
+def write_outputs(job_dir: Path, checkpoint: Path, manifest: job_pb2.Manifest) -> None:
+    """Drafts grow in the checkpoint's folder, where pruning finds what a crash leaves."""
+    parts = Parts(checkpoint, manifest)
+    # A tied weight is written under each of its names, as load_state_dict expects.
+    tensors = {name: t for t in manifest.spec.tensors for name in (t.name, *t.aliases)}
+    slots = sorted((Slot(name, t.dtype, t.shape) for name, t in tensors.items()), key=widest_first)
+    with replacing(job_dir / MODEL_FILE, scratch=checkpoint) as file:
+        write_tensors(file, slots, (parts.tensor(tensors[slot.key]) for slot in slots))
+    if manifest.ledger.skips:
+        with replacing(job_dir / SKIPPED_FILE, scratch=checkpoint) as file:
+            for skipped in list_skipped(manifest):
+                file.write(json.dumps(asdict(skipped)).encode() + b"\n")

@@ -1,0 +1,72 @@
+"""Makes commands whose flags are settings, so that each is declared once."""
+
+import inspect
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Annotated, Any
+
+import typer
+
+from shoal.cluster import logs
+from shoal.cluster.exits import INTERRUPTED, REFUSED
+from shoal.cluster.settings import Settings, flag, variable
+from shoal.errors import ShoalError
+
+log = logging.getLogger("shoal")
+
+_SETTINGS = {setting.name: setting for setting in fields(Settings)}
+_CONFIG = typer.Option(metavar="FILE.yaml", help="A file of settings. Variable: SHOAL_CONFIG.")
+_SCRIPT = typer.Argument(metavar="SCRIPT [ARGS]...", help="A Python script and its arguments.")
+
+
+def add_command(
+    app: typer.Typer, function: Callable[..., int], *names: str, script: bool = False
+) -> None:
+    """`function` gets the settings, and the script if it takes one, and returns an exit status."""
+
+    def command(config: str | None, script: list[str] | None = None, **flags: Any) -> None:
+        try:
+            settings = Settings.load(flags, config)
+            logs.configure(function.__name__, settings.log_level)
+            if script and not os.path.isfile(script[0]):
+                raise ShoalError(
+                    f"There is no script {script[0]!r}. Name a Python file after the flags."
+                )
+            status = function(settings, script) if script else function(settings)
+        except ShoalError as error:
+            typer.echo(f"shoal {function.__name__}: {error}", err=True)
+            status = REFUSED
+        except KeyboardInterrupt:
+            status = INTERRUPTED
+        raise typer.Exit(status)
+
+    annotations: dict[str, Any] = {"script": Annotated[list[str], _SCRIPT]} if script else {}
+    annotations |= {name: _option(name) for name in (*names, "log_level")}
+    annotations["config"] = Annotated[str | None, _CONFIG]
+    parameters = [
+        inspect.Parameter(
+            name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=inspect.Parameter.empty if name == "script" else None,
+            annotation=annotation,
+        )
+        for name, annotation in annotations.items()
+    ]
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = annotations
+    # What follows the script's name is the script's, even if it looks like one of our flags.
+    context = {"allow_interspersed_args": False}
+    app.command(function.__name__, help=function.__doc__, context_settings=context)(command)
+
+
+def _option(name: str) -> Any:
+    setting = _SETTINGS[name]
+    default = f" Default: {setting.default}." if setting.default else ""
+    text = f"{setting.metadata['help']}{default} Variable: {variable(name)}."
+    if setting.type is bool:
+        return Annotated[bool | None, typer.Option(flag(name), help=text)]
+    return Annotated[
+        str | None, typer.Option(flag(name), metavar=setting.metadata["metavar"], help=text)
+    ]

@@ -1,0 +1,52 @@
+"""The commands that run a job's processes. Each imports only its own role."""
+
+import logging
+import signal
+
+from shoal.cluster.exits import INTERRUPTED, LEFT
+from shoal.cluster.launcher import Launcher
+from shoal.cluster.settings import Settings
+
+log = logging.getLogger("shoal")
+
+
+def run(settings: Settings, script: list[str]) -> int:
+    """Run a whole job on this machine, and restart any of its processes that dies."""
+
+    def leave(number: int, _: object) -> None:
+        log.info(
+            "ending the job's processes; run again with --dir %r to go on",
+            str(launcher.settings.dir),
+        )
+        raise SystemExit(INTERRUPTED if number == signal.SIGINT else LEFT)
+
+    launcher = Launcher(settings, script)
+    signal.signal(signal.SIGTERM, leave)
+    signal.signal(signal.SIGINT, leave)
+    with launcher:
+        log.info("the job's folder is %r", str(launcher.settings.dir))
+        status = launcher.supervise()
+    if launcher.failure:
+        log.error("the job failed: %s", launcher.failure)
+    return status
+
+
+def master(settings: Settings) -> int:
+    """Run a job's master. Further ones stand by."""
+    from shoal.master.process import run_master
+
+    return run_master(settings)
+
+
+def pserver(settings: Settings) -> int:
+    """Run one of a job's shards. Further ones stand by."""
+    from shoal.pserver.process import run_pserver
+
+    return run_pserver(settings)
+
+
+def trainer(settings: Settings, script: list[str]) -> int:
+    """Run a script as one of a job's trainers."""
+    from shoal.trainer.script import run_trainer
+
+    return run_trainer(settings, script)

@@ -1,0 +1,99 @@
+"""Starts and ends the processes of a job on this host."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from shoal.cluster import lifeline
+from shoal.cluster.settings import Settings
+from shoal.cluster.view import TRAINER
+
+
+@dataclass(eq=False)
+class Child:
+    """A role that the launcher keeps filled, by one process after another."""
+
+    role: str
+    process: subprocess.Popen[bytes] | None = None
+    start_at: float = 0.0
+    deaths: int = 0  # since the job last made progress
+    dismissed: bool = False
+
+
+def describe_exit(code: int) -> str:
+    return (
+        f"exited with status {code}" if code >= 0 else f"was killed by {signal.Signals(-code).name}"
+    )
+
+
+class Spawner:
+    def __init__(
+        self, settings: Settings, script: Sequence[str], on_exit: Callable[[], None]
+    ) -> None:
+        self._settings, self._script, self._on_exit = settings, script, on_exit
+        self._lifeline = os.pipe()
+
+    def start(self, role: str) -> subprocess.Popen[bytes]:
+        # -P keeps the current folder's modules from shadowing the ones that Shoal imports.
+        command = [sys.executable, "-P", "-m", "shoal", role]
+        trainer = role == TRAINER
+        # A child inherits the mask, so Ctrl-C cannot hit it before it has chosen to ignore that.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        try:
+            process = subprocess.Popen(
+                [*command, "--", *self._script] if trainer else command,
+                env=self._environment(trainer),
+                stdin=None if trainer else subprocess.DEVNULL,
+                pass_fds=self._lifeline[:1],
+            )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+        def watch() -> None:
+            process.wait()
+            self._on_exit()
+
+        threading.Thread(target=watch, name="shoal-child", daemon=True).start()
+        return process
+
+    def close(self) -> None:
+        for descriptor in self._lifeline:
+            os.close(descriptor)
+
+    def _environment(self, trainer: bool) -> dict[str, str]:
+        settings, environment = self._settings, dict(os.environ)
+        if trainer:
+            cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+            environment.setdefault("OMP_NUM_THREADS", str(max(1, cores // settings.trainers)))
+        else:
+            environment |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+            settings = replace(settings, log_level=settings.log_level or "warning")
+        # This copy of Shoal may have been found through the script's folder or sys.path.
+        root = Path(__file__).parents[2]
+        if root.name not in ("site-packages", "dist-packages"):
+            paths = filter(None, (environment.get("PYTHONPATH"), str(root)))
+            environment["PYTHONPATH"] = os.pathsep.join(paths)
+        return environment | settings.environment() | {lifeline.VARIABLE: str(self._lifeline[0])}
+
+
+def end(children: Sequence[Child], patience: float) -> None:
+    """Ask processes to leave, and kill those that take too long or meet a second Ctrl-C."""
+    processes = [child.process for child in children if child.process]
+    deadline = time.monotonic() + patience
+    try:
+        for process in processes:
+            process.terminate()
+        for process in processes:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(max(0.0, deadline - time.monotonic()))
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()

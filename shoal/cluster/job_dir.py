@@ -1,0 +1,90 @@
+"""The job's folder: making it, keeping other jobs out of it, and finding the job's store."""
+
+import fcntl
+import json
+import secrets
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from shoal.cluster.etcd import EtcdStore
+from shoal.cluster.settings import Settings
+from shoal.cluster.sqlite import SqliteStore
+from shoal.cluster.store import Store
+from shoal.errors import ShoalError
+from shoal.files import replacing
+
+MODEL_FILE = "model.safetensors"
+_STORE_FILE = "store.sqlite"
+_WHERE_FILE = "job.json"
+
+
+def new_dir() -> Path:
+    return Path("shoal-runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}").resolve()
+
+
+def prepare(job_dir: Path) -> None:
+    try:
+        (job_dir / ".locks").mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=job_dir, buffering=0) as probe:
+            probe.write(b"?")
+    except OSError as error:
+        raise ShoalError(
+            f"Cannot write to the job's folder {str(job_dir)!r}: {error.strerror}. "
+            "Choose another with --dir or Trainer(dir=...)."
+        ) from None
+
+
+@contextmanager
+def claim(job_dir: Path, kind: str, owner: str) -> Iterator[None]:
+    """Keep out processes of this kind that have another owner. A claim ends with its process."""
+    locks = job_dir / ".locks"
+    mine = locks / f"{kind}-{owner}"
+    with mine.open("a+b") as held:
+        with (locks / "gate").open("ab") as gate:
+            fcntl.flock(gate, fcntl.LOCK_EX)
+            for other in set(locks.glob(f"{kind}-*")) - {mine}:
+                with other.open("ab") as theirs:
+                    try:
+                        fcntl.flock(theirs, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    except BlockingIOError:
+                        raise ShoalError(
+                            f"Another job is running in {str(job_dir)!r}. End it with "
+                            "`shoal stop`, or choose another --dir."
+                        ) from None
+            fcntl.flock(held, fcntl.LOCK_SH)
+        yield
+
+
+def note_store(job_dir: Path, settings: Settings) -> None:
+    """Let commands that are given only --dir find the job's store."""
+    text = json.dumps({"etcd": settings.etcd, "job": settings.job}).encode()
+    path = job_dir / _WHERE_FILE
+    if not path.exists() or path.read_bytes() != text:
+        with replacing(path) as file:
+            file.write(text)
+
+
+def find_store(settings: Settings) -> Store:
+    """The store of a job that must exist already."""
+    if (folder := settings.dir) and not settings.etcd:
+        if (folder / _WHERE_FILE).exists():
+            where = json.loads((folder / _WHERE_FILE).read_bytes())
+            settings = replace(settings, etcd=where["etcd"], job=where["job"])
+        if not settings.etcd and not (folder / _STORE_FILE).exists():
+            raise ShoalError(f"{str(folder)!r} holds no job. Check --dir.")
+    return open_store(settings)
+
+
+def open_store(settings: Settings) -> Store:
+    # Short enough to try another endpoint within one lease.
+    timeout = min(5.0, max(1.0, settings.lease_ttl / 4))
+    if settings.etcd and settings.job:
+        return EtcdStore(settings.etcd.split(","), settings.job, timeout)
+    if settings.dir and not settings.etcd:
+        prepare(settings.dir)
+        return SqliteStore(settings.dir / _STORE_FILE, timeout)
+    raise ShoalError("Name the job: pass --etcd URL and --job NAME or, on one host, --dir DIR.")

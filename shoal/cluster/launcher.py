@@ -1,0 +1,265 @@
+"""Runs a job's roles on this host, and restarts those that die."""
+
+import hashlib
+import logging
+import os
+import secrets
+import socket
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from typing import Self
+
+from shoal.cluster import job_dir
+from shoal.cluster.children import Child, Spawner, describe_exit, end
+from shoal.cluster.exits import FAILED, GRACE_SECONDS, LEFT, REFUSED
+from shoal.cluster.settings import Settings
+from shoal.cluster.status import live_progress
+from shoal.cluster.store import StoreError
+from shoal.cluster.stored import encode
+from shoal.cluster.view import (
+    ENDS,
+    JOB_KEY,
+    MASTER,
+    MEMBER_PREFIX,
+    PSERVER,
+    SCALE_KEY,
+    STOP_KEY,
+    TRAINER,
+)
+from shoal.cluster.watcher import Watcher
+from shoal.proto.job_pb2 import Job
+
+log = logging.getLogger("shoal")
+
+# More than a batch's tries, so that a batch that kills its trainer is named first.
+_MOST_DEATHS = 6
+_FIRST_BACK_OFF_SECONDS = 0.1
+_TICK_SECONDS = 0.1
+_PROGRESS_SECONDS = 1.0
+_TRAINER_GRACE_SECONDS = 5.0
+
+
+class Launcher:
+    """Without a script it starts no trainers: the calling process is the one."""
+
+    def __init__(self, settings: Settings, script: Sequence[str] | None) -> None:
+        folder = self._dir = settings.dir or job_dir.new_dir()
+        digest = hashlib.sha256(os.fsencode(folder)).hexdigest()[:8]
+        self.settings = replace(settings, dir=folder, job=settings.job or f"{folder.name}-{digest}")
+        self.failure = ""
+        self._script = script
+        self._children: list[Child] = []
+        self._cleanup = ExitStack()
+        self._closing = False
+        self._script_status = 0
+        self._dead: set[int] = set()
+        self._best_step, self._progress_due = -1, 0.0
+        self._ended_at: float | None = None
+        self._stop_lease = 0
+
+    def __enter__(self) -> Self:
+        with ExitStack() as cleanup:
+            job_dir.prepare(self._dir)
+            cleanup.enter_context(job_dir.claim(self._dir, "launcher", secrets.token_hex(4)))
+            self._watcher = Watcher(job_dir.open_store(self.settings))
+            cleanup.callback(self._watcher.close)
+            self._watcher.start()
+            self._spawner = Spawner(self.settings, self._script or (), self._watcher.wake)
+            cleanup.callback(self._spawner.close)
+            while not self._clear_last_run():
+                self._watcher.pause()
+            cleanup.callback(self._end_children)
+            trainers = self.settings.trainers if self._script else 0
+            roles = [TRAINER] * trainers + [MASTER] + [PSERVER] * self.settings.shards
+            self._children = [Child(role) for role in roles]
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._watcher.changed:
+            self._closing = True
+        self._cleanup.close()
+
+    def supervise(self) -> int:
+        """Keep the roles filled until the job is over, and return the status to exit with."""
+        watcher = self._watcher
+        while not self._closing and not self.failure:
+            exited = [c for c in self._children if c.process and c.process.returncode is not None]
+            if exited:
+                with suppress(StoreError):
+                    watcher.refresh()  # they may have seen the job's end before we did
+            with watcher.changed:
+                if not self._closing:
+                    for child in exited:
+                        self._on_exit(child)
+                    self._resize()
+                    self._start_due()
+            with suppress(StoreError):
+                self._revoke(self._dead.__contains__)
+                if self._script and (status := self._outcome()) is not None:
+                    return status
+            self._note_progress()
+            with watcher.changed:
+                watcher.changed.wait(_TICK_SECONDS)
+        return self._script_status or FAILED
+
+    def _clear_last_run(self) -> bool:
+        """Spare the job the wait for its killed processes' leases, and forget `shoal scale`."""
+        try:
+            view = self._watcher.refresh()
+            self._revoke(lambda pid: not _alive(pid))
+            if view.scale and view.job.dir == str(self._dir):
+                self._watcher.store.write(SCALE_KEY, None)
+        except StoreError:
+            return False
+        return True
+
+    def _revoke(self, dead: Callable[[int], bool]) -> None:
+        view = self._watcher.view
+        for member in view.members.values():
+            if member.host == socket.gethostname() and dead(member.pid):
+                self._watcher.store.revoke(view.snapshot.entries[MEMBER_PREFIX + member.id].lease)
+
+    def _resize(self) -> None:
+        view = self._watcher.view
+        if self._watcher.ended:
+            return
+        wanted = view.scale.pservers if view.scale else self.settings.shards
+        shards = [c for c in self._children if c.role == PSERVER and not c.dismissed]
+        self._children += [Child(PSERVER) for _ in range(wanted - len(shards))]
+        if len(shards) > wanted == len(view.job.shards) and view.serves(view.job.generation):
+            in_use = {shard.pid for shard in view.job.shards}
+            spare = [c for c in shards if not c.process or c.process.pid not in in_use]
+            for child in spare[: len(shards) - wanted]:
+                self._dismiss(child)
+
+    def _start_due(self) -> None:
+        watcher, now = self._watcher, time.monotonic()
+        failed = watcher.view.job.state == Job.FAILED
+        for child in [c for c in self._children if not c.process and now >= c.start_at]:
+            if child.dismissed or (watcher.ended and (child.role != TRAINER or failed)):
+                self._children.remove(child)
+            else:
+                child.process = self._spawner.start(child.role)
+                self._dead.discard(child.process.pid)
+
+    def _on_exit(self, child: Child) -> None:
+        assert child.process
+        pid, code = child.process.pid, child.process.returncode
+        self._dead.add(pid)
+        child.process, what = None, f"the {child.role} with pid {pid} {describe_exit(code)}"
+        killed = code < 0 or code == LEFT
+        ended = self._watcher.view.job.state in ENDS
+        if child.dismissed:
+            return
+        if code == REFUSED and not self._watcher.ended:
+            self._script_status, self.failure = code, f"{what}; its message is above"
+        elif child.role == TRAINER and not killed and (code == 0 or ended):
+            child.dismissed = True
+            self._script_status = self._script_status or code
+        elif child.deaths + 1 >= _MOST_DEATHS:
+            self.failure = (
+                f"The {child.role} is in a crash loop: it died {_MOST_DEATHS} times with no progress "
+                f"between. Last, {what}. Look for the cause in its messages, or in a lack of memory."
+            )
+        else:
+            child.start_at = time.monotonic() + _FIRST_BACK_OFF_SECONDS * (2**child.deaths - 1)
+            child.deaths += 1
+            if killed or (code != 0 and not ended):
+                log.warning("%s; starting another", what)
+
+    def _outcome(self) -> int | None:
+        watcher, now = self._watcher, time.monotonic()
+        trainers = [child for child in self._children if child.role == TRAINER]
+        if watcher.ended:
+            self._ended_at = self._ended_at or now
+            self._dismiss_stragglers(trainers, now - self._ended_at)
+        if trainers:
+            return None
+        job = watcher.refresh().job
+        if job.state == Job.FAILED:
+            log.error("the job failed: %s", job.reason)
+            return FAILED
+        if job.state == Job.FINISHED:
+            return self._script_status
+        if not job.checkpoint:
+            self.failure = "The script ended without calling fit() or batches() on a shoal.Trainer."
+        elif not (self._stop_lease and watcher.store.renew(self._stop_lease)):
+            # Every trainer has left its loop by `break`.
+            self._stop_lease = watcher.store.grant(self.settings.lease_ttl)
+            watcher.store.write(STOP_KEY, b"", lease=self._stop_lease)
+        return None
+
+    def _dismiss_stragglers(self, trainers: list[Child], since_end: float) -> None:
+        """After a finished job a script may go on for long, but not while stuck in a batch."""
+        view = self._watcher.view
+        in_job = {member.pid for member in view.staying(TRAINER)}
+        for child in trainers:
+            if not child.process:
+                continue
+            if view.job.state == Job.FAILED:
+                overdue = since_end - 1.0
+            elif child.process.pid in in_job:
+                overdue = since_end - max(self.settings.task_timeout, GRACE_SECONDS)
+            else:
+                continue
+            if overdue > _TRAINER_GRACE_SECONDS:
+                child.process.kill()
+            elif overdue > 0 and not child.dismissed:
+                self._dismiss(child)
+
+    def _dismiss(self, child: Child) -> None:
+        child.dismissed = True
+        if child.process:
+            child.process.terminate()
+
+    def _note_progress(self) -> None:
+        if time.monotonic() < self._progress_due:
+            return
+        step = live_progress(self._watcher.view)[1]
+        self._progress_due = time.monotonic() + _PROGRESS_SECONDS
+        if step > self._best_step:
+            self._best_step = step
+            for child in self._children:
+                child.deaths = 0
+
+    def _end_children(self) -> None:
+        """Trainers go first, so that the master and shards can take a last checkpoint."""
+        servers = [child for child in self._children if child.role != TRAINER]
+        try:
+            end(
+                [child for child in self._children if child.role == TRAINER], _TRAINER_GRACE_SECONDS
+            )
+            with suppress(StoreError):
+                self._revoke(self._is_dead_child)
+        except BaseException:
+            end(servers, 0)
+            raise
+        end(servers, GRACE_SECONDS + 1)
+        with suppress(StoreError):
+            view = self._watcher.refresh()
+            self._revoke(self._is_dead_child)
+            job = view.job
+            if self.failure and job.dir == str(self._dir) and job.state not in ENDS:
+                job.state, job.reason = Job.FAILED, self.failure
+                self._watcher.store.write(
+                    JOB_KEY, encode(job), expect={JOB_KEY: view.revision(JOB_KEY)}
+                )
+
+    def _is_dead_child(self, pid: int) -> bool:
+        processes = (child.process for child in self._children if child.process)
+        return pid in self._dead or any(
+            p.pid == pid and p.returncode is not None for p in processes
+        )
+
+
+def _alive(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    except PermissionError:
+        pass
+    return True

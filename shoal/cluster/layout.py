@@ -1,0 +1,86 @@
+"""Where each tensor lies in a lane's memory, and which of its blocks each shard holds."""
+
+import math
+import mmap
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from shoal.proto import job_pb2
+
+BLOCK = 1 << 14  # elements
+# As torch aligns its own tensors: the bits that BLAS gives can depend on alignment.
+_ALIGNMENT = 64
+
+
+class Piece(NamedTuple):
+    """A run of one tensor's blocks, in elements, and its place in a lane's memory, in bytes."""
+
+    tensor: int
+    start: int
+    stop: int
+    offset: int
+    size: int
+
+
+def aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
+def lazy_memory(size: int) -> memoryview:
+    """Zeroed, page-aligned memory that costs nothing until it is written."""
+    return memoryview(mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE))
+
+
+class Layout:
+    def __init__(self, tensors: Sequence[job_pb2.Tensor]) -> None:
+        self.counts = [math.prod(tensor.shape) for tensor in tensors]
+        self.dtypes = [np.dtype(tensor.dtype) for tensor in tensors]
+        self.offsets, end = [0] * len(tensors), 0
+        # Trained tensors come first, so that one pass can check all gradients.
+        for trained in (True, False):
+            for number, tensor in enumerate(tensors):
+                if tensor.HasField("group") == trained:
+                    self.offsets[number] = end
+                    end += aligned(self.counts[number] * self.dtypes[number].itemsize)
+            if trained:
+                self.trained_size = end
+        self.size = max(end, _ALIGNMENT)
+
+    def pieces(self, slots: int) -> list[list[Piece]]:
+        """For each slot, an even share of every tensor. Odd blocks go to the least loaded."""
+        held: list[list[Piece]] = [[] for _ in range(slots)]
+        load = [0] * slots
+        for tensor, count in enumerate(self.counts):
+            each, odd = divmod(-(-count // BLOCK), slots)
+            width, start = self.dtypes[tensor].itemsize, 0
+            for rank, slot in enumerate(sorted(range(slots), key=load.__getitem__)):
+                stop = min(count, start + (each + (rank < odd)) * BLOCK)
+                if stop > start:
+                    offset, size = self.offsets[tensor] + start * width, (stop - start) * width
+                    held[slot].append(Piece(tensor, start, stop, offset, size))
+                    load[slot] += size
+                start = stop
+        return held
+
+
+class Region:
+    """One shard's pieces within a lane's weights or gradients."""
+
+    def __init__(self, memory: memoryview, pieces: Sequence[Piece]) -> None:
+        self._memory, self._pieces = memory, sorted(pieces, key=lambda piece: piece.offset)
+        self.select = lru_cache(maxsize=16)(self._select)
+
+    def _select(self, mask: bytes) -> list[memoryview]:
+        """The memory of the tensors that the mask names, with neighbours joined."""
+        spans: list[list[int]] = []
+        for piece in self._pieces if mask else ():
+            if not mask[piece.tensor]:
+                continue
+            if spans and aligned(spans[-1][1]) == piece.offset:
+                spans[-1][1] = piece.offset + piece.size
+            else:
+                spans.append([piece.offset, piece.offset + piece.size])
+        return [self._memory[start:stop] for start, stop in spans]

@@ -1,0 +1,93 @@
+"""A process's leased entry in the store."""
+
+import logging
+import os
+import secrets
+import socket
+import threading
+from contextlib import suppress
+
+from shoal.cluster.store import Store, StoreError
+from shoal.cluster.stored import encode
+from shoal.cluster.view import MEMBER_PREFIX, View
+from shoal.cluster.watcher import RETRY_SECONDS, Notice, Watcher
+from shoal.proto.job_pb2 import Member
+
+log = logging.getLogger("shoal")
+
+
+def new_id(role: str) -> str:
+    return f"{role}-{secrets.token_hex(4)}"
+
+
+class Membership(Watcher):
+    """Registers the process, and does so again whenever its lease has ended.
+
+    The id stays the same, so a shard that was only cut off, and not yet replaced, keeps its work.
+    """
+
+    def __init__(self, store: Store, role: str, ttl: float, address: str = "") -> None:
+        super().__init__(store)
+        self.id = new_id(role)
+        self.lease = 0
+        self._ttl = ttl
+        self._member = Member(
+            role=role, id=self.id, host=socket.gethostname(), pid=os.getpid(), address=address
+        )
+        self._published = False
+        self._refused = Notice(logging.WARNING, after=1.0)
+
+    def start(self) -> None:
+        super().start()
+        threading.Thread(target=self._keep, name="shoal-lease", daemon=True).start()
+
+    def refresh(self) -> View:
+        view = super().refresh()
+        self._member.generation = max(self._member.generation, view.job.generation)
+        return view
+
+    @property
+    def registered(self) -> bool:
+        return self.id in self.view.members
+
+    @property
+    def leaving(self) -> bool:
+        return self._member.leaving
+
+    def announce_leaving(self) -> None:
+        with self.changed:
+            self._member.leaving, self._published = True, False
+            self.changed.notify_all()
+
+    def close(self) -> None:
+        with self.changed:
+            self._closed = True
+        if self.lease:
+            with suppress(StoreError):  # then it ends by itself
+                self.store.revoke(self.lease)
+        super().close()
+
+    def _keep(self) -> None:
+        # Not before the first view: `found_ended` must not see what this process set off.
+        self.wait_for(lambda: self._first or self._closed)
+        while not self._closed:
+            try:
+                self._renew()
+                self._refused.show("")
+                self.wait_for(lambda: self._closed or not self._published, self._ttl / 3)
+            except StoreError as error:
+                if not self.wait_for(lambda: self._closed, RETRY_SECONDS):
+                    self._refused.show(f"cannot keep a lease: {error}")
+
+    def _renew(self) -> None:
+        if self.lease and not self.store.renew(self.lease) and not self._closed:
+            log.warning("this process was silent for longer than its lease; it registers again")
+            self.lease = 0
+        if not self.lease:
+            self._published = False
+            self.lease = self.store.grant(self._ttl)
+        if not self._published:
+            value = encode(self._member)
+            written = self.store.write(MEMBER_PREFIX + self.id, value, lease=self.lease)
+            with self.changed:
+                self._published = bool(written) and value == encode(self._member)

@@ -1,0 +1,66 @@
+"""gRPC channels and servers, set up the same way in every role."""
+
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+
+from shoal.errors import ShoalError
+
+# Control messages are small, but a spec lists every file and a ledger every skip.
+_CONTROL_BYTES = 256 << 20
+# A trainer holds one thread of each server. Threads are made only when needed.
+_MOST_THREADS = 4096
+_PING_MS = 10_000  # etcd drops a client that pings more often than every 5 s
+
+_OPTIONS = {
+    "grpc.keepalive_time_ms": _PING_MS,
+    "grpc.keepalive_timeout_ms": 2 * _PING_MS,
+    "grpc.http2.ping_timeout_ms": 2 * _PING_MS,
+    "grpc.http2.max_pings_without_data": 0,
+}
+_CLIENT_OPTIONS = {
+    "grpc.enable_http_proxy": 0,
+    "grpc.enable_retries": 0,
+    "grpc.initial_reconnect_backoff_ms": 100,
+    "grpc.max_reconnect_backoff_ms": 500,
+    "grpc.use_local_subchannel_pool": 1,
+}
+_SERVER_OPTIONS = {"grpc.so_reuseport": 0, "grpc.http2.max_ping_strikes": 0}
+
+
+class CallError(Exception):
+    """A peer did not answer, or refused. The caller looks at the store again and carries on."""
+
+    def __init__(self, message: str, code: grpc.StatusCode = grpc.StatusCode.UNAVAILABLE) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+def open_channel(address: str, most_bytes: int = _CONTROL_BYTES) -> grpc.Channel:
+    limits = {
+        "grpc.max_send_message_length": most_bytes,
+        "grpc.max_receive_message_length": most_bytes,
+    }
+    return grpc.insecure_channel(address, list((_OPTIONS | _CLIENT_OPTIONS | limits).items()))
+
+
+def open_server(listen: str) -> tuple[grpc.Server, str]:
+    """A server that is not started yet, and the address under which others will reach it."""
+    options = _OPTIONS | _SERVER_OPTIONS | {"grpc.max_receive_message_length": _CONTROL_BYTES}
+    server = grpc.server(ThreadPoolExecutor(_MOST_THREADS), options=list(options.items()))
+    try:
+        port = server.add_insecure_port(listen)
+    except RuntimeError:
+        raise ShoalError(
+            f"Cannot listen on {listen!r}. Give --listen an address of this machine and a free port."
+        ) from None
+    host = listen.rpartition(":")[0]
+    return server, f"{socket.gethostname() if host in ('0.0.0.0', '[::]') else host}:{port}"
+
+
+def explain(error: grpc.RpcError) -> str:
+    if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+        return "no answer in time"
+    details = error.details() or error.code().name
+    return "connection refused" if "Connection refused" in details else details

@@ -1,0 +1,175 @@
+"""Settings: a flag beats a SHOAL_* variable, which beats a key of the config file."""
+
+import difflib
+import math
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from shoal.errors import ShoalError
+
+
+def _count(text: str) -> int:
+    if not re.fullmatch("[0-9]{1,6}", text) or int(text) < 1:
+        raise ValueError("a whole number of at least 1")
+    return int(text)
+
+
+def _seconds(least: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            if least <= float(text) < math.inf:
+                return float(text)
+        except ValueError:
+            pass
+        raise ValueError(f"a number of seconds, at least {least:g}")
+
+    return parse
+
+
+def _choice(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            raise ValueError(f"one of {', '.join(choices)}")
+        return text.lower()
+
+    return parse
+
+
+def _switch(text: str) -> bool:
+    return _choice("true", "false", "1", "0", "yes", "no")(text) in ("true", "1", "yes")
+
+
+def _address(text: str, default_port: int) -> str:
+    match = re.fullmatch(r"([\w.-]+|\[[0-9a-fA-F:.]+\])(?::([0-9]{1,5}))?", text)
+    if not match or int(match[2] or 0) > 65535:
+        raise ValueError("HOST or HOST:PORT")
+    return f"{match[1]}:{match[2] or default_port}"
+
+
+def _endpoints(text: str) -> str:
+    try:
+        urls = (url.strip().removeprefix("http://").rstrip("/") for url in text.split(","))
+        return ",".join(_address(url, 2379) for url in urls)
+    except ValueError:
+        raise ValueError("http://HOST:PORT, or several with commas between them") from None
+
+
+def _folder(text: str) -> Path:
+    return Path(text).expanduser().resolve()
+
+
+def _setting(default: Any, parse: Callable[[str], Any], metavar: str, help: str) -> Any:
+    return field(default=default, metadata={"parse": parse, "metavar": metavar, "help": help})
+
+
+@dataclass(frozen=True)
+class Settings:
+    etcd: str | None = _setting(
+        None, _endpoints, "URL", "etcd's endpoints, with commas. Without it, the store is in DIR."
+    )
+    job: str | None = _setting(None, str, "NAME", "The job's name in etcd.")
+    dir: Path | None = _setting(None, _folder, "DIR", "The job's folder, which every role sees.")
+    trainers: int = _setting(1, _count, "N", "How many trainers to start.")
+    pservers: int | None = _setting(None, _count, "N", "How many shards the job has. Default: 1.")
+    threads: int | None = _setting(
+        None, _count, "N", "Torch threads in each trainer. A sync job defaults to 1."
+    )
+    transport: str = _setting(
+        "auto", _choice("auto", "grpc"), "auto|grpc", "auto uses shared memory within a host."
+    )
+    listen: str = _setting(
+        "127.0.0.1:0", lambda text: _address(text, 0), "HOST[:PORT]", "Where to serve."
+    )
+    lease_ttl: float = _setting(
+        10.0, _seconds(1), "SECONDS", "How soon a silent process counts as dead."
+    )
+    task_timeout: float = _setting(
+        60.0, _seconds(0.5), "SECONDS", "How soon a stalled trainer's tasks go to others."
+    )
+    checkpoint_interval: float = _setting(
+        60.0, _seconds(0), "SECONDS", "How much work a shard's death may cost."
+    )
+    keep_checkpoints: int = _setting(3, _count, "N", "How many checkpoints to keep for recovery.")
+    log_level: str | None = _setting(
+        None,
+        _choice("debug", "info", "warning", "error"),
+        "LEVEL",
+        "debug, info, warning or error.",
+    )
+    json: bool = _setting(False, _switch, "", "Print JSON.")
+
+    @property
+    def shards(self) -> int:
+        return self.pservers or 1
+
+    @classmethod
+    def load(cls, flags: Mapping[str, object] = {}, config: str | None = None) -> "Settings":
+        config = config or os.environ.get("SHOAL_CONFIG")
+        in_file = _read_config(config) if config else {}
+        values = {}
+        for setting in fields(cls):
+            name = setting.name
+            sources = (
+                (flags.get(name), flag(name)),
+                (os.environ.get(variable(name)) or None, variable(name)),
+                (in_file.get(name), f"{name} in {config!r}"),
+            )
+            for value, source in sources:
+                if value is not None:
+                    values[name] = _parse(setting.metadata["parse"], str(value), source)
+                    break
+        return cls(**values)
+
+    def environment(self) -> dict[str, str]:
+        """The variables that give a child process these settings."""
+        values = {variable(s.name): getattr(self, s.name) for s in fields(self)}
+        return {name: "" if v is None else str(v) for name, v in values.items()} | {
+            "SHOAL_CONFIG": ""
+        }
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def variable(name: str) -> str:
+    return "SHOAL_" + name.upper()
+
+
+def _parse(parse: Callable[[str], Any], text: str, source: str) -> Any:
+    if not text:
+        raise ShoalError(f"{source} is empty. Give it a value, or leave it out.")
+    try:
+        return parse(text)
+    except ValueError as wanted:
+        raise ShoalError(f"{source} must be {wanted}, not {text!r}.") from None
+
+
+def _read_config(path: str) -> dict[str, str]:
+    try:
+        # BaseLoader leaves every value as text: a job named 007 or "no" keeps its name.
+        loaded = yaml.load(Path(path).read_bytes(), yaml.BaseLoader) or {}
+    except (OSError, yaml.YAMLError) as error:
+        raise ShoalError(f"Cannot read the config file {path!r}: {error}") from None
+    if not isinstance(loaded, dict):
+        raise ShoalError(f"{path!r} must hold lines of the form `key: value`.")
+    known, values = [setting.name for setting in fields(Settings)], {}
+    for key, value in loaded.items():
+        name = key.replace("-", "_")
+        if name not in known:
+            close = difflib.get_close_matches(name, known, 1)
+            remedy = f"Did you mean {close[0]!r}?" if close else f"The keys are {', '.join(known)}."
+            raise ShoalError(f"{path!r} has an unknown key {key!r}. {remedy}")
+        if name == "etcd" and isinstance(value, list):
+            value = ",".join(map(str, value))
+        if not isinstance(value, str):
+            raise ShoalError(f"{key!r} in {path!r} must be a single value.")
+        if value not in ("", "null", "~"):
+            values[name] = value
+    return values

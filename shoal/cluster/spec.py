@@ -1,0 +1,81 @@
+"""Comparing specs, and what each optimizer's share of one means."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from shoal.errors import JobMismatchError
+from shoal.proto import job_pb2
+
+_MOST_SHOWN = 5
+
+
+class Rule(NamedTuple):
+    options: tuple[str, ...]  # in the order in which the kernel reads them
+    state: tuple[tuple[str, str | None], ...]  # torch's name, and the option that turns it on
+
+
+_COMMON = ("lr", "weight_decay", "maximize")
+RULES = {
+    "SGD": Rule(
+        (*_COMMON, "momentum", "dampening", "nesterov"), (("momentum_buffer", "momentum"),)
+    ),
+    # AdamW is Adam with decoupled_weight_decay.
+    "Adam": Rule(
+        (*_COMMON, "beta1", "beta2", "eps", "amsgrad", "decoupled_weight_decay"),
+        (("exp_avg", None), ("exp_avg_sq", None), ("max_exp_avg_sq", "amsgrad")),
+    ),
+    "Adagrad": Rule((*_COMMON, "lr_decay", "eps", "initial_accumulator_value"), (("sum", None),)),
+    "RMSprop": Rule(
+        (*_COMMON, "alpha", "eps", "momentum", "centered"),
+        (("square_avg", None), ("momentum_buffer", "momentum"), ("grad_avg", "centered")),
+    ),
+}
+
+
+def state_names(spec: job_pb2.Spec, tensor: job_pb2.Tensor) -> list[str]:
+    """The optimizer state that a tensor has, each of the tensor's own size."""
+    if not tensor.HasField("group"):
+        return []
+    group = spec.groups[tensor.group]
+    return [name for name, on in RULES[group.optimizer].state if not on or group.options[on]]
+
+
+def check_same(job: job_pb2.Spec, ours: job_pb2.Spec) -> None:
+    if job == ours:
+        return
+    theirs, mine = dict(_facts(job)), dict(_facts(ours))
+    differences = [
+        f"{name} is {theirs.get(name, 'absent')} in the job and {mine.get(name, 'absent')} here"
+        for name in theirs | mine
+        if theirs.get(name) != mine.get(name)
+    ] or ["the model's tensors are in another order"]
+    more = len(differences) - _MOST_SHOWN
+    raise JobMismatchError(
+        f"This trainer's spec differs from the job's: {'; '.join(differences[:_MOST_SHOWN])}"
+        f"{f'; and {more} more' if more > 0 else ''}. Use the job's values to join it, or start a "
+        "new job with another --job and --dir."
+    )
+
+
+def _facts(spec: job_pb2.Spec) -> Iterator[tuple[str, str]]:
+    yield "mode", "'sync'" if spec.batches_per_step else "'async'"
+    if spec.batches_per_step:
+        yield "batches_per_step", str(spec.batches_per_step)
+        yield "threads", str(spec.threads)
+    yield "seed", str(spec.seed)
+    for name in ("format", "length", "batch_size", "shuffle", "drop_last"):
+        yield name, repr(getattr(spec.data, name))
+    for name, value in sorted(spec.data.format_options.items()):
+        yield f"format option {name}", value
+    yield "the number of files", str(len(spec.data.files))
+    for number, group in enumerate(spec.groups):
+        yield f"the optimizer of group {number}", group.optimizer
+        for name, option in sorted(group.options.items()):
+            yield f"{name} of group {number}", repr(option)
+    for tensor in spec.tensors:
+        role = f"in group {tensor.group}" if tensor.HasField("group") else "in no optimizer"
+        tied = f", tied to {list(tensor.aliases)}" if tensor.aliases else ""
+        kind = "as a buffer" if tensor.buffer else role
+        yield f"tensor {tensor.name!r}", f"{tensor.dtype}{list(tensor.shape)} {kind}{tied}"
+    for number, file in enumerate(spec.data.files):
+        yield f"file {number + 1}", repr(file)

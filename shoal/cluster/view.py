@@ -1,0 +1,71 @@
+"""A job's keys in the store, and what they say at one moment."""
+
+from shoal.cluster.store import Snapshot
+from shoal.cluster.stored import decode
+from shoal.proto import job_pb2
+from shoal.proto.job_pb2 import Job, Member
+
+JOB_KEY = "job"
+MASTER_KEY = "master"  # the elected master's id, under its lease
+SCALE_KEY = "scale"
+STOP_KEY = "stop"  # under the lease of whoever asks
+MEMBER_PREFIX = "members/"
+
+MASTER, PSERVER, TRAINER = "master", "pserver", "trainer"
+ENDS = (Job.FINISHED, Job.FAILED)
+STOPPED = "stopped"  # the reason of a job that finished short of its limits
+
+
+class View:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot
+        entries = snapshot.entries
+        oldest_first = sorted(entries.items(), key=lambda item: item[1].revision)
+        self.members = {
+            key.removeprefix(MEMBER_PREFIX): decode(entry.value, Member)
+            for key, entry in oldest_first
+            if key.startswith(MEMBER_PREFIX)
+        }
+        self.job = decode(entries[JOB_KEY].value, Job) if JOB_KEY in entries else Job()
+        self.scale = (
+            decode(entries[SCALE_KEY].value, job_pb2.Scale) if SCALE_KEY in entries else None
+        )
+        self.stop = STOP_KEY in entries
+        elected = entries[MASTER_KEY].value.decode() if MASTER_KEY in entries else ""
+        self.master = self.members.get(elected)
+
+    def revision(self, key: str) -> int:
+        entry = self.snapshot.entries.get(key)
+        return entry.revision if entry else 0
+
+    def staying(self, role: str) -> list[Member]:
+        """A role's members that have not been told to leave, oldest first."""
+        return [m for m in self.members.values() if m.role == role and not m.leaving]
+
+    def has_shards(self, job: Job) -> bool:
+        """Whether every shard process of the job's generation still holds its lease."""
+        return bool(job.shards) and all(shard.id in self.members for shard in job.shards)
+
+    def serves(self, generation: int) -> bool:
+        """Whether trainers can exchange with the shards of this generation."""
+        job = self.job
+        return job.state == Job.RUNNING and job.generation == generation and self.has_shards(job)
+
+    def waiting_for(self) -> str:
+        """What keeps the job from running, in words. Empty if nothing does."""
+        job, lacks = self.job, []
+        if not self.master:
+            lacks.append("a master")
+        missing = max(1, job.pservers) - len(self.staying(PSERVER))
+        if missing > 0 and not self.has_shards(job):
+            count = f"{missing} shard{'s' * (missing > 1)}"
+            lacks.append(f"{count} of {job.pservers}" if job.pservers else "shards")
+        if not self.staying(TRAINER):
+            lacks.append("a trainer")
+        if lacks:
+            return " and ".join(lacks)
+        if job.reason and job.state not in ENDS:
+            return job.reason
+        if job.state == Job.WAITING or job.state in ENDS:
+            return "a trainer to register its model and data"
+        return "" if self.serves(job.generation) else "the shards to load a checkpoint"

@@ -1,0 +1,121 @@
+"""Keeps a process's view of the store current."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+
+from shoal.cluster.store import Snapshot, Store, StoreError
+from shoal.cluster.view import ENDS, JOB_KEY, TRAINER, View
+
+log = logging.getLogger("shoal")
+
+RETRY_SECONDS = 0.2
+_WATCH_SECONDS = 10.0
+_REPEAT_SECONDS = 30.0
+# How long a process that finds the job ended waits for the roles that could take it further.
+LINGER_SECONDS = 5.0
+
+
+class Notice:
+    """Logs a condition once it has lasted, and then again now and then."""
+
+    def __init__(self, level: int, after: float) -> None:
+        self._level, self._after = level, after
+        self._text, self._due = "", 0.0
+
+    def show(self, text: str) -> None:
+        """Say what holds now. An empty text ends the condition."""
+        now = time.monotonic()
+        if text != self._text:
+            self._text, self._due = text, now + self._after
+        if text and now >= self._due:
+            self._due = now + _REPEAT_SECONDS
+            log.log(self._level, "%s", text)
+
+
+class Watcher:
+    """`changed` is the one condition that a process waits on; the view is replaced under it."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.view = View(Snapshot(0, {}))
+        self.changed = threading.Condition()
+        self.on_view: Callable[[View], None] = lambda view: None
+        self._closed = False
+        self._reading = threading.Lock()
+        self._first: tuple[float, int] | None = None  # when, and the job key's revision then
+        self._trouble = Notice(logging.WARNING, after=0.5)
+        self._waiting = Notice(logging.INFO, after=2.0)
+
+    def start(self) -> None:
+        threading.Thread(target=self._watch, name="shoal-watch", daemon=True).start()
+
+    def close(self) -> None:
+        with self.changed:
+            self._closed = True
+            self.changed.notify_all()
+        self.store.close()
+
+    def refresh(self) -> View:
+        """Read the store now. Raises StoreError."""
+        with self._reading:  # or an older read could replace a newer one
+            view = View(self.store.read())
+            with self.changed:
+                self.view = view
+                self._first = self._first or (time.monotonic(), view.revision(JOB_KEY))
+                self.changed.notify_all()
+        self.on_view(view)
+        return view
+
+    def wake(self) -> None:
+        with self.changed:
+            self.changed.notify_all()
+
+    def wait_for(self, predicate: Callable[[], object], timeout: float | None = None) -> bool:
+        with self.changed:
+            return bool(self.changed.wait_for(predicate, timeout))
+
+    def pause(self, seconds: float = RETRY_SECONDS) -> None:
+        """Wait before another try, but no longer than until the store has news."""
+        revision = self.view.snapshot.revision
+        self.wait_for(lambda: self.view.snapshot.revision != revision, seconds)
+
+    def say_waiting(self, what: str = "") -> None:
+        """Log what the job waits for, or else `what`, if it goes on for a while."""
+        what = (self._first and (self.view.waiting_for() or what)) or ""
+        self._waiting.show(what and f"waiting for {what}")
+
+    def stop_waiting(self) -> None:
+        self._waiting.show("")
+
+    @property
+    def ended(self) -> bool:
+        """Whether the job has ended since this process first looked."""
+        return self.view.job.state in ENDS and not self.found_ended
+
+    @property
+    def found_ended(self) -> bool:
+        """Whether the job had ended before this process first looked, and still has."""
+        view = self.view
+        return view.job.state in ENDS and view.revision(JOB_KEY) == (self._first or (0, 0))[1]
+
+    @property
+    def lingered(self) -> bool:
+        """Whether others have had the time to turn up and take an ended job further."""
+        return self._first is not None and time.monotonic() > self._first[0] + LINGER_SECONDS
+
+    @property
+    def over(self) -> bool:
+        """Whether a master or shard has nothing more to wait for."""
+        return self.ended or (self.found_ended and self.lingered and not self.view.staying(TRAINER))
+
+    def _watch(self) -> None:
+        while not self._closed:
+            try:
+                revision = self.refresh().snapshot.revision
+                self._trouble.show("")
+                self.store.wait(revision, _WATCH_SECONDS)
+            except StoreError as error:
+                if not self.wait_for(lambda: self._closed, RETRY_SECONDS):
+                    self._trouble.show(f"{error}; waiting for it")

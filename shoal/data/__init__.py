@@ -1,0 +1,1 @@
+"""From files to batches: the dataset, its index, and the plan of tasks."""

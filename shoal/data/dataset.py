@@ -1,0 +1,61 @@
+"""The user's description of a dataset."""
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from shoal.data.formats import guess_format, make_format
+from shoal.data.paths import PathLike, find_files
+from shoal.errors import ShoalError, whole_number
+from shoal.proto import job_pb2
+
+
+class Dataset:
+    """Records in files, cut into batches.
+
+    Args:
+        files: A path, glob or folder, or a list of them.
+        format: "lines", which is also the default for plain text.
+        batch_size: Records in a batch. Only an epoch's last batch is short.
+        decode: Turns a batch's list of records into whatever the loop should get.
+        shuffle: Whether each epoch has a new order, drawn from the trainer's seed.
+        drop_last: Whether to leave out an epoch's short last batch.
+        format_options: For lines, `skip_blank_lines` and `max_record_bytes`.
+        max_bad_records: How many different records may be left out because they cannot be decoded.
+    """
+
+    def __init__(
+        self,
+        files: PathLike | Iterable[PathLike],
+        *,
+        format: str | None = None,
+        batch_size: int,
+        decode: Callable[[Any], Any] | None = None,
+        shuffle: bool = False,
+        drop_last: bool = False,
+        format_options: Mapping[str, Any] | None = None,
+        max_bad_records: int = 0,
+    ) -> None:
+        if decode is not None and not callable(decode):
+            raise ShoalError(f"decode must be a function of a batch's records, not {decode!r}.")
+        self.batch_size = whole_number("batch_size", batch_size, 1)
+        self.max_bad_records = whole_number("max_bad_records", max_bad_records, 0)
+        self.files = find_files(files)
+        self.format = guess_format(self.files) if format is None else format
+        self.format_options = dict(format_options or {})
+        self.decode = decode
+        self.shuffle = bool(shuffle)
+        self.drop_last = bool(drop_last)
+        make_format(self.format, self.format_options)
+
+
+def describe(dataset: Dataset) -> job_pb2.Data:
+    """The dataset's share of the spec."""
+    return job_pb2.Data(
+        format=dataset.format,
+        files=dataset.files,
+        format_options={name: json.dumps(v) for name, v in dataset.format_options.items()},
+        batch_size=dataset.batch_size,
+        shuffle=dataset.shuffle,
+        drop_last=dataset.drop_last,
+    )

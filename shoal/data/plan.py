@@ -1,0 +1,111 @@
+"""Which records make up each batch, and which batches each task and step. Pure.
+
+An epoch is an order of records, cut into batches. Tasks run `width` at a time (one in async mode,
+`batches_per_step` in sync mode) and are called a wave. A wave's batches are dealt to its tasks in
+turn, so that a sync step is `width` consecutive batches.
+"""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shoal.data.permutation import derive, permute, scramble
+from shoal.proto import job_pb2
+
+_RUNS, _TASK, _BATCH = range(3)  # what a derived seed is for
+_WHOLE_PERMUTATION = 1 << 16
+
+
+class BatchId(NamedTuple):
+    epoch: int
+    task: int
+    index: int  # type: ignore[assignment]
+
+    @classmethod
+    def of(cls, message: job_pb2.Batch) -> "BatchId":
+        return cls(message.epoch, message.task, message.index)
+
+    def message(self) -> job_pb2.Batch:
+        return job_pb2.Batch(epoch=self.epoch, task=self.task, index=self.index)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+class Plan:
+    def __init__(self, spec: job_pb2.Spec, sizes: job_pb2.Plan) -> None:
+        self.sync = spec.batches_per_step > 0
+        self.width = max(1, spec.batches_per_step)
+        self.batch_size = spec.data.batch_size
+        self.task_batches = sizes.task_batches
+        self._records, self._run = sizes.records, sizes.run_records
+        self._shuffle, self._seed = spec.data.shuffle, spec.seed
+
+        dropped = sizes.records % self.batch_size if spec.data.drop_last else 0
+        self.epoch_records = sizes.records - dropped
+        self.batches = ceil_div(self.epoch_records, self.batch_size)
+        self.epoch_steps = ceil_div(self.batches, self.width)
+        waves, rest = divmod(self.batches, self.width * self.task_batches)
+        self.tasks = waves * self.width + min(rest, self.width)
+
+    def size(self, task: int) -> int:
+        """The number of batches in a task."""
+        return max(
+            0, min(self.task_batches, ceil_div(self.batches - self._first(task), self.width))
+        )
+
+    def step_of(self, batch: BatchId) -> int:
+        """The number of steps before this batch's, when steps run in order."""
+        wave = batch.task // self.width
+        return batch.epoch * self.epoch_steps + wave * self.task_batches + batch.index
+
+    def batches_of(self, step: int) -> list[BatchId]:
+        """The batches of a sync step, in task order."""
+        epoch, within = divmod(step, self.epoch_steps)
+        wave, index = divmod(within, self.task_batches)
+        count = min(self.width, self.batches - within * self.width)
+        return [BatchId(epoch, wave * self.width + column, index) for column in range(count)]
+
+    def seed(self, batch: BatchId) -> int:
+        return derive(self._seed, _BATCH, *batch)
+
+    def task_records(self, epoch: int, task: int) -> NDArray[np.int64]:
+        """The numbers in the dataset of a task's records, batch after batch."""
+        numbers = self._first(task) + self.width * np.arange(self.size(task))
+        positions = (numbers[:, None] * self.batch_size + np.arange(self.batch_size)).ravel()
+        positions = positions[positions < self.epoch_records]
+        if not self._shuffle:
+            return positions
+        records = self._permute_runs(positions, derive(self._seed, _RUNS, epoch))
+        keys = scramble(records.astype(np.uint64), derive(self._seed, _TASK, epoch))
+        return records[np.argsort(keys)]
+
+    def batch_records(self, batch: BatchId) -> NDArray[np.int64]:
+        start = batch.index * self.batch_size
+        return self.task_records(batch.epoch, batch.task)[start : start + self.batch_size]
+
+    def _first(self, task: int) -> int:
+        wave, column = divmod(task, self.width)
+        return wave * self.width * self.task_batches + column
+
+    def _permute_runs(self, positions: NDArray[np.int64], key: int) -> NDArray[np.int64]:
+        # Turning the order by a random amount moves the cuts between runs each epoch, and with
+        # them the short last run, which is not permuted and which drop_last would always drop.
+        runs = self._records // self._run
+        run, within = np.divmod(positions, self._run)
+        whole = run < runs
+        if runs <= _WHOLE_PERMUTATION:
+            run[whole] = _whole_permutation(runs, key)[run[whole]]
+        else:
+            run[whole] = permute(run[whole], runs, key)
+        records: NDArray[np.int64] = run * self._run + within + key % self._records
+        return records % self._records
+
+
+@lru_cache(maxsize=2)
+def _whole_permutation(size: int, key: int) -> NDArray[np.int64]:
+    """Small datasets have small tasks, for which one sort an epoch is cheaper than `permute`."""
+    return np.argsort(scramble(np.arange(size, dtype=np.uint64), key))

@@ -1,0 +1,24 @@
+"""Shoal's exceptions. Each message names a cause and a remedy."""
+
+import numbers
+
+
+class ShoalError(Exception):
+    """Something that the user must change before the job can go on."""
+
+
+class JobMismatchError(ShoalError):
+    """The model, optimizer or data differ from those of the job."""
+
+
+class JobFailedError(ShoalError):
+    """The job ended without finishing."""
+
+
+def whole_number(name: str, value: object, least: int, most: int = 2**31 - 1) -> int:
+    """Return an argument as an int, or refuse it by name."""
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+        number = int(value)
+        if least <= number <= most:
+            return number
+    raise ShoalError(f"{name} must be a whole number from {least} to {most}, not {value!r}.")

@@ -1,0 +1,31 @@
+"""Writing files so that a crash leaves the old one or the new one."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+
+def sync(path: Path) -> None:
+    """Make a file, or a folder's list of names, survive a loss of power."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def replacing(path: Path, *, scratch: Path | None = None) -> Iterator[BinaryIO]:
+    """Open a file that takes the place of `path` once it is whole. It grows in `scratch`."""
+    draft = (scratch or path.parent) / f".{path.name}.{secrets.token_hex(4)}"
+    try:
+        with draft.open("wb") as file:
+            yield file
+        sync(draft)
+        draft.replace(path)
+        sync(path.parent)
+    finally:
+        draft.unlink(missing_ok=True)

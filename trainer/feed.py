@@ -1,0 +1,100 @@
+"""Turns batch ids into decoded batches: reads tasks ahead, and finds the records that are bad."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shoal.data.catalog import Catalog
+from shoal.data.plan import BatchId, Plan
+from shoal.proto import job_pb2
+from shoal.proto.master_pb2 import Grant
+from shoal.trainer.failures import summary
+from shoal.trainer.seeds import seed_all
+from shoal.trainer.sources import Source
+
+_Task = tuple[NDArray[np.int64], Sequence[Any]]  # its records' numbers, and the records
+
+
+class Decoded(NamedTuple):
+    value: Any
+    records: int  # 0 if all were bad
+    skips: Sequence[job_pb2.Skip]
+
+
+class BadRecordError(Exception):
+    """Its argument names the record, and its cause is what decoding it raised."""
+
+
+class Feed:
+    def __init__(self, source: Source, plan: Plan, catalog: Catalog) -> None:
+        self._source, self._plan, self._catalog = source, plan, catalog
+        self._tasks: dict[tuple[int, int], _Task] = {}
+        self._ahead: dict[tuple[int, int], Future[_Task]] = {}
+        self._reader = ThreadPoolExecutor(1, "shoal-read")
+
+    def expect(self, grant: Grant) -> None:
+        """Keep the grant's tasks, start reading the upcoming ones, and forget the rest."""
+        now = {(grant.epoch, task) for task in grant.tasks}
+        soon = [(grant.epoch, task) for task in grant.upcoming] if self._catalog.files else []
+        self._tasks = {key: task for key, task in self._tasks.items() if key in now}
+        self._ahead = {key: task for key, task in self._ahead.items() if key in now or key in soon}
+        for key in soon:
+            if key not in self._ahead:
+                self._ahead[key] = self._reader.submit(self._read, *key)
+
+    def get(self, batch: BatchId) -> Decoded:
+        """Decode a batch, and leave the generators seeded for running it."""
+        key = batch[:2]
+        if key not in self._tasks:
+            ahead = self._ahead.pop(key, None)
+            self._tasks[key] = ahead.result() if ahead else self._read(*key)
+        numbers, records = self._tasks[key]
+        start = batch.index * self._plan.batch_size
+        span = slice(start, start + self._plan.batch_size)
+        records = records[span]
+        try:
+            return Decoded(self._decode(batch, records), len(records), ())
+        except Exception as error:
+            whole = error
+        return self._without_bad_records(batch, numbers[span], records, whole)
+
+    def name(self, batch: BatchId) -> str:
+        return self._catalog.name(self._plan.batch_records(batch))
+
+    def close(self) -> None:
+        self._reader.shutdown(wait=False, cancel_futures=True)
+
+    def _read(self, epoch: int, task: int) -> _Task:
+        numbers = self._plan.task_records(epoch, task)
+        return numbers, self._source.read(numbers)
+
+    def _decode(self, batch: BatchId, records: Sequence[Any]) -> Any:
+        seed_all(self._plan.seed(batch))
+        return self._source.decode(records)
+
+    def _without_bad_records(
+        self, batch: BatchId, numbers: NDArray[np.int64], records: Sequence[Any], whole: Exception
+    ) -> Decoded:
+        """A record is bad if it cannot be decoded alone."""
+        good, skips = [], []
+        for at, record in enumerate(records):
+            try:
+                self._decode(batch, [record])
+                good.append(record)
+            except Exception as error:
+                if not self._source.max_bad_records:
+                    text = (
+                        f" ({record[:80]!r})".replace("(b", "(", 1) if self._catalog.files else ""
+                    )
+                    raise BadRecordError(self._catalog.name(numbers[at : at + 1]) + text) from error
+                skips.append(
+                    job_pb2.Skip(
+                        batch=batch.message(), record=int(numbers[at]), reason=summary(error)
+                    )
+                )
+        if not skips:
+            raise whole
+        return Decoded(self._decode(batch, good) if good else None, len(good), skips)

@@ -1,0 +1,177 @@
+"""The trainer's end of both lanes."""
+
+import fcntl
+import mmap
+import os
+import queue
+import socket
+import struct
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, Protocol
+
+import grpc
+
+from shoal.cluster import frames, rpc
+from shoal.cluster.layout import Layout, Piece, Region, lazy_memory
+from shoal.cluster.peers import Peers
+from shoal.cluster.rpc import CallError
+from shoal.proto import job_pb2
+from shoal.proto import pserver_pb2 as pb
+
+_OPEN_SECONDS = 10.0
+# A last resort: the end of a shard's lease, or a missed ping, ends a call much sooner.
+_REPLY_SECONDS = 600
+
+
+class Lane(Protocol):
+    """One request at a time. Raises OSError, EOFError or grpc.RpcError when it is broken."""
+
+    def send(self, header: bytes, present: bytes) -> None: ...
+
+    def receive(self) -> pb.Reply:
+        """By the time this returns, the changed weights are in the lane's memory."""
+
+    def close(self) -> None:
+        """May be called from any thread, and ends a `receive`."""
+
+
+class SharedLane:
+    def __init__(self, name: str, fence: pb.Fence, descriptor: int) -> None:
+        self._socket = socket.socket(socket.AF_UNIX)
+        try:
+            # Unlike settimeout, this adds no system call to each exchange.
+            timeout = struct.pack("ll", _REPLY_SECONDS, 0)
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeout)
+            self._socket.connect("\0" + name)
+            socket.send_fds(self._socket, [frames.frame(fence.SerializeToString())], [descriptor])
+        except OSError:
+            self._socket.close()
+            raise
+
+    def send(self, header: bytes, present: bytes) -> None:
+        self._socket.sendall(frames.frame(header), socket.MSG_NOSIGNAL)
+
+    def receive(self) -> pb.Reply:
+        return pb.Reply.FromString(frames.receive(self._socket))
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def __del__(self) -> None:
+        self._socket.close()  # not in `close`: another thread could be using the descriptor
+
+
+class StreamLane:
+    def __init__(
+        self, address: str, fence: pb.Fence, memory: memoryview, pieces: Sequence[Piece]
+    ) -> None:
+        self._weights = Region(memory, pieces)
+        self._gradients = Region(memory[len(memory) // 2 :], pieces)
+        self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._channel = rpc.open_channel(address, frames.CHUNK_BYTES)
+        chunks = (chunk for frame in iter(self._outbox.get, None) for chunk in frame)
+        method: Any = self._channel.stream_stream(f"/{frames.LANE_SERVICE}/{frames.LANE_METHOD}")
+        self._reader = frames.ChunkReader(method(chunks))
+        self.send(fence.SerializeToString(), b"")
+
+    def send(self, header: bytes, present: bytes) -> None:
+        self._outbox.put(frames.chunks(header, self._gradients.select(present)))
+
+    def receive(self) -> pb.Reply:
+        reply = pb.Reply.FromString(self._reader.header())
+        self._reader.fill(self._weights.select(reply.changed))
+        return reply
+
+    def close(self) -> None:
+        self._outbox.put(None)
+        self._channel.close()
+
+
+class Lanes:
+    """A lane to every shard of one generation, and the memory that they fill.
+
+    After any failure all of it is given up, memory included: a shard that was only paused may
+    still read or write there.
+    """
+
+    def __init__(self, job: job_pb2.Job, layout: Layout) -> None:
+        self.generation = job.generation
+        self.memory = memoryview(b"")  # the weights, and then the gradients
+        self._shards, self._layout = job.shards, layout
+        self._lanes: list[Lane] = []
+        self._closed = False
+
+    def open(self, peers: Peers, transport: str) -> None:
+        size, descriptor = 2 * self._layout.size, None
+        if transport == "auto" and sys.platform == "linux":
+            descriptor = os.memfd_create("shoal-lane", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+            os.ftruncate(descriptor, size)
+            fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+        try:
+            shared = descriptor is not None
+            self.memory = (
+                memoryview(mmap.mmap(descriptor or 0, size)) if shared else lazy_memory(size)
+            )
+            for shard, pieces in zip(
+                self._shards, self._layout.pieces(len(self._shards)), strict=True
+            ):
+                fence = pb.Fence(shard=shard.id, generation=self.generation)
+                if descriptor is None or not self._share(peers, shard, fence, descriptor):
+                    self._add(StreamLane(shard.address, fence, self.memory, pieces))
+                    self._receive(self._lanes[-1])
+        finally:
+            if descriptor is not None:
+                os.close(descriptor)
+
+    def exchange(self, request: pb.Exchange) -> list[pb.Reply]:
+        """Send a request to every shard, and wait for all. Raises CallError."""
+        header, present = request.SerializeToString(), request.push.present
+        try:
+            for lane in self._lanes:
+                lane.send(header, present)
+        except OSError as error:
+            raise CallError(f"a shard does not answer ({error})") from None
+        return [self._receive(lane) for lane in self._lanes]
+
+    def close(self) -> None:
+        self._closed = True
+        for lane in self._lanes:
+            lane.close()
+
+    def _share(self, peers: Peers, shard: job_pb2.Member, fence: pb.Fence, descriptor: int) -> bool:
+        """Trying is the test: two containers may have one host name and no memory in common."""
+        call = peers.shard(shard).Doorbell.future(fence, timeout=_OPEN_SECONDS)
+        (doorbell,) = peers.gather([call], lambda view: view.serves(self.generation))
+        if not doorbell.socket:
+            return False
+        try:
+            lane = SharedLane(doorbell.socket, fence, descriptor)
+        except OSError:
+            return False
+        self._add(lane)
+        try:
+            self._receive(lane)
+        except CallError:
+            self._lanes.pop().close()
+            return False
+        return True
+
+    def _add(self, lane: Lane) -> None:
+        self._lanes.append(lane)
+        if self._closed:
+            lane.close()
+
+    @staticmethod
+    def _receive(lane: Lane) -> pb.Reply:
+        try:
+            reply = lane.receive()
+        except grpc.RpcError as error:
+            raise CallError(f"a shard does not answer ({rpc.explain(error)})") from None
+        except (OSError, EOFError, ValueError) as error:  # ValueError: the channel was closed
+            raise CallError(f"a shard does not answer ({error})") from None
+        if reply.refusal:
+            raise CallError(f"a shard refuses ({reply.refusal})")
+        return reply

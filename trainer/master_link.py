@@ -1,0 +1,73 @@
+"""A trainer's calls to whichever master leads."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from shoal.cluster.membership import Membership
+from shoal.cluster.peers import Peers
+from shoal.cluster.rpc import CallError
+from shoal.errors import JobMismatchError, ShoalError
+from shoal.proto import job_pb2
+from shoal.proto import master_pb2 as pb
+
+_POLL_SECONDS = 10.0  # well over the master's own limit for a long poll
+_GOODBYE_SECONDS = 2.0
+
+
+class MasterLink:
+    """Each call raises CallError if the master does not answer, or is replaced meanwhile."""
+
+    def __init__(
+        self,
+        membership: Membership,
+        peers: Peers,
+        spec: job_pb2.Spec,
+        limits: pb.Limits,
+        write_initial: Callable[[Path], job_pb2.Part],
+    ) -> None:
+        self._membership, self._peers, self._write_initial = membership, peers, write_initial
+        self._join = pb.JoinRequest(trainer=membership.id, spec=spec, limits=limits)
+
+    def join(self) -> pb.JoinReply | None:
+        """None if the job has no plan yet."""
+        term = self._membership.view.job.term
+        reply: pb.JoinReply = self._call("Join", self._join, _POLL_SECONDS)
+        if reply.refusal:
+            raise JobMismatchError(reply.refusal)
+        if reply.initial_folder:
+            folder = Path(reply.initial_folder)
+            try:
+                self._join.initial.CopyFrom(self._write_initial(folder))
+            except OSError as error:
+                if self._membership.view.job.term > term and not folder.exists():
+                    return None  # a later master has pruned the folder
+                raise ShoalError(
+                    f"Cannot write the initial values to {str(folder)!r}: {error.strerror}. "
+                    "The job's folder must be on storage that all roles see, with room to spare."
+                ) from None
+            self._join.initial_folder = reply.initial_folder
+        return reply if reply.HasField("plan") else None
+
+    def next(self, request: pb.NextRequest) -> pb.NextReply:
+        timeout = _GOODBYE_SECONDS if request.leave else _POLL_SECONDS
+        request.trainer = self._membership.id
+        reply: pb.NextReply = self._call("Next", request, timeout)
+        return reply
+
+    def _call(self, method: str, request: pb.JoinRequest | pb.NextRequest, timeout: float) -> Any:
+        membership = self._membership
+        master = membership.view.master
+        if not master:
+            raise CallError("there is no master")
+        request.master = master.id
+        call = getattr(self._peers.master(master), method).future(request, timeout=timeout)
+        try:
+            return self._peers.gather(
+                [call],
+                lambda view: (
+                    view.master is not None and view.master.id == master.id and not membership.ended
+                ),
+            )[0]
+        except CallError as error:
+            raise CallError(f"the master at {master.address} ({error})") from None

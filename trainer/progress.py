@@ -1,0 +1,95 @@
+"""Shows the job's progress: a bar on a terminal, plain lines anywhere else."""
+
+import sys
+import time
+from collections import deque
+from datetime import timedelta
+from typing import TYPE_CHECKING
+
+from shoal.data.plan import Plan, ceil_div
+
+if TYPE_CHECKING:
+    import rich.progress
+
+_LINE_SECONDS = 10.0
+_RATE_SECONDS = 10.0
+
+
+class Progress:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._seen: deque[tuple[float, int]] = deque()  # (when, step), for the rate
+        self._total = self._printed_step = 0
+        self._printed_at = 0.0
+        self._bar: rich.progress.Progress | None = None
+
+    def show(self, step: int, total: int, loss: float | None) -> None:
+        now, seen = time.monotonic(), self._seen
+        if not seen or step < seen[-1][1]:  # the start, or a rollback
+            seen.clear()
+            self._printed_at, self._printed_step = now, step
+        seen.append((now, step))
+        while len(seen) > 2 and seen[1][0] < now - _RATE_SECONDS:
+            seen.popleft()
+        self._total, per_epoch = total, self._plan.epoch_steps
+        if sys.stderr.isatty():
+            self._draw(step, loss)
+        elif step < total and (
+            step // per_epoch > self._printed_step // per_epoch
+            or (now > self._printed_at + _LINE_SECONDS and step > self._printed_step)
+        ):
+            self._print(step, loss)
+
+    def finish(self, step: int, loss: float | None) -> None:
+        if self._seen:
+            self._seen.append((time.monotonic(), step))
+            self._total = step
+            (self._draw if self._bar else self._print)(step, loss)
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()
+
+    def _print(self, step: int, loss: float | None) -> None:
+        self._printed_at, self._printed_step = time.monotonic(), step
+        sys.stderr.write(
+            f"{self._epoch(step)}  step {step}/{self._total}  {self._rest(step, loss)}\n"
+        )
+        sys.stderr.flush()
+
+    def _draw(self, step: int, loss: float | None) -> None:
+        if not self._bar:
+            from rich import console, progress  # here, so that a pipe's start-up does not pay
+
+            self._bar = progress.Progress(
+                progress.TextColumn("{task.description}"),
+                progress.BarColumn(bar_width=None),
+                progress.TextColumn("{task.fields[rest]}"),
+                console=console.Console(stderr=True),
+                redirect_stdout=sys.stdout.isatty(),
+                refresh_per_second=4,
+            )
+            self._bar.add_task("", rest="")
+            self._bar.start()
+        self._bar.update(
+            self._bar.task_ids[0],
+            description=self._epoch(step),
+            completed=step,
+            total=self._total,
+            rest=self._rest(step, loss),
+        )
+
+    def _epoch(self, step: int) -> str:
+        per_epoch = self._plan.epoch_steps
+        return f"epoch {max(1, ceil_div(step, per_epoch))}/{ceil_div(self._total, per_epoch)}"
+
+    def _rest(self, step: int, loss: float | None) -> str:
+        parts = [] if loss is None else [f"loss {loss:.4g}"]
+        (then, first), (now, _) = self._seen[0], self._seen[-1]
+        if step > first and now > then:
+            rate = (step - first) / (now - then)
+            parts.append(
+                f"{rate * self._plan.epoch_records / self._plan.epoch_steps:,.0f} samples/s"
+            )
+            parts.append(f"{timedelta(seconds=round(max(0, self._total - step) / rate))} left")
+        return "  ".join(parts)

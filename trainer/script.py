@@ -1,0 +1,41 @@
+"""`shoal trainer`: runs the user's script as a member of a job."""
+
+import os
+import runpy
+import sys
+from collections.abc import Sequence
+
+from shoal.cluster import lifeline
+from shoal.cluster.exits import FAILED, FINISHED, INTERRUPTED, REFUSED
+from shoal.cluster.settings import Settings
+from shoal.errors import JobFailedError, ShoalError
+from shoal.trainer import seat as seats
+from shoal.trainer.failures import users_traceback
+
+
+def run_trainer(settings: Settings, script: Sequence[str]) -> int:
+    # Registered before the script's slow imports, so that the other roles know one is coming.
+    seat = seats.on_cluster = seats.join(settings, own_job=False)
+    sys.argv = list(script)
+    sys.path.insert(0, os.path.dirname(os.path.realpath(script[0])))
+    try:
+        runpy.run_path(script[0], run_name="__main__")
+        return FINISHED
+    except SystemExit as error:
+        if error.code in (None, 0) or seat.taken:
+            raise
+        if not isinstance(error.code, int):
+            print(error.code, file=sys.stderr)
+        return REFUSED
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except Exception as error:
+        if isinstance(error, JobFailedError) and lifeline.held():
+            return FAILED  # `shoal run` says why, once for all trainers
+        sys.stderr.write(users_traceback(error) + "\n")
+        if seat.report_crash:
+            seat.report_crash(error)
+        in_job = seat.report_crash and not isinstance(error, ShoalError)
+        return FAILED if in_job or isinstance(error, JobFailedError) else REFUSED
+    finally:
+        seat.membership.close()

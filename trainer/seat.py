@@ -1,0 +1,72 @@
+"""A trainer's place in a job: one that `shoal trainer` has taken, or one in a job of its own."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from shoal.cluster import job_dir, logs
+from shoal.cluster.launcher import Launcher
+from shoal.cluster.membership import Membership
+from shoal.cluster.settings import Settings
+from shoal.cluster.view import TRAINER
+from shoal.errors import JobFailedError, ShoalError
+
+log = logging.getLogger("shoal")
+
+
+@dataclass
+class Seat:
+    settings: Settings
+    membership: Membership
+    own_job: bool
+    check: Callable[[], None] = lambda: None
+    taken: bool = False
+    # Set when the user's own loop is left early, so that the exception that did it can be reported.
+    report_crash: Callable[[BaseException], None] | None = None
+
+
+# Set by `shoal trainer` before it runs the script.
+on_cluster: Seat | None = None
+
+
+def join(settings: Settings, *, own_job: bool) -> Seat:
+    membership = Membership(job_dir.open_store(settings), TRAINER, settings.lease_ttl)
+    membership.start()
+    return Seat(settings, membership, own_job)
+
+
+@contextmanager
+def take_seat(folder: Path | None) -> Iterator[Seat]:
+    if on_cluster is None:
+        with _own_job(folder) as seat:
+            yield seat
+        return
+    if on_cluster.taken:
+        raise ShoalError(
+            "A job is one fit() or one batches() loop, and this script has started a second. On a "
+            "cluster, run each as a job of its own; plain `python` can run several in turn."
+        )
+    on_cluster.taken = True
+    yield on_cluster
+
+
+@contextmanager
+def _own_job(folder: Path | None) -> Iterator[Seat]:
+    settings = Settings.load()
+    logs.configure(TRAINER, settings.log_level, unless_configured=True)
+    with Launcher(replace(settings, dir=folder or settings.dir), script=None) as launcher:
+
+        def check() -> None:
+            if launcher.failure:
+                raise JobFailedError(launcher.failure)
+
+        threading.Thread(target=launcher.supervise, name="shoal-launcher", daemon=True).start()
+        seat = join(launcher.settings, own_job=True)
+        seat.check = check
+        try:
+            yield seat
+        finally:
+            seat.membership.close()

@@ -1,0 +1,257 @@
+"""A trainer's side of the protocol: from grants to batches, and from pushes to fresh weights.
+
+Nothing is ever sent twice from here. When a call fails, the trainer tells the master how far it
+got, and asks again; the ledgers make it harmless if a batch then runs twice.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Protocol
+
+from shoal.cluster.layout import Layout
+from shoal.cluster.membership import Membership
+from shoal.cluster.peers import Peers
+from shoal.cluster.rpc import CallError
+from shoal.cluster.store import StoreError
+from shoal.cluster.view import STOP_KEY, View
+from shoal.data.plan import BatchId, Plan
+from shoal.proto import job_pb2, master_pb2, pserver_pb2
+from shoal.proto.master_pb2 import Grant
+from shoal.trainer.ending import Ending
+from shoal.trainer.lanes import Lanes
+from shoal.trainer.master_link import MasterLink
+
+
+class Worker(Protocol):
+    """What a session needs of the model and the data."""
+
+    def write_initial(self, folder: Path) -> job_pb2.Part: ...
+
+    def on_plan(self, plan: Plan, joined: master_pb2.JoinReply, job_dir: Path) -> None: ...
+
+    def on_memory(self, memory: memoryview) -> None:
+        """From now on the weights arrive in the first half, and gradients leave from the second."""
+
+    def on_reply(self, reply: master_pb2.NextReply) -> None: ...
+
+
+class Session:
+    def __init__(
+        self,
+        membership: Membership,
+        transport: str,
+        spec: job_pb2.Spec,
+        limits: master_pb2.Limits,
+        worker: Worker,
+        check: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`check` is called between waits, and may raise to end them."""
+        self._membership, self._transport, self._worker = membership, transport, worker
+        self._spec, self._limits, self._check = spec, limits, check
+        self._layout = Layout(spec.tensors)
+        self._peers = Peers(membership)
+        self._master = MasterLink(membership, self._peers, spec, limits, worker.write_initial)
+        self._ending = Ending(membership, spec, limits)
+        self._plan: Plan | None = None
+        self._joined = False
+        self._lanes: Lanes | None = None
+        self._report = master_pb2.NextRequest()  # what the master has not heard yet
+        self._fresh = False  # the weights are those of this trainer's own last push
+        self._staged: set[BatchId] = set()  # sync: pushed for the current step
+        self._last_of_step = False
+        self.step = 0
+        self.loss: float | None = None
+        self.end: job_pb2.Job | None = None
+        membership.on_view = self._on_view
+
+    def batches(self) -> Iterator[BatchId]:
+        """Yield batches until the job ends. Each gets one `submit` or one `fail`."""
+        while not self._over():
+            try:
+                if grant := self._ask():
+                    self._report.last.CopyFrom(grant)
+                    self._report.done = grant.start
+                    run = self._run_steps if self._spec.batches_per_step else self._run_task
+                    yield from run(grant)
+            except CallError as error:
+                self._membership.say_waiting(str(error))
+                self._membership.pause()
+
+    def submit(self, push: pserver_pb2.Push) -> None:
+        """Push the batch in hand. If that fails, it will be granted again."""
+        with suppress(CallError):
+            if self._spec.batches_per_step:
+                self._staged.add(BatchId(push.epoch, push.task, push.index))
+                self._exchange_step(self.step, push, self._last_of_step)
+            else:
+                self._exchange(pserver_pb2.Exchange(push=push))
+                self._report.done, self._fresh = push.index + 1, True
+        if push.skips:
+            self._report.bad_records |= any(skip.HasField("record") for skip in push.skips)
+
+    def fail(self, batch: BatchId, message: str, *, final: bool) -> None:
+        """Give up the batch in hand. It is tried again, unless that has been done enough."""
+        text = message.encode(errors="backslashreplace").decode()
+        failure = master_pb2.Failure(batch=batch.message(), message=text, final=final)
+        self._report.failure.CopyFrom(failure)
+
+    def leave(self) -> None:
+        """Hand back this trainer's tasks, and pass on a failure if there is one."""
+        self._drop_lanes()
+        self._hand_back()
+        self._membership.announce_leaving()
+
+    def stop(self) -> None:
+        """Have the job end where it is, and wait for that."""
+        while not self._over():
+            if not self._membership.view.stop and self._membership.lease:
+                with suppress(StoreError):
+                    self._membership.store.write(STOP_KEY, b"", lease=self._membership.lease)
+            self._membership.pause(1.0)
+
+    def close(self) -> None:
+        self._drop_lanes()
+        self._peers.close()
+
+    def _over(self) -> bool:
+        self._check()
+        self.end = self._ending.reached()
+        return self.end is not None
+
+    def _ask(self) -> Grant | None:
+        """Take the next step toward a grant: join, open lanes, or ask for one."""
+        membership = self._membership
+        view, fresh, self._fresh = membership.view, self._fresh, False
+        if not fresh:
+            membership.say_waiting("" if self._joined else "the master")
+        if not self._joined:
+            self._join()
+        elif self._lanes and view.serves(self._lanes.generation):
+            self._report.generation = self._lanes.generation
+            reply = self._tell_master()
+            self._worker.on_reply(reply)
+            if reply.HasField("grant"):
+                membership.stop_waiting()
+                self._fresh = fresh and not reply.grant.waited
+                return reply.grant
+        else:
+            # Without lanes it must hold no task, or one that is cut off would stall the job.
+            self._drop_lanes()
+            if self._report.HasField("last") or self._report.HasField("failure"):
+                self._hand_back()
+            if view.serves(view.job.generation):
+                self._connect(view)
+            else:
+                membership.wait_for(lambda: membership.view is not view, 1.0)
+                self._joined = membership.view.job.term == view.job.term
+        return None
+
+    def _join(self) -> None:
+        if reply := self._master.join():
+            self._joined = True
+            if not self._plan:
+                self._plan = Plan(self._spec, reply.plan)
+                self._worker.on_plan(self._plan, reply, Path(reply.dir))
+
+    def _tell_master(self) -> master_pb2.NextReply:
+        reply = self._master.next(self._report)
+        self._joined = not reply.join
+        if self._joined:
+            self._report = master_pb2.NextRequest()
+        return reply
+
+    def _hand_back(self) -> None:
+        if self._plan and not self.end:
+            self._report.leave = True
+            with suppress(CallError):  # then the tasks return by the lease or the time-out
+                self._tell_master()
+            self._report.leave = False
+
+    def _connect(self, view: View) -> None:
+        lanes = self._lanes = Lanes(view.job, self._layout)
+        self._on_view(self._membership.view)
+        try:
+            lanes.open(self._peers, "grpc" if view.job.grpc_only else self._transport)
+        except CallError:
+            self._drop_lanes()
+            raise
+        self._worker.on_memory(lanes.memory)
+        self._staged.clear()
+        self.step = 0
+
+    def _on_view(self, view: View) -> None:
+        """Called by the watcher's thread, to end a call to a shard that will never answer."""
+        if (lanes := self._lanes) and not view.serves(lanes.generation):
+            lanes.close()
+
+    def _drop_lanes(self) -> None:
+        lanes, self._lanes = self._lanes, None
+        if lanes:
+            lanes.close()
+
+    @property
+    def _interrupted(self) -> bool:
+        return not self._lanes or self._report.HasField("failure")
+
+    def _run_task(self, grant: Grant) -> Iterator[BatchId]:
+        if not self._fresh or self._limits.HasField("max_staleness"):
+            self._exchange(pserver_pb2.Exchange())
+        epoch, task = grant.epoch, grant.tasks[0]
+        for index in range(grant.start, grant.stop):
+            yield BatchId(epoch, task, index)
+            if self._interrupted:
+                return
+
+    def _run_steps(self, grant: Grant) -> Iterator[BatchId]:
+        assert self._plan
+        first = self._plan.step_of(BatchId(grant.epoch, grant.tasks[0], grant.start))
+        end, tasks = first + grant.stop - grant.start, set(grant.tasks)
+        if not self._fresh or self.step != first:
+            self._exchange_step(max(first, self.step))
+        while (step := self.step) < end:
+            batches = self._plan.batches_of(step)
+            mine = [batch for batch in batches if batch.task in tasks and batch not in self._staged]
+            if not mine:
+                self._exchange_step(step, wait=True)
+            for batch in mine:
+                self._last_of_step = batch is mine[-1]
+                yield batch
+                if self._interrupted:
+                    return
+                if self.step != step:
+                    break
+            if self.step == step:
+                return  # others are slow or dead: the master may have their tasks for us
+
+    def _exchange_step(
+        self, step: int, push: pserver_pb2.Push | None = None, wait: bool = False
+    ) -> None:
+        """Exchange until the weights from every shard are those of one step."""
+        replies = self._exchange(pserver_pb2.Exchange(step=step, push=push, wait=wait))
+        while True:
+            # A step is applied only once it is complete everywhere. Any trainer may say that it is.
+            known = max(reply.step for reply in replies)
+            known += all(reply.step == known and reply.complete for reply in replies)
+            if all(reply.step == known for reply in replies):
+                break
+            replies = self._exchange(pserver_pb2.Exchange(step=known))
+        if known != step:
+            self._staged.clear()
+        assert self._plan
+        grant = self._report.last
+        self._report.done = known - self._plan.step_of(BatchId(grant.epoch, grant.tasks[0], 0))
+        self._fresh = True
+
+    def _exchange(self, request: pserver_pb2.Exchange) -> list[pserver_pb2.Reply]:
+        assert self._lanes
+        request.term = self._report.last.term
+        try:
+            replies = self._lanes.exchange(request)
+        except BaseException:  # an interrupt too leaves a lane in the middle of a frame
+            self._drop_lanes()
+            raise
+        first = replies[0]
+        self.step = first.step
+        self.loss = first.loss if first.HasField("loss") else None
+        return replies

@@ -1,0 +1,87 @@
+"""Lists a model's tensors for the spec, and refuses those that the shards cannot hold."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from shoal.checkpoint.tensor_file import DTYPES
+from shoal.errors import ShoalError
+from shoal.proto import job_pb2
+from shoal.trainer.optimizers import Optimizers
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a model keeps a tensor. A module may replace a buffer, so it is looked up each time."""
+
+    module: nn.Module
+    attribute: str
+    described: job_pb2.Tensor
+
+    def get(self) -> torch.Tensor:
+        tensor: torch.Tensor = getattr(self.module, self.attribute)
+        return tensor
+
+
+def list_tensors(model: nn.Module, optimizers: Optimizers) -> list[Place]:
+    if not isinstance(model, nn.Module):
+        raise ShoalError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+    known = {
+        id(tensor): (module, attribute)
+        for module in model.modules()
+        for attribute, tensor in (*module._parameters.items(), *module._buffers.items())
+    }
+    places: dict[int, Place] = {}
+    # torch.compile wraps a model, and would put "_orig_mod." before each name.
+    for name, tensor in getattr(model, "_orig_mod", model).state_dict(keep_vars=True).items():
+        if id(tensor) in places:
+            places[id(tensor)].described.aliases.append(name)
+        elif tensor is None or id(tensor) not in known:
+            raise ShoalError(
+                f"{name!r} in the model's state_dict is neither a parameter nor a buffer, so the "
+                "shards cannot keep it. Register it as a buffer."
+            )
+        else:
+            places[id(tensor)] = Place(*known[id(tensor)], _describe(name, tensor, optimizers))
+    for parameter in optimizers.parameters():
+        if id(parameter) not in places:
+            raise ShoalError(
+                f"The optimizer has a tensor of shape {list(parameter.shape)} that is not one of the "
+                "model's parameters. Make it one, and create the optimizer after the model."
+            )
+    _check_disjoint(list(places.values()))
+    return list(places.values())
+
+
+def _describe(name: str, tensor: torch.Tensor, optimizers: Optimizers) -> job_pb2.Tensor:
+    if nn.parameter.is_lazy(tensor):
+        raise ShoalError(
+            f"{name!r} is lazy and has no shape yet. Run the model on one batch first."
+        )
+    if tensor.device.type != "cpu" or tensor.layout != torch.strided:
+        raise ShoalError(
+            f"{name!r} is a {tensor.layout} tensor on {tensor.device}, but Shoal takes dense tensors "
+            "on the CPU. Leave the model there."
+        )
+    dtype, group = str(tensor.dtype).removeprefix("torch."), optimizers.group_of(tensor)
+    if dtype not in (DTYPES if group is None else ("float32",)):
+        raise ShoalError(
+            f"{name!r} has dtype {dtype}, but the shards train in float32. Call model.float(), and "
+            "use torch.autocast to compute in less."
+        )
+    buffer = not isinstance(tensor, nn.Parameter)
+    if buffer and group is not None:
+        raise ShoalError(f"The optimizer has the buffer {name!r}. Make it a torch.nn.Parameter.")
+    return job_pb2.Tensor(name=name, shape=tensor.shape, dtype=dtype, buffer=buffer, group=group)
+
+
+def _check_disjoint(places: list[Place]) -> None:
+    names: dict[int, str] = {}
+    for place in places:
+        tensor, name = place.get(), place.described.name
+        if tensor.numel() and names.setdefault(tensor.data_ptr(), name) != name:
+            raise ShoalError(
+                f"{name!r} and {names[tensor.data_ptr()]!r} share memory but are two tensors. To tie "
+                "them, assign the parameter itself: `b.weight = a.weight`."
+            )
