@@ -1,6 +1,7 @@
 """A shard's dense blocks and their optimizer state."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -22,6 +23,15 @@ def floats(memory: memoryview) -> Floats:
     return np.frombuffer(memory, np.float32, len(memory) // 4)
 
 
+@dataclass(slots=True)
+class Outlet:
+    """Where a lane's weights go, and what it has been sent."""
+
+    weights: Floats
+    seen: Ints  # each piece's step count when it was last sent
+    sent: Mask  # the tensors sent since the last reply
+
+
 class Blocks:
     """Holds one piece of each tensor at most. A piece's position in `pieces` is its row."""
 
@@ -36,8 +46,9 @@ class Blocks:
 
         names = [state_names(spec, spec.tensors[piece.tensor]) for piece in self.pieces]
         words = [aligned(piece.size) // 4 for piece in self.pieces]
-        self._weights = floats(lazy_memory(4 * sum(words)))
-        self._state = floats(lazy_memory(4 * int(np.dot(words, [len(n) for n in names]))))
+        self._weights = floats(lazy_memory(4 * sum(words), huge_pages=True))
+        state_words = int(np.dot(words, [len(fields) for fields in names]))
+        self._state = floats(lazy_memory(4 * state_words, huge_pages=True))
         self._fields: list[dict[str, NDArray[Any]]] = []
         home = place = 0
         for row, piece in enumerate(self.pieces):
@@ -76,7 +87,7 @@ class Blocks:
     def mask(self, present: bytes) -> Mask:
         return self._select(present)[0]
 
-    def update(self, present: Mask, gradients: Floats, divisor: float) -> None:
+    def update(self, present: Mask, gradients: Floats, divisor: float, outlet: Outlet) -> None:
         kernels.update(
             self._table,
             present,
@@ -86,6 +97,9 @@ class Blocks:
             self._state,
             gradients,
             divisor,
+            outlet.seen,
+            outlet.weights,
+            outlet.sent,
         )
 
     def accumulate(
@@ -117,14 +131,18 @@ class Blocks:
                 current[:] = sent[-1]
             self._steps[row] += 1
 
-    def unseen(self) -> Ints:
-        """What a new lane has seen."""
-        return np.full(len(self.pieces), -1, np.int64)
+    def outlet(self, memory: memoryview) -> Outlet:
+        unseen = np.full(len(self.pieces), -1, np.int64)
+        return Outlet(floats(memory), unseen, np.zeros(len(self._tensors), np.uint8))
 
-    def refresh(self, seen: Ints, out: Floats) -> bytes:
-        sent = np.zeros(len(self._tensors), np.uint8)
-        kernels.refresh(self._table, self._steps, seen, self._weights, out, sent)
-        return sent.tobytes()
+    def refresh(self, outlet: Outlet) -> bytes:
+        """Bring a lane's weights up to date, and return the mask of those that are new to it."""
+        kernels.refresh(
+            self._table, self._steps, outlet.seen, self._weights, outlet.weights, outlet.sent
+        )
+        changed = outlet.sent.tobytes()
+        outlet.sent.fill(0)
+        return changed
 
     def _selection(self, present: bytes) -> tuple[Mask, list[int]]:
         """The mask as an array, and the rows of the buffers in it."""

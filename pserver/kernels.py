@@ -1,7 +1,7 @@
 """Optimizer updates, in torch.optim's order of operations.
 
-There is no fast-math, so an element's bits do not depend on where its block starts. Memory is passed
-over once: a tile stays in the first-level cache while a few short loops, which vectorize, work on it.
+There is no fast-math, so an element's bits do not depend on where its block starts. Each update is
+one loop over memory, which vectorizes: its branches are the same for every element.
 """
 
 import numba
@@ -20,87 +20,94 @@ COLUMNS = STATE + 3
 KERNELS = ("SGD", "Adam", "Adagrad", "RMSprop")
 OPTION_COLUMNS = 9
 
-_TILE = 512
 f32 = np.float32
 _inline = numba.njit(error_model="numpy", inline="always")
 _kernel = numba.njit(error_model="numpy", nogil=True, cache=True)
 
 
 @_inline
-def _lerp(average: Floats, value: Floats, weight: float) -> None:
-    if weight < 0.5:
-        near = f32(weight)
-        for i in range(average.size):
-            average[i] += near * (value[i] - average[i])
-    else:
-        far = f32(1) - f32(weight)
-        for i in range(average.size):
-            average[i] = value[i] - far * (value[i] - average[i])
+def _lerp(average: f32, value: f32, weight: f32) -> f32:
+    gap = value - average
+    return average + weight * gap if weight < 0.5 else value - gap * (f32(1) - weight)
 
 
 @_inline
-def _average_squares(average: Floats, g: Floats, decay: float) -> None:
-    old, new = f32(decay), f32(1 - decay)
-    for i in range(g.size):
-        average[i] = average[i] * old + new * g[i] * g[i]
+def _words(memory: Floats, place: int, length: int) -> Floats:
+    return memory[place : place + length] if place >= 0 else memory[:0]
 
 
-@_inline
-def _sgd(p: Floats, g: Floats, velocity: Floats, o: Options, step: int) -> None:
-    rate, momentum, kept = f32(o[0]), f32(o[3]), f32(1 - o[4])
-    if velocity.size:
-        for i in range(g.size):
-            velocity[i] = g[i] if step == 1 else velocity[i] * momentum + kept * g[i]
-        for i in range(g.size):
-            g[i] = g[i] + momentum * velocity[i] if o[5] else velocity[i]
-    for i in range(g.size):
-        p[i] -= rate * g[i]
-
-
-@_inline
-def _adam(
-    p: Floats, g: Floats, m: Floats, v: Floats, most: Floats, o: Options, rate: float, root: float
+@_kernel
+def _sgd(
+    p: Floats, g: Floats, out: Floats, velocity: Floats, o: Options, step: int, n: f32
 ) -> None:
-    _lerp(m, g, 1 - o[3])
-    _average_squares(v, g, o[4])
-    if most.size:
-        for i in range(g.size):
-            most[i] = max(most[i], v[i])
-        v = most
-    shrink, eps = f32(1 - o[0] * o[1] * o[7]), f32(o[5])
-    for i in range(g.size):
-        p[i] = p[i] * shrink - f32(rate) * m[i] / (np.sqrt(v[i]) / f32(root) + eps)
+    rate, decay, momentum, nesterov = f32(o[0]), f32(o[1]), f32(o[3]), o[5] != 0
+    old, new = (f32(0), f32(1)) if step == 1 else (momentum, f32(1 - o[4]))
+    for i in range(p.size):
+        x = g[i] / n + decay * p[i]
+        if velocity.size:
+            velocity[i] = moved = velocity[i] * old + new * x
+            x = x + momentum * moved if nesterov else moved
+        p[i] = out[i] = p[i] - rate * x
 
 
-@_inline
-def _adagrad(p: Floats, g: Floats, total: Floats, o: Options, step: int) -> None:
-    rate, eps = f32(o[0] / (1 + (step - 1) * o[3])), f32(o[4])
-    for i in range(g.size):
-        total[i] += g[i] * g[i]
-        p[i] -= rate * g[i] / (np.sqrt(total[i]) + eps)
+@_kernel
+def _adam(
+    p: Floats,
+    g: Floats,
+    out: Floats,
+    m: Floats,
+    v: Floats,
+    most: Floats,
+    o: Options,
+    step: int,
+    n: f32,
+) -> None:
+    rate, root = f32(o[0] / (1 - o[3] ** float(step))), f32((1 - o[4] ** float(step)) ** -0.5)
+    decay, shrink = (f32(0), f32(1 - o[0] * o[1])) if o[7] else (f32(o[1]), f32(1))
+    weight, old, new, eps = f32(1 - o[3]), f32(o[4]), f32(1 - o[4]), f32(o[5])
+    for i in range(p.size):
+        weight_now = p[i]
+        x = g[i] / n + decay * weight_now
+        mean, square = _lerp(m[i], x, weight), v[i] * old + new * x * x
+        m[i], v[i] = mean, square
+        if most.size:
+            most[i] = square = max(most[i], square)
+        p[i] = out[i] = weight_now * shrink - rate * mean / (np.sqrt(square) * root + eps)
 
 
-@_inline
-def _rmsprop(p: Floats, g: Floats, v: Floats, velocity: Floats, m: Floats, o: Options) -> None:
-    rate, eps, momentum = f32(o[0]), f32(o[4]), f32(o[5])
-    _average_squares(v, g, o[3])
-    if m.size:
-        _lerp(m, g, 1 - o[3])
-        for i in range(g.size):
-            g[i] /= np.sqrt(v[i] - m[i] * m[i]) + eps
-    else:
-        for i in range(g.size):
-            g[i] /= np.sqrt(v[i]) + eps
-    if velocity.size:
-        for i in range(g.size):
-            velocity[i] = g[i] = velocity[i] * momentum + g[i]
-    for i in range(g.size):
-        p[i] -= rate * g[i]
+@_kernel
+def _adagrad(
+    p: Floats, g: Floats, out: Floats, total: Floats, o: Options, step: int, n: f32
+) -> None:
+    rate, decay, eps = f32(o[0] / (1 + (step - 1) * o[3])), f32(o[1]), f32(o[4])
+    for i in range(p.size):
+        x = g[i] / n + decay * p[i]
+        total[i] = square = total[i] + x * x
+        p[i] = out[i] = p[i] - rate * x / (np.sqrt(square) + eps)
 
 
-@_inline
-def _tile(state: Floats, place: int, at: int, length: int) -> Floats:
-    return state[place + at : place + at + length] if place >= 0 else state[:0]
+@_kernel
+def _rmsprop(
+    p: Floats, g: Floats, out: Floats, v: Floats, velocity: Floats, m: Floats, o: Options, n: f32
+) -> None:
+    rate, decay, eps, momentum = f32(o[0]), f32(o[1]), f32(o[4]), f32(o[5])
+    old, new = f32(o[3]), f32(1 - o[3])
+    if not m.size and not velocity.size:  # the compiler does not vectorize this case by itself
+        for i in range(p.size):
+            x = g[i] / n + decay * p[i]
+            v[i] = square = v[i] * old + new * x * x
+            p[i] = out[i] = p[i] - rate * (x / (np.sqrt(square) + eps))
+        return
+    for i in range(p.size):
+        x = g[i] / n + decay * p[i]
+        v[i] = square = v[i] * old + new * x * x
+        if m.size:
+            m[i] = mean = _lerp(m[i], x, new)
+            square -= mean * mean
+        x /= np.sqrt(square) + eps
+        if velocity.size:
+            velocity[i] = x = velocity[i] * momentum + x
+        p[i] = out[i] = p[i] - rate * x
 
 
 @_kernel
@@ -113,39 +120,35 @@ def update(
     state: Floats,
     gradients: Floats,
     divisor: float,
+    seen: Ints,
+    lane: Floats,
+    sent: Mask,
 ) -> None:
-    """Apply gradients / divisor to each present piece that has an optimizer."""
-    scratch = np.empty(_TILE, np.float32)
+    """Apply gradients / divisor to each present piece that has an optimizer.
+
+    The new values go to the lane in the same pass, as `refresh` would send them.
+    """
     for row in range(len(table)):
         piece = table[row]
         if not present[piece[TENSOR]] or piece[GROUP] < 0:
             continue
-        o = options[piece[GROUP]]
-        rule = int(o[-1])
-        steps[row] += 1
-        step = steps[row]
-        signed, decay = f32(-divisor if o[2] else divisor), f32(o[1])
-        rate = root = 0.0
-        if rule == 1:
-            rate, root = o[0] / (1 - o[3] ** float(step)), np.sqrt(1 - o[4] ** float(step))
-            decay = f32(0) if o[7] else decay
-        for at in range(0, piece[LENGTH], _TILE):
-            length = min(_TILE, piece[LENGTH] - at)
-            p, g = _tile(weights, piece[HOME], at, length), scratch[:length]
-            pushed = _tile(gradients, piece[LANE], at, length)
-            for i in range(length):
-                g[i] = pushed[i] / signed + decay * p[i]
-            first = _tile(state, piece[STATE], at, length)
-            second = _tile(state, piece[STATE + 1], at, length)
-            third = _tile(state, piece[STATE + 2], at, length)
-            if rule == 0:
-                _sgd(p, g, first, o, step)
-            elif rule == 1:
-                _adam(p, g, first, second, third, o, rate, root)
-            elif rule == 2:
-                _adagrad(p, g, first, o, step)
-            else:
-                _rmsprop(p, g, first, second, third, o)
+        seen[row] = steps[row] = step = steps[row] + 1
+        sent[piece[TENSOR]] = 1
+        o, length = options[piece[GROUP]], piece[LENGTH]
+        n = f32(-divisor if o[2] else divisor)
+        p = _words(weights, piece[HOME], length)
+        g, out = _words(gradients, piece[LANE], length), _words(lane, piece[LANE], length)
+        first = _words(state, piece[STATE], length)
+        second = _words(state, piece[STATE + 1], length)
+        third = _words(state, piece[STATE + 2], length)
+        if o[-1] == 0:
+            _sgd(p, g, out, first, o, step, n)
+        elif o[-1] == 1:
+            _adam(p, g, out, first, second, third, o, step, n)
+        elif o[-1] == 2:
+            _adagrad(p, g, out, first, o, step, n)
+        else:
+            _rmsprop(p, g, out, first, second, third, o, n)
 
 
 @_kernel
@@ -156,8 +159,8 @@ def accumulate(
     for piece in table:
         tensor = piece[TENSOR]
         if present[tensor] and piece[GROUP] >= 0:
-            g = _tile(gradients, piece[LANE], 0, piece[LENGTH])
-            out = _tile(total, piece[LANE], 0, piece[LENGTH])
+            g = _words(gradients, piece[LANE], piece[LENGTH])
+            out = _words(total, piece[LANE], piece[LENGTH])
             if begun[tensor]:
                 for i in range(g.size):
                     out[i] += f32(weight) * g[i]
@@ -172,11 +175,11 @@ def refresh(table: Ints, steps: Ints, seen: Ints, weights: Floats, out: Floats, 
     """Copy the pieces that have changed since a lane last saw them, and mark them in `sent`."""
     for row in range(len(table)):
         piece = table[row]
-        sent[piece[TENSOR]] = seen[row] != steps[row]
         if seen[row] != steps[row]:
+            sent[piece[TENSOR]] = 1
             seen[row] = steps[row]
-            source = _tile(weights, piece[HOME], 0, piece[LENGTH])
-            target = _tile(out, piece[LANE], 0, piece[LENGTH])
+            source = _words(weights, piece[HOME], piece[LENGTH])
+            target = _words(out, piece[LANE], piece[LENGTH])
             for i in range(source.size):
                 target[i] = source[i]
 
@@ -185,6 +188,18 @@ def compile_all() -> None:
     """Compile, or load from the cache, before a lease depends on this process being prompt."""
     table, ints = np.empty((0, COLUMNS), np.int64), np.empty(0, np.int64)
     floats, mask = np.empty(0, np.float32), np.empty(0, np.uint8)
-    update(table, mask, np.empty((0, OPTION_COLUMNS)), ints, floats, floats, floats, 1.0)
+    update(
+        table,
+        mask,
+        np.empty((0, OPTION_COLUMNS)),
+        ints,
+        floats,
+        floats,
+        floats,
+        1.0,
+        ints,
+        floats,
+        mask,
+    )
     accumulate(table, mask, floats, 1.0, mask, floats)
     refresh(table, ints, ints, floats, floats, mask)

@@ -1,7 +1,6 @@
 """The shard's end of both lanes."""
 
 import fcntl
-import logging
 import mmap
 import os
 import secrets
@@ -20,8 +19,6 @@ from shoal.cluster.layout import Region, lazy_memory
 from shoal.proto import pserver_pb2 as pb
 from shoal.pserver.shard import RefusedError, Shard
 
-log = logging.getLogger("shoal")
-
 _OPENED = pb.Reply().SerializeToString()
 
 
@@ -30,19 +27,22 @@ def _refusal(error: Exception) -> bytes:
 
 
 def stream_handler(shard: Shard) -> grpc.GenericRpcHandler:
-    def serve(requests: Iterator[bytes], _: grpc.ServicerContext) -> Iterator[bytes]:
-        try:
-            yield from _serve_stream(shard, frames.ChunkReader(requests))
-        except (RefusedError, DecodeError) as error:
-            yield from frames.chunks(_refusal(error), ())
-        except (EOFError, grpc.RpcError):
-            return
-
-    handler: grpc.RpcMethodHandler[bytes, bytes] = grpc.stream_stream_rpc_method_handler(serve)
+    handler: grpc.RpcMethodHandler[bytes, bytes] = grpc.stream_stream_rpc_method_handler(
+        lambda requests, _: serve_stream(shard, requests)
+    )
     return grpc.method_handlers_generic_handler(frames.LANE_SERVICE, {frames.LANE_METHOD: handler})
 
 
-def _serve_stream(shard: Shard, reader: frames.ChunkReader) -> Iterator[bytes]:
+def serve_stream(shard: Shard, requests: Iterator[bytes]) -> Iterator[bytes]:
+    try:
+        yield from _exchange_chunks(shard, frames.ChunkReader(requests))
+    except (RefusedError, DecodeError) as error:
+        yield from frames.chunks(_refusal(error), ())
+    except (EOFError, grpc.RpcError):
+        return
+
+
+def _exchange_chunks(shard: Shard, reader: frames.ChunkReader) -> Iterator[bytes]:
     fence = pb.Fence.FromString(reader.header())
     layout, pieces = shard.share(fence)
     memory = lazy_memory(2 * layout.size)

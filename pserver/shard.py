@@ -7,12 +7,12 @@ from pathlib import Path
 
 from shoal.checkpoint.manifest import read_manifest
 from shoal.checkpoint.parts import Parts, part_path, write_part
-from shoal.cluster.layout import Layout, Piece
+from shoal.cluster.layout import Layout, Piece, lazy_memory
 from shoal.data.plan import Plan
 from shoal.files import sync
 from shoal.proto import pserver_pb2 as pb
-from shoal.pserver.blocks import Blocks, floats
-from shoal.pserver.kernels import Floats, Ints
+from shoal.pserver.blocks import Blocks, Outlet, floats
+from shoal.pserver.kernels import Floats
 from shoal.pserver.ledger import Ledger
 from shoal.pserver.staging import Staging
 
@@ -31,9 +31,8 @@ class LaneState:
     """A trainer's two buffers, and what it has been sent."""
 
     generation: int
-    weights: Floats
+    outlet: Outlet
     gradients: Floats
-    seen: Ints
 
 
 @dataclass(slots=True)
@@ -72,7 +71,7 @@ class Shard:
     def read_ledger(self, request: pb.LedgerRequest) -> pb.LedgerReply:
         with self._lock:
             loaded = self._admit_master(request.fence)
-            self._catch_up(loaded, request.step)
+            self._catch_up(loaded, request.step, None)
             return _ledger_reply(loaded)
 
     def save(self, request: pb.SaveRequest) -> pb.SaveReply:
@@ -99,8 +98,7 @@ class Shard:
         with self._lock:
             blocks = self._admit(fence.generation, self._term).blocks
             size = blocks.layout.size
-            weights, gradients = floats(memory[:size]), floats(memory[size : 2 * size])
-            return LaneState(fence.generation, weights, gradients, blocks.unseen())
+            return LaneState(fence.generation, blocks.outlet(memory[:size]), floats(memory[size:]))
 
     def exchange(self, lane: LaneState, request: pb.Exchange) -> pb.Reply:
         """Take a push, all of which has arrived, and bring the lane's weights up to date."""
@@ -112,11 +110,11 @@ class Shard:
             if loaded.staging:
                 self._sync_exchange(loaded, loaded.staging, lane, request, push)
             elif push and not loaded.ledger.has(push):
-                _apply(loaded, push, lane.gradients)
+                _apply(loaded, push, lane)
             return pb.Reply(
                 step=loaded.ledger.steps,
                 complete=loaded.staging is not None and loaded.staging.complete,
-                changed=loaded.blocks.refresh(lane.seen, lane.weights),
+                changed=loaded.blocks.refresh(lane.outlet),
                 loss=loaded.ledger.mean("train_loss"),
             )
 
@@ -129,7 +127,7 @@ class Shard:
         push: pb.Push | None,
     ) -> None:
         ledger, step = loaded.ledger, request.step
-        self._catch_up(loaded, step)
+        self._catch_up(loaded, step, lane.outlet)
         if push and not ledger.has(push):
             if (push.epoch, push.task, push.index) not in staging.batches:
                 raise RefusedError(f"the batch is not part of step {ledger.steps}")
@@ -137,7 +135,7 @@ class Shard:
             if staging.complete:
                 self._lock.notify_all()
                 if loaded.slots == 1:  # so it is complete everywhere
-                    self._catch_up(loaded, step + 1)
+                    self._catch_up(loaded, step + 1, lane.outlet)
         if request.wait:
             self._lock.wait_for(
                 lambda: staging.complete or ledger.steps > step or self._loaded is not loaded,
@@ -145,13 +143,14 @@ class Shard:
             )
             self._admit(lane.generation, request.term)
 
-    def _catch_up(self, loaded: _Loaded, step: int) -> None:
+    def _catch_up(self, loaded: _Loaded, step: int, outlet: Outlet | None) -> None:
         """Apply the staged step if the caller is past it, and so has seen it complete everywhere."""
         staging, ledger = loaded.staging, loaded.ledger
         if staging and step > ledger.steps:
             if step > ledger.steps + 1 or not staging.complete:
                 raise RefusedError(f"step {ledger.steps} is not complete")
-            ledger.add_step(staging.apply())
+            outlet = outlet or loaded.blocks.outlet(lazy_memory(loaded.blocks.layout.size))
+            ledger.add_step(staging.apply(outlet))
             staging.begin(loaded.plan.batches_of(ledger.steps))
 
     def _check_addressee(self, fence: pb.Fence) -> None:
@@ -180,12 +179,12 @@ def _load(request: pb.LoadRequest) -> _Loaded:
     return _Loaded(request.slot, request.slots, plan, blocks, ledger, staging)
 
 
-def _apply(loaded: _Loaded, push: pb.Push, gradients: Floats) -> None:
+def _apply(loaded: _Loaded, push: pb.Push, lane: LaneState) -> None:
     if not loaded.ledger.is_next(push):
         raise RefusedError("the batch is out of order")
     blocks, present = loaded.blocks, push.present
-    blocks.update(blocks.mask(present), gradients, 1.0)
-    if buffers := blocks.buffer_values(present, gradients):
+    blocks.update(blocks.mask(present), lane.gradients, 1.0, lane.outlet)
+    if buffers := blocks.buffer_values(present, lane.gradients):
         blocks.merge_buffers([(push.records, buffers)])
     loaded.ledger.add_step((push,))
 

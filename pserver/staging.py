@@ -5,8 +5,8 @@ import numpy as np
 from shoal.cluster.layout import lazy_memory
 from shoal.data.plan import BatchId
 from shoal.proto import pserver_pb2
-from shoal.pserver.blocks import Blocks, BufferValues, floats
-from shoal.pserver.kernels import Floats
+from shoal.pserver.blocks import Blocks, BufferValues, Outlet, floats
+from shoal.pserver.kernels import Floats, Mask
 
 
 class Staging:
@@ -49,11 +49,11 @@ class Staging:
             self._spare.append(self._early.pop(task))
             self._sum(self._arrived[task][0], self._spare[-1])
 
-    def apply(self) -> list[pserver_pb2.Push]:
+    def apply(self, outlet: Outlet) -> list[pserver_pb2.Push]:
         """Apply the complete step, and return its pushes in task order."""
         arrived = [self._arrived[batch.task] for batch in self.batches]
         if records := sum(push.records for push, _ in arrived):
-            self._blocks.update(self._begun, self._total, float(records))
+            self._blocks.update(self._begun, self._total, float(records), outlet)
             self._blocks.merge_buffers([(push.records, values) for push, values in arrived])
         return [push for push, _ in arrived]
 
@@ -65,5 +65,5 @@ class Staging:
     def _new_memory(self) -> Floats:
         return floats(lazy_memory(self._blocks.layout.size))
 
-    def _no_tensors(self) -> np.ndarray[tuple[int], np.dtype[np.uint8]]:
+    def _no_tensors(self) -> Mask:
         return np.zeros(len(self._blocks.layout.counts), np.uint8)

@@ -19,6 +19,7 @@ from shoal.data.catalog import Catalog
 from shoal.data.plan import BatchId, Plan
 from shoal.errors import JobFailedError, ShoalError
 from shoal.proto import job_pb2, master_pb2, pserver_pb2
+from shoal.trainer.allocator import keep_freed_memory
 from shoal.trainer.ending import final_checkpoint
 from shoal.trainer.failures import summary, users_traceback
 from shoal.trainer.feed import BadRecordError, Decoded, Feed
@@ -141,6 +142,7 @@ class Loop:
             self._progress.show(reply.step, reply.total_steps, self._session.loss)
 
     def _enter(self, seat: Seat, cleanup: ExitStack) -> None:
+        keep_freed_memory()
         threads = seat.settings.threads
         if self._spec.batches_per_step:
             threads = self._spec.threads = threads or 1  # bits depend on it

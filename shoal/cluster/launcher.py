@@ -36,7 +36,7 @@ log = logging.getLogger("shoal")
 # More than a batch's tries, so that a batch that kills its trainer is named first.
 _MOST_DEATHS = 6
 _FIRST_BACK_OFF_SECONDS = 0.1
-_TICK_SECONDS = 0.1
+_TICK_SECONDS = 0.25
 _PROGRESS_SECONDS = 1.0
 _TRAINER_GRACE_SECONDS = 5.0
 
@@ -241,7 +241,8 @@ class Launcher:
         with suppress(StoreError):
             view = self._watcher.refresh()
             self._revoke(self._is_dead_child)
-            job = view.job
+            job = Job()
+            job.CopyFrom(view.job)
             if self.failure and job.dir == str(self._dir) and job.state not in ENDS:
                 job.state, job.reason = Job.FAILED, self.failure
                 self._watcher.store.write(

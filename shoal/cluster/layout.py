@@ -2,7 +2,9 @@
 
 import math
 import mmap
+import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -29,9 +31,13 @@ def aligned(size: int) -> int:
     return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
-def lazy_memory(size: int) -> memoryview:
+def lazy_memory(size: int, *, huge_pages: bool = False) -> memoryview:
     """Zeroed, page-aligned memory that costs nothing until it is written."""
-    return memoryview(mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE))
+    memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
+    if huge_pages and sys.platform == "linux":
+        with suppress(OSError):  # the kernel has no huge pages
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(memory)
 
 
 class Layout:

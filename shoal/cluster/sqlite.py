@@ -10,8 +10,9 @@ from pathlib import Path
 
 from shoal.cluster.store import Entry, Snapshot, StoreError
 
-# SQLite cannot tell one process of another's write, so a watch looks this often.
-_POLL_SECONDS = 0.025
+# SQLite cannot tell one process of another's write, so a watch looks: often just after a change,
+# when more tend to follow, and seldom while the job simply runs.
+_FIRST_POLL_SECONDS, _LAST_POLL_SECONDS = 0.005, 0.15
 _SCHEMA = (
     "CREATE TABLE IF NOT EXISTS entries"
     " (key TEXT PRIMARY KEY, value BLOB, revision INTEGER, lease INTEGER)",
@@ -52,13 +53,14 @@ class SqliteStore:
             return revision
 
     def wait(self, revision: int, timeout: float) -> None:
-        deadline = time.monotonic() + timeout
+        deadline, pause = time.monotonic() + timeout, _FIRST_POLL_SECONDS
         while (now := time.monotonic()) < deadline:
             with self._connection() as db:
                 if _revision(db) != revision or db.execute(_ENDED, (now,)).fetchall():
                     return
-            if self._closed.wait(_POLL_SECONDS):
+            if self._closed.wait(pause):
                 return
+            pause = min(1.3 * pause, _LAST_POLL_SECONDS)
 
     def grant(self, ttl: float) -> int:
         lease = secrets.randbits(62) + 1

@@ -1,5 +1,10 @@
 """A job's keys in the store, and what they say at one moment."""
 
+from functools import lru_cache
+from typing import Any
+
+from google.protobuf.message import Message
+
 from shoal.cluster.store import Snapshot
 from shoal.cluster.stored import decode
 from shoal.proto import job_pb2
@@ -16,19 +21,25 @@ ENDS = (Job.FINISHED, Job.FAILED)
 STOPPED = "stopped"  # the reason of a job that finished short of its limits
 
 
+# Most keys are the same from one view to the next, so views share their messages: never change one.
+@lru_cache(maxsize=1024)
+def _decode(value: bytes, kind: type[Message]) -> Any:
+    return decode(value, kind)
+
+
 class View:
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
         entries = snapshot.entries
         oldest_first = sorted(entries.items(), key=lambda item: item[1].revision)
-        self.members = {
-            key.removeprefix(MEMBER_PREFIX): decode(entry.value, Member)
+        self.members: dict[str, Member] = {
+            key.removeprefix(MEMBER_PREFIX): _decode(entry.value, Member)
             for key, entry in oldest_first
             if key.startswith(MEMBER_PREFIX)
         }
-        self.job = decode(entries[JOB_KEY].value, Job) if JOB_KEY in entries else Job()
-        self.scale = (
-            decode(entries[SCALE_KEY].value, job_pb2.Scale) if SCALE_KEY in entries else None
+        self.job: Job = _decode(entries[JOB_KEY].value, Job) if JOB_KEY in entries else Job()
+        self.scale: job_pb2.Scale | None = (
+            _decode(entries[SCALE_KEY].value, job_pb2.Scale) if SCALE_KEY in entries else None
         )
         self.stop = STOP_KEY in entries
         elected = entries[MASTER_KEY].value.decode() if MASTER_KEY in entries else ""

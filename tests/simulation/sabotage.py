@@ -1,0 +1,84 @@
+"""Takes one rule out of the protocol. The simulation must notice each."""
+
+from contextlib import contextmanager
+from unittest.mock import patch
+
+from shoal.checkpoint import folders
+from shoal.master import supervisor
+from shoal.master.dispatcher import Dispatcher
+from shoal.master.record import Record
+from shoal.proto.job_pb2 import Job
+from shoal.pserver.shard import RefusedError, Shard
+from tests.simulation.store import Server
+
+
+def _wrap(owner, name, wrapper):
+    original = getattr(owner, name)
+    return patch.object(owner, name, lambda *args, **kw: wrapper(original, *args, **kw))
+
+
+def load_once():
+    def load(original, shard, request):
+        if request.fence.generation == shard._generation:
+            shard._loaded = None
+        return original(shard, request)
+
+    return _wrap(Shard, "load", load)
+
+
+@contextmanager
+def refuse_old_requests():
+    def admit(shard, generation, term):
+        if not shard._loaded:
+            raise RefusedError
+        return shard._loaded
+
+    def hear(original, dispatcher, request):
+        if request.HasField("last"):
+            request.last.generation, request.last.term = dispatcher.generation, dispatcher.term
+        original(dispatcher, request)
+
+    with patch.object(Shard, "_admit", admit), _wrap(Dispatcher, "_hear", hear):
+        yield
+
+
+def compare_on_write():
+    def write(original, server, key, value, lease, expect):
+        return original(server, key, value, lease, {} if key == "job" else expect)
+
+    return _wrap(Server, "write", write)
+
+
+def equal_ledgers():
+    return patch.object(supervisor, "common_ledger", lambda ledgers: ledgers[0])
+
+
+def prune_only_older():
+    def prune(job_dir, committed, keep, damaged):
+        others = [name for name in folders.attempts(job_dir) if name != committed]
+        for name in others[keep - 1 :]:
+            folders.remove(job_dir, name)
+
+    return patch.object(folders, "prune", prune)
+
+
+def finish_with_pointer():
+    def write(original, record, **changes):
+        if changes.get("state") == Job.FINISHED:
+            changes = {"state": Job.FINISHED, "reason": changes["reason"]}
+        original(record, **changes)
+
+    return _wrap(Record, "write", write)
+
+
+SABOTAGE = {
+    rule.__name__: rule
+    for rule in (
+        load_once,
+        refuse_old_requests,
+        compare_on_write,
+        equal_ledgers,
+        prune_only_older,
+        finish_with_pointer,
+    )
+}

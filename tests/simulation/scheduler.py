@@ -1,0 +1,160 @@
+"""Simulated time, processes, threads and locks, on greenlets."""
+
+import heapq
+import itertools
+from collections import deque
+from types import SimpleNamespace
+
+from greenlet import getcurrent, greenlet
+
+
+class Process:
+    def __init__(self, name):
+        self.name = name
+        self.alive = True
+        self.paused_until = 0.0
+        self.on_death = []
+
+
+class Scheduler:
+    def __init__(self, random):
+        self.random = random
+        self.now = 0.0
+        self.events = 0
+        self._queue = []
+        self._order = itertools.count()
+        self._main = getcurrent()
+        self._threads = set()
+
+    def at(self, delay, action, process=None):
+        """Run `action` later, unless the process is dead by then. It waits out a pause."""
+        heapq.heappush(self._queue, (self.now + delay, next(self._order), action, process))
+
+    def spawn(self, process, target, delay=0.0):
+        thread = greenlet(target, self._main)
+        thread.process = process
+        self._threads.add(thread)
+        self.at(delay, thread.switch, process)
+
+    def current(self):
+        return getcurrent().process
+
+    def waker(self):
+        """A function that resumes the current thread. Only its first call counts."""
+        thread, woken = getcurrent(), []
+
+        def wake():
+            if not woken:
+                woken.append(True)
+                self.at(self.random.random() * 1e-4, thread.switch, thread.process)
+
+        return wake
+
+    def block(self):
+        self._main.switch()
+
+    def sleep(self, seconds):
+        thread = getcurrent()
+        if thread is not self._main:
+            self.at(seconds, thread.switch, thread.process)
+            self.block()
+
+    def kill(self, process):
+        """As SIGKILL does: no `finally` runs."""
+        process.alive = False
+        for action in process.on_death:
+            action()
+
+    def run(self, done, deadline):
+        while self._queue and self.now < deadline and not done():
+            self.now, _, action, process = heapq.heappop(self._queue)
+            self.events += 1
+            if process and process.alive and process.paused_until > self.now:
+                self.at(process.paused_until - self.now, action, process)
+            elif not process or process.alive:
+                action()
+
+    def close(self):
+        """Unwind the threads, so that their files and memory are freed."""
+        for thread in self._threads:
+            while thread:
+                try:
+                    thread.throw()
+                except Exception:  # a `finally` that met a simulation which has stopped
+                    break
+
+    def modules(self):
+        """Stand-ins for `threading`, `time` and `queue`."""
+
+        def thread(target, args=(), name=None, daemon=None):
+            process = getcurrent().process
+            return SimpleNamespace(start=lambda: self.spawn(process, lambda: target(*args)))
+
+        return {
+            "threading": SimpleNamespace(
+                Thread=thread, Lock=lambda: Condition(self), Condition=lambda: Condition(self)
+            ),
+            "time": SimpleNamespace(monotonic=lambda: self.now),
+            "queue": SimpleNamespace(SimpleQueue=lambda: Queue(self)),
+        }
+
+
+class Condition:
+    def __init__(self, scheduler):
+        self._scheduler = scheduler
+        self._owner, self._depth = None, 0
+        self._contenders, self._waiters = [], []
+
+    def __enter__(self):
+        me, scheduler = getcurrent(), self._scheduler
+        if self._owner is not me and scheduler.random.random() < 0.03:
+            scheduler.sleep(scheduler.random.random() * 0.01)  # another thread gets in first
+        while self._owner not in (None, me):
+            self._contenders.append(scheduler.waker())
+            scheduler.block()
+        self._owner, self._depth = me, self._depth + 1
+
+    def __exit__(self, *_):
+        self._depth -= 1
+        if self._depth <= 0:
+            self._owner, self._depth = None, 0
+            while self._contenders:
+                self._contenders.pop()()
+
+    def wait(self, timeout=None):
+        wake, depth = self._scheduler.waker(), self._depth
+        self._waiters.append(wake)
+        if timeout is not None:
+            self._scheduler.at(timeout, wake)
+        self._depth = 1
+        self.__exit__()
+        self._scheduler.block()
+        self.__enter__()
+        self._depth = depth
+
+    def wait_for(self, predicate, timeout=None):
+        deadline = None if timeout is None else self._scheduler.now + timeout
+        while not (result := predicate()):
+            if deadline is not None and self._scheduler.now >= deadline:
+                break
+            self.wait(None if deadline is None else deadline - self._scheduler.now)
+        return result
+
+    def notify_all(self):
+        while self._waiters:
+            self._waiters.pop()()
+
+
+class Queue:
+    def __init__(self, scheduler):
+        self._scheduler, self._items, self._wake = scheduler, deque(), lambda: None
+
+    def put(self, item):
+        self._items.append(item)
+        self._wake()
+
+    def get(self):
+        while not self._items:
+            self._wake = self._scheduler.waker()
+            self._scheduler.block()
+        return self._items.popleft()

@@ -1,0 +1,305 @@
+"""One simulated job: its processes, its faults, and the checks of P1, P2, P4 and P5."""
+
+import logging
+import os
+import tempfile
+from collections import Counter
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from random import Random
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import numpy as np
+
+from shoal.checkpoint import folders, manifest
+from shoal.checkpoint.parts import Parts
+from shoal.cluster import job_dir, membership, peers, rpc, watcher
+from shoal.cluster.membership import Membership
+from shoal.cluster.settings import Settings
+from shoal.cluster.stored import decode, encode
+from shoal.cluster.view import JOB_KEY, MASTER, PSERVER, SCALE_KEY, TRAINER, View
+from shoal.data.plan import Plan
+from shoal.master import dispatcher, supervisor, term
+from shoal.master.process import campaign
+from shoal.master.service import MasterService
+from shoal.proto import job_pb2, master_pb2
+from shoal.proto.job_pb2 import Job
+from shoal.pserver import process as pserver_process
+from shoal.pserver import shard as shard_module
+from shoal.pserver.lanes import serve_stream
+from shoal.pserver.service import ShardService
+from shoal.trainer import lanes
+from shoal.trainer.ending import final_checkpoint
+from shoal.trainer.session import Session
+from tests.simulation import store
+from tests.simulation.model import COPIES, Model, expected_counts, make_spec
+from tests.simulation.network import Network
+from tests.simulation.scheduler import Process, Scheduler
+
+_SIMULATED = (dispatcher, lanes, membership, peers, shard_module, supervisor, watcher)
+_LEASE = 2.0
+_CALM_SECONDS = 300.0  # a job that has not ended this long after its last fault hangs
+
+
+@dataclass(frozen=True)
+class Work:
+    """What decides the result of a sync job."""
+
+    records: int
+    batch_size: int
+    batches_per_step: int
+    steps: int
+
+
+class World:
+    def __init__(self, seed, work=None, trace=False):
+        """With `work`, a calm run of it on one shard and one trainer."""
+        random = self.random = Random(seed)
+        self.calm, self.trace = work is not None, trace
+        self.work = work or Work(
+            *random.choice([(7, 2), (23, 3), (40, 1)]),
+            batches_per_step=random.choice([0, 0, 0, 1, 2, 4]),
+            steps=random.choice([12, 27]),
+        )
+        self.fired = Counter()
+        self.scheduler = Scheduler(random)
+        self.network = Network(self.scheduler, self.fired)
+        self.store = store.Server(self.scheduler, self._check_write)
+        self.spec = make_spec(self.work.records, self.work.batch_size, self.work.batches_per_step)
+        staleness = None if self.work.batches_per_step else random.choice([None, None, 0, 2])
+        self.limits = master_pb2.Limits(max_steps=self.work.steps, max_staleness=staleness)
+        self.settings = Settings(
+            pservers=1 if self.calm else random.randint(1, COPIES),
+            checkpoint_interval=1e9 if self.calm else random.choice([0.3, 1.5, 5]),
+            keep_checkpoints=random.choice([1, 3]),
+            task_timeout=random.choice([1, 4, 20]),
+            transport="grpc",
+        )
+        self.batch_seconds = random.choice([0.05, 0.5, 1.0])
+        self.processes, self.results = [], []
+
+    def run(self):
+        """Return the final weights. Raises AssertionError if a promise is broken."""
+        with ExitStack() as stack:
+            memory = "/dev/shm" if os.path.isdir("/dev/shm") else None
+            self.dir = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="simulation-", dir=memory)))
+            self._simulate_surroundings(stack)
+            stack.callback(self.scheduler.close)
+            self._start_all()
+            last_fault = 0.0 if self.calm else self._plan_faults()
+            self.scheduler.run(self._all_exited, last_fault + _CALM_SECONDS)
+            return self._check_end()
+
+    # Processes.
+
+    def start(self, role, delay):
+        process = Process(f"{role}{len(self.processes)}")
+        process.role, process.terminated, process.membership = role, False, None
+        process.store = store.Client(self.store, self.network)
+        self.processes.append(process)
+        main = {MASTER: self._master, PSERVER: self._shard, TRAINER: self._trainer}[role]
+
+        def run():
+            process.membership = Membership(process.store, role, _LEASE, process.name)
+            main(process, process.membership)
+            process.membership.close()
+            self.note(f"{process.name} exits")
+            self.scheduler.kill(process)
+
+        self.scheduler.spawn(process, run, delay)
+
+    def _start_all(self):
+        counts = {MASTER: self.random.randint(1, 2), TRAINER: self.random.randint(1, 4)}
+        for role in (MASTER, PSERVER, TRAINER):
+            for _ in range(1 if self.calm else counts.get(role, self.settings.pservers)):
+                self.start(role, self.random.random())
+
+    def _master(self, process, member):
+        service = MasterService(member)
+        self.network.servers[process.name] = process, service, None
+        member.start()
+        campaign(member, peers.Peers(member), service, self.settings, self.dir)
+        assert member.over or member.leaving
+
+    def _shard(self, process, member):
+        shard = shard_module.Shard(member.id)
+        handler = lambda requests, _: serve_stream(shard, requests)  # noqa: E731
+        self.network.servers[process.name] = process, ShardService(shard, ""), handler
+        member.start()
+        pserver_process.serve(member)
+        assert member.over or member.leaving
+
+    def _trainer(self, process, member):
+        member.start()
+        model = Model(self.spec)
+        session = Session(member, "grpc", self.spec, self.limits, model)
+        for batch in session.batches():
+            self.scheduler.sleep(self.random.random() * self.batch_seconds)
+            if process.terminated:
+                return session.leave()
+            self.note(f"{process.name} pushes {tuple(batch)}")
+            session.submit(model.push(batch))
+        assert session.end.state == Job.FINISHED, session.end.reason
+        return self.results.append(self._weights(final_checkpoint(session.end)))
+
+    def _all_exited(self):
+        return not any(process.alive for process in self.processes)
+
+    # Faults.
+
+    def _plan_faults(self):
+        random = self.random
+        span = 2 + self.work.steps * self.batch_seconds
+        faults = [self._kill] * 4 + [self._pause] * 4 + [self._terminate, self._cut_off] * 2
+        faults += [self._restart_store, self._scale, self._lose_everything]
+        for _ in range(random.randint(1, 8)):
+            self.scheduler.at(random.random() * span, random.choice(faults))
+        self.network.trouble = random.choice([0, 0.003, 0.02])
+        self.scheduler.at(span + 10, lambda: setattr(self.network, "trouble", 0.0))
+        return span + 10
+
+    def _victim(self, fault):
+        role = self.random.choice([MASTER, PSERVER, TRAINER])
+        live = [p for p in self.processes if p.role == role and p.alive and p.membership]
+        if not live:
+            return None
+        victim = self.random.choice(live)
+        self.fired[f"{fault} {role}"] += 1
+        self.note(f"{fault} {victim.name}")
+        return victim
+
+    def _kill(self):
+        if victim := self._victim("kill"):
+            self.scheduler.kill(victim)
+            self.start(victim.role, self.random.random() * 4)
+
+    def _terminate(self):
+        if victim := self._victim("terminate"):
+            victim.terminated = True
+            if victim.role != TRAINER:
+                self.scheduler.spawn(victim, victim.membership.announce_leaving)
+            self.start(victim.role, self.random.random() * 4)
+
+    def _pause(self, victim=None):
+        if victim := victim or self._victim("pause"):
+            victim.paused_until = self.scheduler.now + self.random.random() * 5 * _LEASE
+            if self.random.random() < 0.7:
+                self.start(victim.role, self.random.random())
+
+    def _cut_off(self):
+        if victim := self._victim("cut off"):
+            victim.store.cut_off_until = self.scheduler.now + self.random.random() * 4 * _LEASE
+
+    def _restart_store(self):
+        self.fired["restart store"] += 1
+        self.note("restart store")
+        self.store.restart(self.random.random() * 3 * _LEASE)
+
+    def _scale(self):
+        count = self.random.randint(1, COPIES)
+        self.fired["scale"] += 1
+        self.note(f"scale to {count}")
+        request = job_pb2.Scale(pservers=count, pservers_flag=self.settings.pservers)
+        self.store.write(SCALE_KEY, encode(request), 0, {})
+        for _ in range(count - self.settings.pservers):
+            self.start(PSERVER, self.random.random())
+
+    def _lose_everything(self):
+        if self.job().state != Job.FINISHED:
+            self.fired["lose everything"] += 1
+            self.note("lose everything")
+            for process in self.processes:
+                self.scheduler.kill(process)
+            self.store = store.Server(self.scheduler, self._check_write)
+            self.settings = replace(self.settings, pservers=self.random.randint(1, COPIES))
+            self._start_all()
+
+    def _disk(self, _):
+        """A process may stall at any write, and others go on meanwhile."""
+        if self.network.suffers("slow disk") or self.network.suffers("slow disk"):
+            self._pause(self.scheduler.current())
+        self.scheduler.sleep(self.random.random() * 0.02)
+
+    # Checks.
+
+    def job(self):
+        return View(self.store.read()).job
+
+    def _weights(self, folder):
+        """P1 and P5: a checkpoint opens, and holds each record as often as its ledger says."""
+        stored = manifest.read_manifest(folder)
+        parts, plan = Parts(folder, stored), Plan(stored.spec, stored.plan)
+        weights = np.array([parts.tensor(tensor) for tensor in stored.spec.tensors])
+        counts = expected_counts(plan, stored.ledger, self.work.records)
+        assert np.abs(weights[:COPIES] - counts).max() < 1e-3, f"P1: {folder.name} is wrong"
+        batches = sum(plan.size(task) for task in range(stored.ledger.watermark))
+        batches += sum(stored.ledger.open.values())
+        assert stored.ledger.steps == stored.ledger.epoch * plan.epoch_steps - (
+            -batches // plan.width
+        )
+        return stored.ledger.steps, weights.tobytes()
+
+    def _check_write(self, key, old, value):
+        if key == JOB_KEY:
+            before, after = decode(old.value, Job) if old else Job(), decode(value, Job)
+            state = Job.State.Name(after.state)
+            self.note(f"job: {state} t{after.term} g{after.generation} {after.checkpoint} {after.reason}")
+            assert before.state != Job.FINISHED, "P4: a finished job was taken up again"
+            assert after.state != Job.FAILED, f"the job failed: {after.reason}"
+            if after.checkpoint != before.checkpoint and after.state != Job.RECOVERING:
+                self._weights(final_checkpoint(after))
+
+    def _check_end(self):
+        left = [process.name for process in self.processes if process.alive]
+        assert not left, f"P4: {left} still wait for {View(self.store.read()).waiting_for()!r}"
+        assert self.job().state == Job.FINISHED, "P4: all have exited, but the job is not finished"
+        steps, weights = final = self._weights(final_checkpoint(self.job()))
+        assert steps == self.work.steps, f"P1: the job took {steps} steps"
+        assert all(result == final for result in self.results), "P1: trainers got other weights"
+        for name in folders.whole(self.dir):
+            self._weights(folders.folder(self.dir, name))
+        return weights
+
+    # Surroundings.
+
+    def note(self, text):
+        if self.trace:
+            print(f"{self.scheduler.now:8.3f} {text}")
+
+    def _simulate_surroundings(self, stack):
+        def swap(owner, name, value):
+            stack.enter_context(patch.object(owner, name, value))
+
+        for name, stand_in in self.scheduler.modules().items():
+            for module in _SIMULATED:
+                if hasattr(module, name):
+                    swap(module, name, stand_in)
+        tokens = SimpleNamespace(token_hex=lambda size: self.random.randbytes(size).hex())
+        swap(membership, "secrets", tokens)
+        swap(term, "secrets", tokens)
+        swap(rpc, "open_channel", self.network.open_channel)
+        swap(job_dir, "claim", lambda *_: nullcontext())  # a simulated death closes no file
+        swap(os, "fsync", self._disk)
+        log = logging.getLogger("shoal")
+        swap(log, "isEnabledFor", lambda level: self.trace)
+        swap(log, "handle", self._note_log)
+
+    def _note_log(self, record):
+        self.note(f"{self.scheduler.current().name}: {record.getMessage()}")
+
+
+@cache
+def calm_weights(work):
+    return World(0, work).run()
+
+
+def simulate(seed, trace=False):
+    """Check one seed, and return its world."""
+    world = World(seed, trace=trace)
+    world.weights = world.run()
+    if world.work.batches_per_step:
+        assert world.weights == calm_weights(world.work), "P2: the bits differ from a calm run's"
+    return world
