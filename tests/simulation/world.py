@@ -85,7 +85,9 @@ class World:
         """Return the final weights. Raises AssertionError if a promise is broken."""
         with ExitStack() as stack:
             memory = "/dev/shm" if os.path.isdir("/dev/shm") else None
-            self.dir = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="simulation-", dir=memory)))
+            self.dir = Path(
+                stack.enter_context(tempfile.TemporaryDirectory(prefix="simulation-", dir=memory))
+            )
             self._simulate_surroundings(stack)
             stack.callback(self.scheduler.close)
             self._start_all()
@@ -246,7 +248,9 @@ class World:
         if key == JOB_KEY:
             before, after = decode(old.value, Job) if old else Job(), decode(value, Job)
             state = Job.State.Name(after.state)
-            self.note(f"job: {state} t{after.term} g{after.generation} {after.checkpoint} {after.reason}")
+            self.note(
+                f"job: {state} t{after.term} g{after.generation} {after.checkpoint} {after.reason}"
+            )
             assert before.state != Job.FINISHED, "P4: a finished job was taken up again"
             assert after.state != Job.FAILED, f"the job failed: {after.reason}"
             if after.checkpoint != before.checkpoint and after.state != Job.RECOVERING:

@@ -1,0 +1,82 @@
+import os
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+from tests.support.etcd import Etcd
+from tests.support.job import Job
+
+os.environ["OMP_NUM_THREADS"] = "1"
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in [name for name in os.environ if name.startswith("SHOAL_")]:
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture(scope="session")
+def etcd(tmp_path_factory):
+    server = Etcd(tmp_path_factory.mktemp("etcd")).start()
+    yield server
+    server.close()
+
+
+@pytest.fixture
+def new_etcd(tmp_path):
+    """Makes etcds that a test may harm. They are not started yet."""
+    servers = []
+
+    def make(**options):
+        servers.append(Etcd(tmp_path / f"etcd-{len(servers)}", **options))
+        return servers[-1]
+
+    yield make
+    for server in servers:
+        server.close()
+
+
+@pytest.fixture
+def new_job(tmp_path):
+    jobs = []
+
+    def make(etcd=None, name=None, **options):
+        jobs.append(Job(tmp_path / f"job-{len(jobs)}", etcd, name))
+        jobs[-1].options = options
+        return jobs[-1]
+
+    yield make
+    for job in jobs:
+        job.close()
+        print(job.logs())
+
+
+@pytest.fixture(scope="session")
+def calm(tmp_path_factory):
+    """The model's bytes after a sync job of train.py on one trainer and one shard, with no fault."""
+    known = {}
+
+    def run(sync, epochs=2):
+        if (sync, epochs) not in known:
+            job = Job(tmp_path_factory.mktemp("calm"))
+            job.options = {"sync": sync, "epochs": epochs}
+            try:
+                job.start(1, 1)
+                known[sync, epochs] = job.finish()
+            finally:
+                job.close()
+        return known[sync, epochs]
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = Path(os.environ.get("TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("the public datasets are not here; point TEST_DATA at their folder")
+    return folder

@@ -1,0 +1,70 @@
+"""Faults at exact points in the product. Each is installed in a new process before it starts."""
+
+import errno
+import os
+import signal
+
+from tests.support.waiting import wait_until
+
+
+def _before(owner, name, action):
+    original = getattr(owner, name)
+
+    def wrapper(*args, **keywords):
+        action(*args)
+        return original(*args, **keywords)
+
+    setattr(owner, name, wrapper)
+
+
+def die_between_shards(pushes):
+    """The trainer's nth push reaches its first shard and no other."""
+    from shoal.trainer.lanes import Lanes
+
+    seen = []
+
+    def die(lanes, request):
+        seen.extend([None] * request.HasField("push"))
+        if len(seen) == pushes:
+            lanes._lanes[0].send(request.SerializeToString(), request.push.present)
+            assert not lanes._lanes[0].receive().refusal
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    _before(Lanes, "exchange", die)
+
+
+def die_after_peer_saved():
+    from pathlib import Path
+
+    from shoal.pserver.shard import Shard
+
+    def die(shard, request):
+        wait_until(lambda: len(list(Path(request.folder).glob("part-*"))) == 2, "the peer's part")
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    _before(Shard, "flush", die)
+
+
+def pause_in_update(updates):
+    """The shard stops with a push in hand, just before it writes into the trainer's memory."""
+    from shoal.pserver.blocks import Blocks
+
+    seen = []
+
+    def pause(*_):
+        seen.append(None)
+        if len(seen) == updates:
+            os.kill(os.getpid(), signal.SIGSTOP)
+
+    _before(Blocks, "update", pause)
+
+
+def full_disk_while(marker):
+    from shoal.checkpoint import parts
+
+    def fail(file, *_):
+        if marker.exists():
+            file.write(b"the start of a file")
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    _before(parts, "write_tensors", fail)

@@ -1,0 +1,166 @@
+"""A job of real processes, and the means to watch it and hold it at a step."""
+
+import json
+import os
+import secrets
+import signal
+import sys
+from contextlib import closing, suppress
+from pathlib import Path
+
+import psutil
+from safetensors.numpy import load_file
+
+from shoal.cluster import job_dir
+from shoal.cluster.settings import Settings
+from shoal.cluster.status import status
+from shoal.cluster.store import StoreError
+from shoal.cluster.view import View
+from shoal.errors import ShoalError
+from tests.support.processes import SHOAL, Process
+from tests.support.waiting import wait_until
+
+SCRIPT = Path(__file__).with_name("train.py")
+FILE_SIZES = (0, 1, 10, 100, 1001)
+RECORDS = sum(FILE_SIZES)
+_MARK = "TEST_JOB"
+
+
+def write_numbers(folder, sizes=FILE_SIZES):
+    """Each record is its own number."""
+    folder.mkdir(parents=True, exist_ok=True)
+    start = 0
+    for number, size in enumerate(sizes):
+        (folder / f"part-{number}").write_text(
+            "".join(f"{n}\n" for n in range(start, start + size))
+        )
+        start += size
+    return folder
+
+
+class Job:
+    def __init__(self, folder, etcd=None, name=None):
+        self.folder, self.etcd, self.name = Path(folder), etcd, name or secrets.token_hex(4)
+        self.dir, self.data = self.folder / "job", write_numbers(self.folder / "data")
+        self.options = {}  # for train.py
+        self.environment = {"SHOAL_LEASE_TTL": 2, _MARK: secrets.token_hex(8)}
+        self.processes = []
+
+    def where(self):
+        return ["--etcd", self.etcd.url, "--job", self.name] if self.etcd else ["--dir", self.dir]
+
+    def spawn(self, name, arguments, **how):
+        log = self.folder / f"{len(self.processes)}-{name}.log"
+        process = Process(arguments, log, environment=self.environment, **how)
+        process.role = name
+        self.processes.append(process)
+        return process
+
+    def script(self, **options):
+        return [SCRIPT, json.dumps({"folder": str(self.folder)} | self.options | options)]
+
+    def master(self, pservers=1, *flags, **how):
+        flags = [*self.where(), "--dir", self.dir, "--pservers", pservers, *flags]
+        return self.spawn("master", ["master", *flags], **how)
+
+    def pserver(self, *flags, **how):
+        return self.spawn("pserver", ["pserver", *self.where(), *flags], **how)
+
+    def trainer(self, *flags, options=None, **how):
+        script = self.script(**options or {})
+        return self.spawn("trainer", ["trainer", *self.where(), *flags, *script], **how)
+
+    def start(self, pservers, trainers, *master_flags):
+        """Returns (master, shards, trainers)."""
+        return (
+            self.master(pservers, *master_flags),
+            [self.pserver() for _ in range(pservers)],
+            [self.trainer() for _ in range(trainers)],
+        )
+
+    def run(self, *flags, script=None):
+        arguments = ["run", *self.where(), "--dir", self.dir, *flags, *(script or self.script())]
+        return self.spawn("run", arguments, command=SHOAL)
+
+    def python(self, *arguments):
+        self.environment["SHOAL_DIR"] = self.dir
+        return self.spawn("python", arguments, command=[sys.executable])
+
+    def command(self, name, *flags):
+        process = self.spawn(name, [name, *self.where(), *flags])
+        process.wait()
+        return process
+
+    def view(self):
+        where = Settings(etcd=",".join(self.etcd.endpoints), job=self.name) if self.etcd else None
+        with closing(job_dir.find_store(where or Settings(dir=self.dir))) as store:
+            return View(store.read())
+
+    def status(self):
+        return status(self.view())
+
+    def wait_status(self, what, condition):
+        def check():
+            with suppress(StoreError, ShoalError):
+                return condition(report := self.status()) and report
+
+        return wait_until(check, what)
+
+    def pids(self, role):
+        return [member["pid"] for member in self.status()["members"] if member["role"] == role]
+
+    def wait_gate(self, step, trainers=1):
+        """Wait until trainers stand in a batch at or after this step, and return their pids."""
+
+        def waiting():
+            pids = [int(path.suffix[1:]) for path in self.folder.glob(f"at-{step}.*")]
+            return len(pids) >= trainers and pids
+
+        return wait_until(waiting, f"{trainers} trainers at step {step}")
+
+    def open_gate(self, step):
+        (self.folder / f"open-{step}").touch()
+
+    def kill_all(self):
+        running = [process for process in self.processes if process.running]
+        for process in running:
+            with suppress(ProcessLookupError):
+                os.kill(process.pid, signal.SIGKILL)
+        return [process.wait() for process in running]
+
+    def finish(self):
+        """Every process that still runs must exit with 0. Returns the model's bytes."""
+        for process in [process for process in self.processes if process.running]:
+            assert process.wait() == 0, f"{process.log.name}:\n{process.output}"
+        assert self.status()["state"] == "finished"
+        self.check_nothing_left()
+        return (self.dir / "model.safetensors").read_bytes()
+
+    def counts(self):
+        """The distinct numbers of times that records were applied, over all shards."""
+        weights = load_file(self.dir / "model.safetensors")
+        return {round(float(n), 3) for name, w in weights.items() if "counts" in name for n in w}
+
+    def results(self):
+        return [json.loads(path.read_text()) for path in sorted(self.folder.glob("result.*"))]
+
+    def descendants(self):
+        def marked(process):
+            with suppress(psutil.Error):
+                return process.environ().get(_MARK) == self.environment[_MARK]
+
+        return [process for process in psutil.process_iter() if marked(process)]
+
+    def check_nothing_left(self):
+        wait_until(lambda: not self.descendants(), "the job's processes to end", timeout=10)
+        assert not [path for path in self.folder.rglob("*") if path.is_socket()]
+        assert not list(Path("/dev/shm").glob("*shoal*"))
+
+    def logs(self):
+        return "".join(f"--- {p.log.name}\n{p.output[-3000:]}" for p in self.processes)
+
+    def close(self):
+        self.kill_all()
+        for process in self.descendants():
+            with suppress(psutil.Error):
+                process.kill()

@@ -1,0 +1,86 @@
+"""Runs `shoal` commands as real processes, and keeps what they print."""
+
+import ctypes
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.support.waiting import wait_until
+
+ROOT = Path(__file__).parents[2]
+SHOAL = [sys.executable, "-m", "shoal"]
+_CLONE_NEWNET = 0x40000000
+
+# Forking from a process that has imported torch saves seconds for each trainer.
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["torch._dynamo", "numba.cpython.builtins", "typer", "yaml"])
+
+
+def _main(arguments, log, environment, fault, network):
+    with open(log, "ab") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    os.environ.update(environment)
+    if network:
+        with open(network) as namespace:
+            assert ctypes.CDLL(None).setns(namespace.fileno(), _CLONE_NEWNET) == 0
+    sys.modules["torch"].set_num_threads(1)
+    if fault:
+        fault()
+    from shoal.cli.app import main
+
+    sys.argv = ["shoal", *arguments]
+    main()
+
+
+class Process:
+    """`fault` is called in the new process first. With `command`, nothing is forked or patched."""
+
+    def __init__(self, arguments, log, *, environment=None, fault=None, network=None, command=None):
+        self.log, arguments = Path(log), [str(argument) for argument in arguments]
+        self.log.touch()
+        environment = {name: str(value) for name, value in (environment or {}).items()}
+        if command:
+            with self.log.open("ab") as file:
+                process = subprocess.Popen(
+                    [*command, *arguments],
+                    stdout=file,
+                    stderr=file,
+                    env=os.environ | environment,
+                    cwd=self.log.parent,
+                    start_new_session=True,
+                )
+            self._poll = process.poll
+        else:
+            process = _context.Process(
+                target=_main, args=(arguments, log, environment, fault, network), daemon=True
+            )
+            process.start()
+            self._poll = lambda: process.exitcode
+        self.pid = process.pid
+
+    @property
+    def output(self):
+        return self.log.read_text(errors="replace")
+
+    @property
+    def running(self):
+        return self._poll() is None
+
+    def wait(self, timeout=120):
+        wait_until(lambda: not self.running, f"{self.log.name} to exit", timeout)
+        return self._poll()
+
+    def says(self, text):
+        wait_until(lambda: text in self.output, f"{self.log.name} to say {text!r}")
+
+    def signal(self, number):
+        assert self.running, f"{self.log.name} had already exited:\n{self.output}"
+        os.kill(self.pid, number)
+
+    def kill(self):
+        self.signal(signal.SIGKILL)
+        assert self.wait() == -signal.SIGKILL

@@ -1,0 +1,109 @@
+"""The script that the tests' trainers run. Its one argument is a JSON object of options.
+
+In an async job each record has its own weights, one on each shard, to which its gradient adds 1. A
+sync job also has a network with dropout and BatchNorm, whose bits show any change in any step.
+"""
+
+import json
+import math
+import os
+import signal
+import sys
+import time
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import shoal
+
+option = json.loads(sys.argv[1]).get
+folder, sync = Path(option("folder")), option("sync")
+RECORDS, BATCH_SIZE = 1112, option("batch_size", 16)
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.counts = nn.ParameterList(torch.zeros(RECORDS) for _ in range(4))
+        if sync:
+            self.network = nn.Sequential(
+                nn.Linear(8, 160),
+                nn.BatchNorm1d(160),
+                nn.Dropout(0.2),
+                nn.Linear(160, 320),  # more than three blocks
+                nn.Tanh(),
+                nn.Linear(320, 1),
+            )
+
+
+def decode(lines):
+    return torch.tensor([int(line) for line in lines])
+
+
+def wait_at_gates():
+    for step in option("gates", ()):
+        if trainer.global_step >= step and not (folder / f"open-{step}").exists():
+            (folder / f"at-{step}.{os.getpid()}").touch()
+            while not (folder / f"open-{step}").exists():
+                time.sleep(0.01)
+
+
+def share(records):
+    """What undoes a sync step's weighted mean, so that each record still counts 1."""
+    if not sync:
+        return 1.0
+    per_step = sync * BATCH_SIZE
+    before = trainer.global_step % math.ceil(RECORDS / per_step) * per_step
+    return min(per_step, RECORDS - before) / len(records)
+
+
+def step_fn(model, records):
+    wait_at_gates()
+    time.sleep(option("batch_seconds", 0))  # stands for a larger model
+    with (folder / "batches").open("a") as file:
+        file.write(f"{os.getpid()}\n")
+    if option("deadly_record") in records.tolist():
+        os.kill(os.getpid(), signal.SIGKILL)
+    if option("raising_record") in records.tolist():
+        raise ArithmeticError("the model cannot take this record")
+    loss = -share(records) * sum(counts[records].sum() for counts in model.counts)
+    if sync:
+        inputs = torch.sin(records[:, None] * torch.arange(1, 9)) + torch.rand(len(records), 8) / 10
+        loss = loss + (model.network(inputs).squeeze(1) - records / RECORDS).square().mean()
+    return loss
+
+
+torch.manual_seed(0)
+model = Model()
+optimizers = [torch.optim.SGD(model.counts.parameters(), lr=1.0)]
+if sync:
+    optimizers.append(torch.optim.Adam(model.network.parameters(), lr=option("lr", 1e-2)))
+data = shoal.Dataset(
+    folder / "data", batch_size=BATCH_SIZE, decode=decode, shuffle=option("shuffle", True)
+)
+trainer = shoal.Trainer(
+    model,
+    optimizers,
+    step_fn=step_fn,
+    mode="sync" if sync else "async",
+    batches_per_step=sync,
+    max_staleness=option("max_staleness"),
+)
+limits = {"max_epochs": option("epochs", 2), "max_steps": option("steps")}
+if option("own_loop"):
+    for batch in trainer.batches(data, **limits):
+        step_fn(model, batch).backward()
+        trainer.step()
+        if trainer.global_step >= option("break_at", math.inf):
+            break
+else:
+    result = asdict(trainer.fit(data, **limits))
+    result |= {
+        "zero": trainer.is_global_zero,
+        "counted": sum(c.sum().item() for c in model.counts) / 4,
+    }
+    (folder / f"result.{os.getpid()}").write_text(json.dumps(result, default=str))
+if option("again"):
+    trainer.fit(data, **limits)
