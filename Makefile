@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test lint proto proto-check bench sim chaos etcd
+.PHONY: demo test lint proto proto-check bench bench-footprint bench-recovery sim chaos etcd
 
 demo: $(READY)
 	$(BIN)/shoal run --trainers 2 --pservers 2 examples/digits.py
@@ -25,6 +25,12 @@ proto-check: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.throughput $(ARGS)
+
+bench-footprint: $(READY)
+	$(BIN)/python -m benchmarks.footprint
+
+bench-recovery: $(READY) etcd
+	$(BIN)/python -m benchmarks.recovery $(ARGS)
 
 sim: $(READY)
 	$(BIN)/python -m tests.simulation $(ARGS)

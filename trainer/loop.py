@@ -59,7 +59,7 @@ class Loop:
         self._batch = _NO_BATCH
         self._in_hand: Decoded | None = None
         self._error: tuple[str, BaseException] | None = None  # the last one reported
-        self._pushing = self._terminated = False
+        self._pushing = self._terminated = self._misused = False
         self.metrics: dict[str, float] = {}  # of the batch in hand
         self.epoch = self.step = 0
         self.global_zero: bool | None = None
@@ -185,6 +185,7 @@ class Loop:
 
     def _checked_batch(self, verb: str) -> Decoded:
         if not self._in_hand:
+            self._misused = True
             raise ShoalError(
                 f"trainer.{verb}() was called twice for one batch. Give each batch one step() or "
                 "one skip(); to sum the gradients of several, use mode='sync' with batches_per_step."
@@ -214,7 +215,7 @@ class Loop:
         """The user's loop ended by `break` or an exception; a generator cannot tell which."""
         session, batch = self._session, self._batch
         session.leave()
-        if seat.own_job and not self._in_hand and not self._terminated:
+        if seat.own_job and not (self._in_hand or self._terminated or self._misused):
             session.stop()
             self._finish(seat)
 

@@ -37,7 +37,6 @@ log = logging.getLogger("shoal")
 _MOST_DEATHS = 6
 _FIRST_BACK_OFF_SECONDS = 0.1
 _TICK_SECONDS = 0.25
-_PROGRESS_SECONDS = 1.0
 _TRAINER_GRACE_SECONDS = 5.0
 
 
@@ -55,7 +54,7 @@ class Launcher:
         self._closing = False
         self._script_status = 0
         self._dead: set[int] = set()
-        self._best_step, self._progress_due = -1, 0.0
+        self._best_step = 0
         self._ended_at: float | None = None
         self._stop_lease = 0
 
@@ -216,10 +215,9 @@ class Launcher:
             child.process.terminate()
 
     def _note_progress(self) -> None:
-        if time.monotonic() < self._progress_due:
+        if not any(child.deaths for child in self._children):
             return
         step = live_progress(self._watcher.view)[1]
-        self._progress_due = time.monotonic() + _PROGRESS_SECONDS
         if step > self._best_step:
             self._best_step = step
             for child in self._children:

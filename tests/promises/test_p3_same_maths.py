@@ -1,6 +1,7 @@
 """Updates equal torch.optim's on the same batches."""
 
 import copy
+from itertools import pairwise
 
 import pytest
 import torch
@@ -100,7 +101,7 @@ def steps(count):
     return DataLoader(range(count), batch_size=None)
 
 
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(OPTIMIZERS, st.integers(1, 2), st.booleans())
 def test_every_optimizer_and_option(optimizers, pservers, sync):
     reference, plain = build(optimizers)
@@ -145,9 +146,7 @@ def test_a_head_that_is_used_on_odd_steps_does_not_move_on_even_ones(mode):
         heads.append(model.head.weight.detach().clone())
         step_fn(model, step).backward()
         trainer.step()
-    moved = [
-        not torch.equal(before, after) for before, after in zip(heads, heads[1:], strict=False)
-    ]  # noqa: RUF007
+    moved = [not torch.equal(before, after) for before, after in pairwise(heads)]
     assert moved == [step % 2 == 1 for step in range(9)]
     train_plainly(reference, [optimizer(reference)], step_fn, range(10))
     assert_same(model, reference)

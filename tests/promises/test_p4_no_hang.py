@@ -16,7 +16,7 @@ from tests.support.waiting import wait_until
 ROLES = ("master", "pserver", "trainer")
 
 
-@pytest.mark.parametrize("order", itertools.permutations(ROLES), ids="-".join)
+@pytest.mark.parametrize("order", list(itertools.permutations(ROLES)), ids="-".join)
 def test_roles_start_in_any_order_and_all_exit(new_job, etcd, order):
     job = new_job(etcd)
     how = {"command": SHOAL} if order == ROLES else {}  # once through the interpreter's whole exit

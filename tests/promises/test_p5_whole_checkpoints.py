@@ -85,19 +85,20 @@ def test_a_job_whose_checkpoints_are_all_damaged_fails(new_job, etcd):
     assert "Every checkpoint" in trainer.output
 
 
-def test_a_dataset_that_has_changed_is_refused_by_file(new_job, etcd):
-    job = new_job(etcd, epochs=1)
-    job.start(1, 1)
-    job.finish()
+@pytest.mark.parametrize("finished", [False, True])
+def test_a_dataset_that_has_changed_is_refused_by_file(new_job, etcd, finished):
+    job = new_job(etcd, gates=[] if finished else [30], batch_seconds=0.005)
+    job.start(1, 1, "--checkpoint-interval", 0.05)
+    job.finish() if finished else job.wait_gate(30)
+    job.kill_all()
+    job.open_gate(30)
     part = job.data / "part-3"
     text = part.read_text()
     part.write_text(text.replace("50\n", "51\n"))
-    assert (late := job.trainer()).wait() == 2
-    job.options["epochs"] = 2
-    _, _, (resumed,) = job.start(1, 1)
-    assert resumed.wait() == 1
-    assert all(f"{str(part)!r} has changed" in process.output for process in (late, resumed))
-    assert {process.wait() for process in job.processes[-3:]} == {1}
+    _, _, (trainer,) = job.start(1, 1)
+    assert trainer.wait() != 0
+    assert f"{str(part)!r} has changed" in trainer.output
+    job.kill_all()
     part.write_text(text)  # with another mtime
     job.start(1, 1)
     job.finish()

@@ -33,12 +33,21 @@ def refuse_old_requests():
             raise RefusedError
         return shard._loaded
 
+    def exchange(original, shard, lane, request):
+        if shard._loaded and len(lane.outlet.seen) != len(shard._loaded.blocks.pieces):
+            raise RefusedError  # the kernels would write out of bounds
+        return original(shard, lane, request)
+
     def hear(original, dispatcher, request):
         if request.HasField("last"):
             request.last.generation, request.last.term = dispatcher.generation, dispatcher.term
         original(dispatcher, request)
 
-    with patch.object(Shard, "_admit", admit), _wrap(Dispatcher, "_hear", hear):
+    with (
+        patch.object(Shard, "_admit", admit),
+        _wrap(Shard, "exchange", exchange),
+        _wrap(Dispatcher, "_hear", hear),
+    ):
         yield
 
 

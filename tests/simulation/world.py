@@ -40,8 +40,9 @@ from tests.simulation.network import Network
 from tests.simulation.scheduler import Process, Scheduler
 
 _SIMULATED = (dispatcher, lanes, membership, peers, shard_module, supervisor, watcher)
+_MEMORY_DISK = "/dev/shm" if os.path.isdir("/dev/shm") else None
 _LEASE = 2.0
-_CALM_SECONDS = 300.0  # a job that has not ended this long after its last fault hangs
+_CALM_SECONDS = 200.0  # a job that has not ended this long after its last fault hangs
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,15 @@ class Work:
     batch_size: int
     batches_per_step: int
     steps: int
+
+
+class CheckedShard(shard_module.Shard):
+    def load(self, request):
+        with self._lock:
+            before = self._generation, self._loaded.ledger.steps if self._loaded else 0
+            reply = super().load(request)
+            assert (self._generation, reply.ledger.steps) >= before, "P1: applied work was lost"
+            return reply
 
 
 class World:
@@ -84,10 +94,8 @@ class World:
     def run(self):
         """Return the final weights. Raises AssertionError if a promise is broken."""
         with ExitStack() as stack:
-            memory = "/dev/shm" if os.path.isdir("/dev/shm") else None
-            self.dir = Path(
-                stack.enter_context(tempfile.TemporaryDirectory(prefix="simulation-", dir=memory))
-            )
+            folder = tempfile.TemporaryDirectory(prefix="simulation-", dir=_MEMORY_DISK)
+            self.dir = Path(stack.enter_context(folder))
             self._simulate_surroundings(stack)
             stack.callback(self.scheduler.close)
             self._start_all()
@@ -127,7 +135,7 @@ class World:
         assert member.over or member.leaving
 
     def _shard(self, process, member):
-        shard = shard_module.Shard(member.id)
+        shard = CheckedShard(member.id)
         handler = lambda requests, _: serve_stream(shard, requests)  # noqa: E731
         self.network.servers[process.name] = process, ShardService(shard, ""), handler
         member.start()
@@ -219,9 +227,9 @@ class World:
             self.settings = replace(self.settings, pservers=self.random.randint(1, COPIES))
             self._start_all()
 
-    def _disk(self, _):
+    def _disk(self, _, risk=1):
         """A process may stall at any write, and others go on meanwhile."""
-        if self.network.suffers("slow disk") or self.network.suffers("slow disk"):
+        if any(self.network.suffers("slow disk") for _ in range(risk)):
             self._pause(self.scheduler.current())
         self.scheduler.sleep(self.random.random() * 0.02)
 
@@ -232,8 +240,11 @@ class World:
 
     def _weights(self, folder):
         """P1 and P5: a checkpoint opens, and holds each record as often as its ledger says."""
-        stored = manifest.read_manifest(folder)
-        parts, plan = Parts(folder, stored), Plan(stored.spec, stored.plan)
+        try:
+            stored = manifest.read_manifest(folder)
+            parts, plan = Parts(folder, stored), Plan(stored.spec, stored.plan)
+        except manifest.DamagedError as error:
+            raise AssertionError(f"P5: {error}") from None
         weights = np.array([parts.tensor(tensor) for tensor in stored.spec.tensors])
         counts = expected_counts(plan, stored.ledger, self.work.records)
         assert np.abs(weights[:COPIES] - counts).max() < 1e-3, f"P1: {folder.name} is wrong"
@@ -287,6 +298,8 @@ class World:
         swap(rpc, "open_channel", self.network.open_channel)
         swap(job_dir, "claim", lambda *_: nullcontext())  # a simulated death closes no file
         swap(os, "fsync", self._disk)
+        prune = folders.prune
+        swap(folders, "prune", lambda *args: (self._disk(None, risk=10), prune(*args)))
         log = logging.getLogger("shoal")
         swap(log, "isEnabledFor", lambda level: self.trace)
         swap(log, "handle", self._note_log)

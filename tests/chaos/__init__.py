@@ -1,0 +1,1 @@
+"""Real processes on a real etcd, killed, paused and cut off at random, against a calm run."""

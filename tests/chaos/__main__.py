@@ -1,0 +1,75 @@
+"""Runs jobs under SIGKILL, SIGSTOP and partitions. Even seeds are sync, and odd ones async."""
+
+import argparse
+import os
+import shutil
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from tests.chaos.hosts import HUB, isolated, make_hosts
+from tests.chaos.run import EPOCHS, SYNC, Run
+from tests.support.etcd import Etcd
+from tests.support.job import Job
+
+
+def calm_bytes(folder):
+    with closing(Job(folder)) as job:
+        job.options = {"epochs": EPOCHS, "sync": SYNC}
+        job.start(1, 1)
+        return job.finish()
+
+
+def check(run, calm):
+    """What went wrong, or None."""
+    try:
+        model = run.play()
+        assert run.job.counts() == {EPOCHS}, f"records counted {run.job.counts()} times"
+        assert not run.sync or model == calm, "the bytes differ from the calm run's"
+    except AssertionError as error:
+        return f"{error}; its logs are in {run.job.folder}"
+    finally:
+        run.job.close()
+    shutil.rmtree(run.job.folder)
+    return None
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=50)
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if not args.isolated:
+        if missing := [tool for tool in ("unshare", "nsenter", "ip") if not shutil.which(tool)]:
+            sys.exit(
+                f"Chaos runs need Linux with {', '.join(missing)}: install util-linux and iproute2."
+            )
+        command = isolated([sys.executable, "-m", "tests.chaos", "--isolated", *sys.argv[1:]])
+        os.execvpe(command[0], command, os.environ | {"OMP_NUM_THREADS": "1"})
+
+    folder, failures = Path(tempfile.mkdtemp(prefix="chaos-")), 0
+    with ExitStack() as cleanup:
+        hosts = [cleanup.enter_context(closing(host)) for host in make_hosts(3)]
+        etcd = cleanup.enter_context(closing(Etcd(folder / "etcd", host=HUB))).start()
+        calm = calm_bytes(folder / "calm")
+        for seed in range(args.first, args.first + args.runs):
+            run, start = Run(seed, folder / f"seed-{seed}", etcd, hosts), time.monotonic()
+            failure = check(run, calm)
+            failures += bool(failure)
+            verdict = "same bytes" if run.sync else "each record once an epoch"
+            print(
+                f"seed {seed}: {f'FAILED: {failure}' if failure else verdict} "
+                f"({time.monotonic() - start:.0f} s) after {', '.join(run.fired)}",
+                flush=True,
+            )
+    if not failures:
+        shutil.rmtree(folder)
+    print(f"{args.runs - failures} passed, {failures} failed")
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

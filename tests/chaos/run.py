@@ -1,0 +1,98 @@
+"""One chaos run. It must be called inside a network namespace of its own."""
+
+import signal
+import time
+from random import Random
+
+import psutil
+
+from tests.chaos.hosts import HUB
+from tests.support.job import Job
+from tests.support.waiting import wait_until
+
+ROLES = ("master", "pserver", "trainer")
+EPOCHS = 8
+SYNC = 4
+_LEASE = 2
+
+
+class Run:
+    def __init__(self, seed, folder, etcd, hosts):
+        self._random, self._hosts = Random(seed), hosts
+        self.sync = seed % 2 == 0
+        self.fired = []
+        self._pservers = self._random.randint(1, 3)
+        # The job cannot end before the last fault: its trainers wait some steps short of the end.
+        self._gate = 130 if self.sync else 520
+        job = self.job = Job(folder, etcd)
+        job.options = {"epochs": EPOCHS, "gates": [self._gate], "batch_seconds": 0.06}
+        job.options["sync"] = SYNC if self.sync else None
+        job.environment |= {"SHOAL_CHECKPOINT_INTERVAL": 0.5, "SHOAL_TASK_TIMEOUT": 5}
+
+    def play(self):
+        """Returns the model's bytes."""
+        random, job = self._random, self.job
+        for role, count in zip(ROLES, (2, self._pservers, random.randint(2, 3)), strict=True):
+            for _ in range(count):
+                self._start(role)
+        faults = [self._kill, self._pause, self._partition]
+        faults += random.choices(faults, k=random.randint(2, 4))
+        roles = [*ROLES, *random.choices(ROLES, k=len(faults) - len(ROLES))]
+        random.shuffle(faults)
+        random.shuffle(roles)
+        job.wait_status("the job to run", lambda status: status["state"] == "running")
+        for fault, role in zip(faults, roles, strict=True):
+            time.sleep(random.random() * 1.5)  # often too short for the last recovery
+            self.fired.append(fault(self._victim(role)))
+        job.open_gate(self._gate)
+        model = job.finish()
+        killed = sum(fault.startswith("SIGKILL") for fault in self.fired)
+        statuses = sorted(process.wait() for process in job.processes)
+        assert statuses == [-signal.SIGKILL] * killed + [0] * (len(statuses) - killed), statuses
+        return model
+
+    def _start(self, role):
+        host, job = self._random.choice(self._hosts), self.job
+        if role == "trainer":
+            process = job.trainer(network=host.namespace)
+        elif role == "pserver":
+            process = job.pserver("--listen", host.address, network=host.namespace)
+        else:
+            process = job.master(self._pservers, "--listen", host.address, network=host.namespace)
+        process.host = host
+
+    def _victim(self, role):
+        """One that the job is using, where there is one."""
+        running = [p for p in self.job.processes if p.role == role and p.running]
+        active = {m["pid"] for m in self.job.status()["members"] if not m["standby"]}
+        return self._random.choice([p for p in running if p.pid in active] or running)
+
+    def _kill(self, victim):
+        victim.kill()
+        self._start(victim.role)
+        return f"SIGKILL {victim.role}"
+
+    def _pause(self, victim):
+        victim.signal(signal.SIGSTOP)
+        wait_until(lambda: psutil.Process(victim.pid).status() == "stopped", "it to stop")
+        if outlast := self._random.random() < 0.7:
+            self._start(victim.role)
+            wait_until(lambda: victim.pid not in self.job.pids(victim.role), "its lease to end")
+        time.sleep(self._random.random() * _LEASE / 2)
+        victim.signal(signal.SIGCONT)
+        return f"SIGSTOP {victim.role}" + " past its lease" * outlast
+
+    def _partition(self, victim):
+        host = victim.host
+        peers = [other.address for other in self._hosts if other is not host]
+        whom, addresses = self._random.choice(
+            [("etcd", [HUB]), ("its peers", peers), ("everyone", [HUB, *peers])]
+        )
+        for address in addresses:
+            host.block(address)
+        assert not host.reaches(addresses[0]), "the partition did not take"
+        time.sleep(self._random.random() * 2 * _LEASE)
+        for address in addresses:
+            host.unblock(address)
+        wait_until(lambda: host.reaches(addresses[0]), "the partition to heal")
+        return f"partition {victim.role} from {whom}"

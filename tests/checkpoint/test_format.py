@@ -1,0 +1,55 @@
+"""What an earlier release stored must open in this one. Never write a fixture again: add one."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+import shoal
+from shoal.checkpoint import manifest
+
+FIXTURES = Path(__file__).with_name("fixtures")
+
+
+def train(folder, steps):
+    """Each fixture is the last checkpoint of train(folder, 7) on two shards."""
+    model = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3), nn.Linear(3, 1))
+    for parameter in model.parameters():
+        parameter.data = torch.linspace(-1, 1, parameter.numel()).view_as(parameter)
+    model[0].bias.requires_grad_(False)  # BatchNorm leaves it a gradient of pure rounding error
+    rows = torch.arange(40.0).view(20, 2).sin()
+
+    def step_fn(model, batch):
+        return None if trainer.global_step == 2 else (model(batch) - batch[:, :1]).square().mean()
+
+    optimizer = torch.optim.Adam(model.parameters(), 0.05, amsgrad=True)
+    trainer = shoal.Trainer(model, optimizer, step_fn=step_fn, dir=folder)
+    return trainer.fit(DataLoader(rows, 4, shuffle=True), max_steps=steps), model.state_dict()
+
+
+@pytest.mark.parametrize("version", range(1, manifest.FORMAT_VERSION + 1))
+def test_a_job_goes_on_from_each_format_version(version):
+    shutil.copytree(FIXTURES / f"v{version}", "old")
+    (resumed, weights), (unbroken, expected) = train("old", 12), train("new", 12)
+    assert (resumed.steps, resumed.skipped) == (12, unbroken.skipped)
+    torch.testing.assert_close(weights, expected, rtol=0, atol=1e-4)
+    assert not list(Path("old/checkpoints").glob("step-00000000*")), "it started afresh"
+
+
+def test_an_edited_or_newer_manifest_is_refused(tmp_path, monkeypatch):
+    (fixture,) = (FIXTURES / "v1/checkpoints").iterdir()
+    stored = manifest.read_manifest(fixture)
+    fields = json.loads((fixture / "manifest.json").read_text())
+    fields["ledger"]["epoch"] += 1
+    Path("manifest.json").write_text(json.dumps(fields))
+    with pytest.raises(manifest.DamagedError, match="checksum"):
+        manifest.read_manifest(tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(manifest, "FORMAT_VERSION", 999)
+        manifest.write_manifest(tmp_path, stored)
+    with pytest.raises(shoal.ShoalError, match="Upgrade Shoal"):
+        manifest.read_manifest(tmp_path)

@@ -1,0 +1,106 @@
+"""One contract, for both stores."""
+
+import secrets
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+
+from shoal.cluster.etcd import EtcdStore
+from shoal.cluster.sqlite import SqliteStore
+from shoal.cluster.store import StoreError
+from tests.support.etcd import free_port
+from tests.support.waiting import wait_until
+
+FOREVER = 1000  # longer than the test's own time-out
+
+
+@pytest.fixture(params=["etcd", "sqlite"])
+def connect(request, tmp_path):
+    """Each call gives another client of the same store."""
+    job, opened = secrets.token_hex(4), []
+
+    def make():
+        if request.param == "etcd":
+            opened.append(request.getfixturevalue("etcd").store(job))
+        else:
+            opened.append(SqliteStore(tmp_path / "store", timeout=30))
+        return opened[-1]
+
+    yield make
+    for store in opened:
+        store.close()
+
+
+def test_a_write_compares_revisions(connect):
+    store = connect()
+    first = store.write("a", b"1", expect={"a": 0})
+    assert store.write("a", b"2", expect={"a": 0}) is None
+    assert store.write("b", b"2", expect={"a": first, "c": first}) is None
+    second = store.write("a", b"3", expect={"a": first, "b": 0})
+    snapshot = connect().read()
+    assert snapshot.entries == {"a": (b"3", second, 0)}
+    assert snapshot.revision >= second > first
+    assert store.write("a", None) > second
+    assert store.read().entries == {}
+
+
+def test_one_of_many_contenders_wins(connect):
+    with ThreadPoolExecutor(8) as pool:
+        stores = [connect() for _ in range(8)]
+        outcomes = list(pool.map(lambda s: s.write("key", b"mine", expect={"key": 0}), stores))
+    assert sum(outcome is not None for outcome in outcomes) == 1
+
+
+def test_keys_end_with_their_lease(connect):
+    store = connect()
+    short, long = store.grant(1), store.grant(FOREVER)
+    store.write("long", b"", lease=long)
+    revision = store.write("short", b"", lease=short)
+    while "short" in store.read().entries:
+        store.wait(revision, FOREVER)
+    assert list(store.read().entries) == ["long"]
+    assert (store.renew(short), store.renew(long)) == (False, True)
+    assert store.write("short", b"", lease=short) is None
+    store.revoke(long)
+    store.revoke(long)
+    assert store.read().entries == {}
+
+
+def test_a_wait_ends_with_a_change_or_a_close(connect):
+    store, other = connect(), connect()
+    with ThreadPoolExecutor(1) as pool:
+        revision = store.read().revision
+        waiting = pool.submit(store.wait, revision, FOREVER)
+        with pytest.raises(TimeoutError):
+            waiting.result(0.2)
+        other.write("a", b"")
+        waiting.result()
+        store.wait(revision, FOREVER)  # a change that has already happened
+        waiting = pool.submit(store.wait, store.read().revision, FOREVER)
+        store.close()
+        wait_until(waiting.done, "the wait to end")
+    with pytest.raises(StoreError):
+        store.read()
+
+
+def test_a_wait_from_a_compacted_revision_returns(new_etcd):
+    etcd = new_etcd().start()
+    with closing(etcd.store("a")) as store, closing(etcd.store("b")) as other:
+        revision = store.read().revision
+        for value in (b"1", b"2", b"3"):
+            other.write("key", value)
+        etcd.compact()
+        store.wait(revision, FOREVER)
+        assert store.read().entries == {}
+
+
+def test_etcd_is_reached_through_any_endpoint(etcd):
+    dead = f"127.0.0.1:{free_port()}"
+    with closing(EtcdStore([dead, *etcd.endpoints], "job", timeout=5)) as store:
+        assert store.read().revision > 0
+    with (
+        closing(EtcdStore([dead], "job", timeout=5)) as store,
+        pytest.raises(StoreError, match=dead),
+    ):
+        store.read()

@@ -1,0 +1,44 @@
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shoal.cluster import frames
+from shoal.cluster.layout import BLOCK, Layout
+from shoal.proto import job_pb2
+
+CHUNK = frames.CHUNK_BYTES
+
+
+@given(st.lists(st.integers(0, 20 * BLOCK), max_size=12), st.integers(1, 7))
+def test_pieces_cover_each_tensor_once_and_spread_evenly(counts, slots):
+    tensors = [job_pb2.Tensor(shape=[count], dtype="float32") for count in counts]
+    held = Layout(tensors).pieces(slots)
+    for number, count in enumerate(counts):
+        bounds = sorted((p.start, p.stop) for pieces in held for p in pieces if p.tensor == number)
+        assert [0] + [stop for _, stop in bounds] == [start for start, _ in bounds] + [count]
+        assert all(start % BLOCK == 0 for start, _ in bounds)
+    loads = [sum(piece.stop - piece.start for piece in pieces) for pieces in held]
+    assert max(loads) - min(loads) <= 2 * BLOCK
+
+
+@pytest.mark.parametrize("sizes", [[], [3, 5], [CHUNK - 10], [CHUNK, 1, 2 * CHUNK + 7], [64 << 20]])
+def test_a_frame_arrives_whole_in_chunks_of_bounded_size(sizes):
+    tensors = [np.random.default_rng(size).bytes(size) for size in sizes]
+    chunks = list(frames.chunks(b"header", [memoryview(tensor) for tensor in tensors]))
+    assert len(chunks) == math.ceil((sum(sizes) + 10) / CHUNK)
+    assert max(map(len, chunks)) <= CHUNK
+    reader, targets = frames.ChunkReader(iter(chunks)), [bytearray(size) for size in sizes]
+    assert reader.header() == b"header"
+    reader.fill([memoryview(target) for target in targets])
+    assert targets == tensors
+
+
+def test_half_a_frame_is_never_taken_for_a_whole_one():
+    *chunks, _ = frames.chunks(b"", [memoryview(bytes(2 * CHUNK))])
+    reader = frames.ChunkReader(iter(chunks))
+    reader.header()
+    with pytest.raises(EOFError):
+        reader.fill([memoryview(bytearray(2 * CHUNK))])

@@ -1,0 +1,134 @@
+import gzip
+import os
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shoal import Dataset, ShoalError
+from shoal.data import index, lines
+from shoal.data.catalog import Catalog
+from shoal.data.dataset import describe
+from shoal.data.formats import format_of
+from shoal.data.reader import Reader
+
+
+def open_reader(files, job_dir=".", **options):
+    data = describe(Dataset(files, format="lines", batch_size=1, format_options=options))
+    indexed = index.index_files(data, Path(job_dir))
+    return Reader(Catalog(indexed), format_of(data), Path(job_dir)), sum(f.records for f in indexed)
+
+
+def read(content, **options):
+    Path("file").write_bytes(content)
+    reader, count = open_reader("file", **options)
+    return [record.decode() for record in reader.read(np.arange(count))] if count else []
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"a b\n \xc3\xa9\n3\n",
+        b"a b\r\n \xc3\xa9\r\n3\r\n",
+        b"a b\r \xc3\xa9\r3\r",
+        b"\xef\xbb\xbfa b\n \xc3\xa9\n3",
+        b"\n\na b\n \t\r\n \xc3\xa9\n3\n\n\n",
+    ],
+    ids=["clean", "crlf", "cr", "bom-and-no-final-newline", "blank-lines"],
+)
+def test_files_as_people_save_them(content):
+    assert read(content) == ["a b", " é", "3"]
+
+
+def test_empty_files_and_kept_blank_lines():
+    assert read(b"") == read(b"\xef\xbb\xbf") == read(b"\n \n") == []
+    assert read(b"a\r\n\r\n b\n\n", skip_blank_lines=False) == ["a", "", " b", ""]
+    assert read("a\x0cb\u2028c\n".encode()) == ["a\x0cb\u2028c"]
+
+
+LINE = st.tuples(st.text("ab é", max_size=9), st.sampled_from(["\n", "\r\n", "\r"])).map("".join)
+
+
+@given(
+    st.lists(st.lists(LINE, max_size=30).map("".join), min_size=1, max_size=4),
+    st.booleans(),
+    st.randoms(),
+)
+def test_any_records_can_be_read_in_any_order(texts, skip, random):
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(lines, "_SPAN_BYTES", 5)
+        patch.setattr(lines, "_READ_BYTES", 7)
+        paths, expected = [Path(folder, str(n)) for n in range(len(texts))], []
+        for path, text in zip(paths, texts, strict=True):
+            path.write_bytes(text.encode())
+            with path.open(encoding="utf-8") as file:
+                expected += [line[:-1].encode() for line in file if line.strip() or not skip]
+        reader, count = open_reader(paths, folder, skip_blank_lines=skip)
+        assert count == len(expected)
+        if wanted := random.sample(range(count), (count + 1) // 2):
+            assert reader.read(np.array(wanted)) == [expected[n] for n in wanted]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("a\nb".encode("utf-16"), "is UTF-16"),
+        ("a\nb".encode("utf-16-le"), "holds NUL bytes"),
+        (gzip.compress(b"a\n"), "is gzip"),
+        (b"x" * (3 << 20), "a line of over 1048576 bytes"),
+    ],
+    ids=["utf-16", "utf-16-without-bom", "gzip", "long"],
+)
+def test_what_is_not_plain_text_is_refused(content, message):
+    with pytest.raises(ShoalError, match=message):
+        read(content, max_record_bytes=1 << 20)
+
+
+def test_the_index_is_cached_until_the_file_changes(monkeypatch):
+    scans, scan = [], index._scan
+    monkeypatch.setattr(index, "_scan", lambda *args: scans.append(1) or scan(*args))
+    Path("file").write_text("1\n2\n")
+    reader, _ = open_reader("file")
+    assert (open_reader("file")[1], len(scans)) == (2, 1)
+    Path("file").write_text("1\n3\n4\n")
+    assert (open_reader("file")[1], len(scans)) == (3, 2)
+    with pytest.raises(ShoalError, match="changed during the job"):
+        reader.read(np.array([0]))
+
+
+def test_paths_globs_and_folders():
+    for name in ("d/b", "d/a", "d/sub/c", "d/_SUCCESS", "d/.a.crc", "x [1].txt", "y é.txt"):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).touch()
+
+    def found(files):
+        return [os.path.relpath(file) for file in Dataset(files, batch_size=1).files]
+
+    assert found("d") == found(Path("d")) == found("d/*") == ["d/a", "d/b", "d/sub/c"]
+    assert found(["d/b", "d/?"]) == ["d/b", "d/a"]
+    assert found("x [1].txt") == ["x [1].txt"]
+    assert found("*.txt") == ["x [1].txt", "y é.txt"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"files": "part-*"}, "No file matches 'part-\\*'"),
+        ({"files": []}, "names no files"),
+        ({"files": "s3://bucket/key"}, "is a URL"),
+        ({"files": "a.csv"}, "pass format='lines'"),
+        ({"format": "xml"}, "no format 'xml'"),
+        ({"format_options": {"header": True}}, "no option 'header'"),
+        ({"batch_size": 0}, "batch_size must be a whole number"),
+        ({"batch_size": 2.5}, "batch_size must be a whole number"),
+        ({"decode": "json"}, "decode must be a function"),
+    ],
+)
+def test_bad_arguments(arguments, message):
+    Path("a").touch()
+    Path("a.csv").touch()
+    with pytest.raises(ShoalError, match=message):
+        Dataset(**{"files": "a", "batch_size": 1} | arguments)

@@ -1,0 +1,99 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from shoal.checkpoint.manifest import write_manifest
+from shoal.cluster.layout import Layout, lazy_memory
+from shoal.proto import job_pb2
+from shoal.proto import pserver_pb2 as pb
+from shoal.pserver.shard import RefusedError, Shard
+from tests.simulation.model import Model, make_spec
+
+
+class Rig:
+    """A shard with 3 tasks of 2 batches, whose first weight moves by each gradient."""
+
+    def __init__(self, width=0, slots=1):
+        spec = make_spec(records=6, batch_size=1, batches_per_step=width)
+        part = Model(spec).write_initial(Path())
+        plan = job_pb2.Plan(records=6, task_batches=2, run_records=1)
+        write_manifest(Path.cwd(), job_pb2.Manifest(spec=spec, plan=plan, parts=[part]))
+        self.shard, self._slots = Shard("id"), slots
+        self.load()
+        memory = lazy_memory(2 * Layout(spec.tensors).size)
+        self.weights, self._gradients = np.frombuffer(memory, np.float32).reshape(2, -1)
+        self._lane = self.shard.open_lane(pb.Fence(generation=1), memory)
+
+    def load(self, generation=1, term=1, shard="id"):
+        fence = pb.Fence(shard=shard, generation=generation, term=term)
+        return self.shard.load(
+            pb.LoadRequest(fence=fence, checkpoint=".", slots=self._slots)
+        ).ledger
+
+    def push(self, task, index, gradient=1.0, epoch=0, term=1, step=0):
+        self._gradients[0] = gradient
+        push = pb.Push(epoch=epoch, task=task, index=index, records=1, present=b"\1\0\0\0\0\0")
+        return self.shard.exchange(self._lane, pb.Exchange(term=term, push=push, step=step))
+
+    def pull(self, step):
+        return self.shard.exchange(self._lane, pb.Exchange(term=1, step=step))
+
+
+def test_a_repeated_push_is_acknowledged_and_not_applied():
+    rig = Rig()
+    assert [rig.push(1, 0).step, rig.push(1, 0).step, rig.weights[0]] == [1, 1, 1]
+    for task, index in [(1, 1), (0, 0), (0, 1)]:
+        rig.push(task, index)
+    assert (rig.load().watermark, dict(rig.load().open)) == (2, {})
+    rig.push(2, 0)
+    rig.push(2, 1)
+    assert [rig.push(0, 1).step, rig.weights[0], rig.load().epoch] == [6, 6, 1]
+
+
+@pytest.mark.parametrize(
+    "batch", [{"task": 0, "index": 1}, {"task": 3, "index": 0}, {"task": 0, "index": 0, "epoch": 1}]
+)
+def test_a_batch_out_of_order_is_refused(batch):
+    with pytest.raises(RefusedError, match="out of order"):
+        Rig().push(**batch)
+
+
+def test_only_what_changed_is_sent_back():
+    rig = Rig()
+    assert [rig.pull(0).changed, rig.pull(0).changed] == [b"\1" * 6, bytes(6)]
+    assert rig.push(0, 0).changed == b"\1" + bytes(5)
+
+
+def test_old_terms_and_generations_and_strangers_are_refused():
+    rig = Rig()
+    rig.push(0, 0)
+    assert rig.load(term=2).steps == 1
+    for refused in (lambda: rig.push(0, 1), rig.load, lambda: rig.load(term=3, shard="other")):
+        with pytest.raises(RefusedError):
+            refused()
+    assert rig.load(generation=2, term=2).steps == 0
+    with pytest.raises(RefusedError):
+        rig.push(0, 0, term=2)
+
+
+def test_a_sync_step_is_summed_in_task_order_and_waits_for_its_commit():
+    rig = Rig(width=3, slots=2)
+    rig.push(2, 0, 3.0)
+    rig.push(2, 0, 99.0)  # the first wins
+    rig.push(1, 0, -1e9)
+    with pytest.raises(RefusedError, match="not complete"):
+        rig.pull(step=1)
+    reply = rig.push(0, 0, 1e9)  # in order of arrival, the 3 would be rounded away
+    assert (reply.step, reply.complete, rig.weights[0]) == (0, True, 0)
+    assert (rig.pull(step=1).step, rig.weights[0]) == (1, 1)
+
+
+def test_masters_and_shards_never_import_torch():
+    roles = "import sys, shoal.cli.app, shoal.master.process, shoal.pserver.process"
+    done = subprocess.run(
+        [sys.executable, "-c", f"{roles}; print('torch' in sys.modules)"], capture_output=True
+    )
+    assert done.stdout.strip() == b"False"
