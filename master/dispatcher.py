@@ -72,7 +72,7 @@ class Dispatcher:
             if trainer not in self.applicants or not self.goal:
                 return pb.NextReply(join=True)
             self._hear(request)
-            if request.leave:
+            if request.leave or request.HasField("failure"):
                 return pb.NextReply()
             deadline, waited = time.monotonic() + POLL_SECONDS, False
             while not (grant := self._take(request)):
@@ -122,13 +122,22 @@ class Dispatcher:
                     f"{self._name(batch)}. Look at those records, and at the trainers' memory."
                 )
 
+    def give_up_on(self, trainer: str, staged: Collection[int] | None) -> str:
+        """Release a stalled trainer's tasks, and return what it is stuck in."""
+        assert self.queue
+        batch = self.queue.suspect(trainer, staged or ())
+        self.queue.release(trainer)
+        where = f" in the batch of {self._name(batch)}" if batch else ""
+        log.warning("%s makes no progress%s; its tasks go back to the queue", trainer, where)
+        return f"a trainer that makes progress: {trainer} makes none{where}"
+
     def _hear(self, request: pb.NextRequest) -> None:
         trainer, last = request.trainer, request.last
         if self.queue:
             # A report from another generation tells of work that has been rolled back.
             current = (last.generation, last.term) == (self.generation, self.term)
             self.queue.report(trainer, last if current else None, request.done, time.monotonic())
-            if request.leave:
+            if request.leave or request.HasField("failure"):
                 self.queue.release(trainer)
         self.bad_records_reported |= request.bad_records
         if request.HasField("failure"):

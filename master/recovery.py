@@ -11,7 +11,7 @@ class Action(Enum):
     WAIT = auto()
     RECOVER = auto()  # raise the generation, on the shards that there are
     LOAD = auto()  # have the generation's shards load, and build the queue from their ledgers
-    RECLAIM = auto()  # give dead trainers' tasks to others, and check the skips
+    RECLAIM = auto()  # give dead and stalled trainers' tasks to others, and check the skips
     CUT = auto()  # the barrier is reached: take a checkpoint
     STOP = auto()  # end at the last checkpoint, since no later state is left
     RESIGN = auto()
@@ -23,7 +23,7 @@ class Barrier(Enum):
     FINISH = auto()
     STOP = auto()
     RELEASE = auto()  # a shard is leaving, or the job is resized
-    RESIGN = auto()
+    RESIGN = auto()  # with no successor: the shards may be about to go too
     INTERVAL = auto()
 
 
@@ -53,7 +53,6 @@ def barrier(now: Situation) -> Barrier | None:
         Barrier.FINISH: now.at_limit,
         Barrier.STOP: now.stop,
         Barrier.RELEASE: now.shard_leaving or (now.resized and now.enough_shards),
-        # With no successor, the shards may be about to go too, and nobody else would save them.
         Barrier.RESIGN: now.leaving,
         Barrier.INTERVAL: now.interval_over,
     }

@@ -57,13 +57,14 @@ class Supervisor:
         self._saved_at = time.monotonic()
         self._back_off = self._retry_at = 0.0
         self._resign_at = float("inf")
+        self._stalled_at: int | None = None  # the step, while the record tells of a stall
         self._done = False
 
     def run(self) -> None:
         """Return when the job has finished or this master resigns. A ShoalError fails the job."""
         while not self._done:
             action, reason = self._decide()
-            self._record.write(pservers=self._wanted_shards())
+            self._keep_record_current()
             try:
                 if action is Action.RECOVER:
                     self._recover()
@@ -81,6 +82,14 @@ class Supervisor:
                 self._setback(action, error)
             self._membership.say_waiting()
 
+    def _keep_record_current(self) -> None:
+        if (wanted := self._wanted_shards()) != self._record.job.pservers:
+            self._record.write(pservers=wanted)
+        queue = self._dispatcher.queue
+        if self._stalled_at is not None and queue and queue.step != self._stalled_at:
+            self._stalled_at = None
+            self._record.write(reason="")
+
     def _decide(self) -> tuple[Action, Barrier | None]:
         dispatcher, changed = self._dispatcher, self._membership.changed
         with changed:
@@ -91,11 +100,6 @@ class Supervisor:
             now = time.monotonic()
             if self._membership.leaving:
                 self._resign_at = min(self._resign_at, now + GRACE_SECONDS)
-            if queue := dispatcher.queue:
-                for trainer in queue.stalled(now, self._settings.task_timeout):
-                    log.warning("%s makes no progress; its tasks go back to the queue", trainer)
-                    queue.release(trainer)
-                    changed.notify_all()
             situation = self._situation(now)
             action, reason = next_action(situation), barrier(situation)
             self._hold(reason is not None)
@@ -118,7 +122,8 @@ class Supervisor:
             leaving=self._membership.leaving,
             successor=any(master.id != self._membership.id for master in view.staying(MASTER)),
             trainers=bool(view.staying(TRAINER)),
-            ledgers_due=bool(dispatcher.gone()) or dispatcher.bad_records_reported,
+            ledgers_due=bool(dispatcher.gone() or self._stalled())
+            or dispatcher.bad_records_reported,
             at_limit=bool(queue and dispatcher.goal and queue.step >= queue.limit),
             interval_over=bool(
                 queue and queue.step > job.step and now >= self._saved_at + interval
@@ -127,6 +132,10 @@ class Supervisor:
             busy=bool(queue and queue.busy),
             level=not queue or queue.level,
         )
+
+    def _stalled(self) -> list[str]:
+        queue = self._dispatcher.queue
+        return queue.stalled(time.monotonic(), self._settings.task_timeout) if queue else []
 
     def _wanted_shards(self) -> int:
         scale, flag = self._membership.view.scale, self._settings.shards
@@ -224,7 +233,11 @@ class Supervisor:
             with self._membership.changed:
                 for trainer in gone:
                     dispatcher.bury(trainer, staged)
+                stuck = [dispatcher.give_up_on(trainer, staged) for trainer in self._stalled()]
                 self._membership.changed.notify_all()
+        if stuck and dispatcher.queue:
+            self._stalled_at = dispatcher.queue.step
+            self._record.write(reason=stuck[0])
 
     def _cut(self, reason: Barrier) -> None:
         """At the barrier, save the shards' state, and then do what the barrier was for."""
@@ -251,7 +264,7 @@ class Supervisor:
         if reason is Barrier.RELEASE:
             changes |= {"state": Job.RECOVERING, "shards": []}
             self._dispatcher.install(job.generation, None)
-        self._record.write(**changes, reason="")
+        self._record.write(**changes, reason=job.reason if self._stalled_at is not None else "")
         if name:
             self._checkpoints.prune(name)
         self._saved_at, self._back_off = time.monotonic(), 0.0
@@ -285,6 +298,11 @@ class Supervisor:
             self._checkpoints.reject(str(name), str(error))
             self._record.write(state=Job.RECOVERING, shards=[])
             return
+        except OSError:
+            # The next try must use this checkpoint, not write one more to a full disk.
+            self._record.write(checkpoint=str(name), step=name.step)
+            self._checkpoints.prune(name)
+            raise
         self._record.write(
             **_pointer(name, manifest.ledger),
             state=Job.FINISHED,

@@ -511,6 +511,7 @@ class Member(_message.Message):
     ADDRESS_FIELD_NUMBER: _builtins.int
     LEAVING_FIELD_NUMBER: _builtins.int
     GENERATION_FIELD_NUMBER: _builtins.int
+    SINCE_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     id: _builtins.str
     host: _builtins.str
@@ -519,6 +520,8 @@ class Member(_message.Message):
     leaving: _builtins.bool
     generation: _builtins.int
     """The highest that it had seen when it registered, in case the store has lost its data."""
+    since: _builtins.int
+    """the revision of its first registration, if this is a later one"""
     def __init__(
         self,
         *,
@@ -529,10 +532,11 @@ class Member(_message.Message):
         address: _builtins.str = ...,
         leaving: _builtins.bool = ...,
         generation: _builtins.int = ...,
+        since: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "generation", b"generation", "host", b"host", "id", b"id", "leaving", b"leaving", "pid", b"pid", "role", b"role"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "generation", b"generation", "host", b"host", "id", b"id", "leaving", b"leaving", "pid", b"pid", "role", b"role", "since", b"since"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

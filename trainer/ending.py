@@ -24,11 +24,14 @@ class Ending:
     """A trainer that finds its job ended may be a late one, or the start of a new run.
 
     It is late if the job has gone as far as its limits. If the job failed or was stopped, it is
-    late unless a master has been started too.
+    late unless a master has been started too, which a launcher always does.
     """
 
-    def __init__(self, watcher: Watcher, spec: job_pb2.Spec, limits: master_pb2.Limits) -> None:
+    def __init__(
+        self, watcher: Watcher, spec: job_pb2.Spec, limits: master_pb2.Limits, launched: bool
+    ) -> None:
         self._watcher, self._spec, self._limits = watcher, spec, limits
+        self._launched = launched
         self._satisfied: bool | None = None
 
     def reached(self) -> Job | None:
@@ -44,7 +47,8 @@ class Ending:
                 self._satisfied = self._is_satisfied(job)
             if self._satisfied or job.reason != STOPPED:
                 return job if self._satisfied else None
-        return job if watcher.lingered and not view.staying(MASTER) else None
+        late = watcher.lingered and not view.staying(MASTER) and not self._launched
+        return job if late else None
 
     def _is_satisfied(self, job: Job) -> bool:
         try:

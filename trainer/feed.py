@@ -1,5 +1,6 @@
 """Turns batch ids into decoded batches: reads tasks ahead, and finds the records that are bad."""
 
+import errno
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -26,6 +27,14 @@ class Decoded(NamedTuple):
 
 class BadRecordError(Exception):
     """Its argument names the record, and its cause is what decoding it raised."""
+
+
+def _is_the_machines(error: Exception) -> bool:
+    """Such an error says nothing of the record, so it must never cause a skip."""
+    passing = (errno.EIO, errno.ESTALE, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+    if isinstance(error, MemoryError | ConnectionError | TimeoutError):
+        return True
+    return isinstance(error, OSError) and error.errno in passing
 
 
 class Feed:
@@ -78,13 +87,15 @@ class Feed:
     def _without_bad_records(
         self, batch: BatchId, numbers: NDArray[np.int64], records: Sequence[Any], whole: Exception
     ) -> Decoded:
-        """A record is bad if it cannot be decoded alone."""
+        """A record is bad if two copies of it cannot be decoded. One alone often loses a dimension."""
         good, skips = [], []
         for at, record in enumerate(records):
             try:
-                self._decode(batch, [record])
+                self._decode(batch, [record] * min(2, self._plan.batch_size))
                 good.append(record)
             except Exception as error:
+                if _is_the_machines(error):
+                    raise
                 if not self._source.max_bad_records:
                     text = (
                         f" ({record[:80]!r})".replace("(b", "(", 1) if self._catalog.files else ""

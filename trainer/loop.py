@@ -1,5 +1,6 @@
 """One job as a trainer lives it: the batch in hand, and the way to the job's end."""
 
+import itertools
 import logging
 import signal
 import threading
@@ -12,6 +13,7 @@ import torch
 
 from shoal.checkpoint.manifest import read_manifest
 from shoal.checkpoint.parts import Parts
+from shoal.cluster import lifeline
 from shoal.cluster.exits import LEFT
 from shoal.cluster.spec import check_same
 from shoal.cluster.view import TRAINER
@@ -59,7 +61,7 @@ class Loop:
         self._batch = _NO_BATCH
         self._in_hand: Decoded | None = None
         self._error: tuple[str, BaseException] | None = None  # the last one reported
-        self._pushing = self._terminated = self._misused = False
+        self._pushing = self._terminated = self._misused = self._audited = False
         self.metrics: dict[str, float] = {}  # of the batch in hand
         self.epoch = self.step = 0
         self.global_zero: bool | None = None
@@ -101,7 +103,13 @@ class Loop:
         skip = job_pb2.Skip(batch=self._batch.message(), reason=reason)
         self._push(decoded._replace(skips=[skip, *decoded.skips]), 0, self._replica.nothing, {})
 
-    def fail_batch(self, error: BaseException, *, final: bool = False) -> None:
+    def log_value(self, name: str, value: float) -> None:
+        if not self._in_hand:
+            self._misused = True
+            raise ShoalError("trainer.log() was called after the batch's step(). Call it before.")
+        self.metrics[name] = value
+
+    def fail_batch(self, error: BaseException) -> None:
         """Report an exception from the user's code. The batch is tried again, up to a point."""
         if isinstance(error, BadRecordError) and error.__cause__:
             where, error = f"Decoding {error}", error.__cause__
@@ -113,7 +121,7 @@ class Loop:
             log.info("a batch raised %s; it is tried again", summary(error))
         self._error, self._in_hand = (headline, error), None
         self._replica.clear()
-        self._session.fail(self._batch, f"{headline}\n{users_traceback(error)}", final=final)
+        self._session.fail(self._batch, f"{headline}\n{users_traceback(error)}", final=False)
 
     # What the session calls.
 
@@ -154,13 +162,19 @@ class Loop:
         cleanup.enter_context(self._leaving_on_sigterm())
         cleanup.callback(self._replica.release)
         self._session = Session(
-            seat.membership, seat.settings.transport, self._spec, self._limits, self, seat.check
+            seat.membership,
+            seat.settings.transport,
+            self._spec,
+            self._limits,
+            self,
+            check=seat.check,
+            launched=seat.own_job or lifeline.held(),
         )
         cleanup.callback(self._session.close)
         self._replica.clear()
 
     def _batches(self) -> Iterator[Any]:
-        session = self._session
+        session, count = self._session, itertools.count(1)
         for batch in session.batches():
             self._batch, self.epoch, self.step = batch, batch.epoch, session.step
             try:
@@ -174,6 +188,10 @@ class Loop:
                 self._push(decoded, 0, self._replica.nothing, {})
                 continue
             self._replica.begin_batch()
+            # Reading all weights is too slow for every batch, but a loop does the same in each.
+            self._audited = next(count).bit_count() == 1
+            if self._audited:
+                self._replica.mark(values=True)
             self._in_hand, self.metrics = decoded, {}
             yield decoded.value
             if self._in_hand:
@@ -182,6 +200,10 @@ class Loop:
                     "batch one step() or, to leave it out, one skip()."
                 )
             self._optimizers.check_unchanged()
+            if self._audited:
+                self._replica.check_untouched()
+                self._replica.mark()
+                self._audited = False
 
     def _checked_batch(self, verb: str) -> Decoded:
         if not self._in_hand:
@@ -208,6 +230,9 @@ class Loop:
         self._in_hand, self._pushing = None, True
         self._session.submit(push)
         self._pushing, self.step = False, self._session.step
+        if self._audited:
+            # A shard that failed to answer may still be writing.
+            self._replica.mark(values=self._session.connected)
         if self._terminated:
             raise SystemExit(LEFT)
 
@@ -215,9 +240,19 @@ class Loop:
         """The user's loop ended by `break` or an exception; a generator cannot tell which."""
         session, batch = self._session, self._batch
         session.leave()
-        if seat.own_job and not (self._in_hand or self._terminated or self._misused):
-            session.stop()
-            self._finish(seat)
+        between_batches = not (self._in_hand or self._misused)
+        if self._terminated:
+            return
+        if between_batches:
+            if seat.own_job:
+                session.stop()
+                self._finish(seat)
+            return
+        if seat.own_job:
+            log.warning(
+                "the loop was left in the middle of a batch, so the job is saved but not finished; "
+                "a `break` after step() finishes it"
+            )
 
         def report_crash(error: BaseException) -> None:
             if isinstance(error, ShoalError):

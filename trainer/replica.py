@@ -1,6 +1,7 @@
 """The trainer's copy of the model, whose parameters are views of the lanes' memory."""
 
 import math
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -39,7 +40,8 @@ class Replica:
         self._weights: list[torch.Tensor] = []
         self._outgoing: list[torch.Tensor] = []
         self._gradients = torch.empty(0)
-        self._marks: list[tuple[int, int]] = []
+        self._marks: list[tuple[int, int, int]] = []
+        self._values_marked = False
 
     def write_initial(self, folder: Path) -> job_pb2.Part:
         part = write_part(folder, 0, self._initial_runs())
@@ -54,7 +56,7 @@ class Replica:
             view.copy_(place.get().detach())
         for number, parameter in self._parameters.items():
             parameter.data = self._weights[number]
-        self._marks = self._mark()
+        self.mark()
 
     def begin_batch(self) -> None:
         """Start from the shards' copy of each buffer."""
@@ -62,8 +64,13 @@ class Replica:
             if not torch.equal(buffer := place.get(), self._weights[number]):
                 buffer.detach().copy_(self._weights[number])
 
+    def mark(self, *, values: bool = False) -> None:
+        """Note the parameters for `check_untouched`. Only `values` shows a change through `.data`."""
+        self._values_marked = values
+        self._marks = self._current_marks()
+
     def check_untouched(self) -> None:
-        if (marks := self._mark()) != self._marks:
+        if (marks := self._current_marks()) != self._marks:
             pairs = zip(self._parameters, marks, self._marks, strict=True)
             name = next(self.tensors[number].name for number, new, old in pairs if new != old)
             raise ShoalError(
@@ -132,8 +139,12 @@ class Replica:
             views.append(torch.from_numpy(own.numpy().view(tensor.dtype).reshape(tensor.shape)))
         return views
 
-    def _mark(self) -> list[tuple[int, int]]:
-        return [(p._version, p.data_ptr()) for p in self._parameters.values()]
+    def _current_marks(self) -> list[tuple[int, int, int]]:
+        deep, weights = self._values_marked, self._weights
+        return [
+            (p._version, p.data_ptr(), zlib.crc32(weights[number].numpy().data) if deep else 0)
+            for number, p in self._parameters.items()
+        ]
 
     def _find_non_finite(self) -> None:
         """Raise for the first one. A sum of large but finite gradients can overflow too."""

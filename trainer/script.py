@@ -19,7 +19,10 @@ def run_trainer(settings: Settings, script: Sequence[str]) -> int:
     sys.argv = list(script)
     sys.path.insert(0, os.path.dirname(os.path.realpath(script[0])))
     try:
-        runpy.run_path(script[0], run_name="__main__")
+        try:
+            runpy.run_path(script[0], run_name="__main__")
+        finally:
+            seats.close_loops()
         return FINISHED
     except SystemExit as error:
         if error.code in (None, 0) or seat.taken:

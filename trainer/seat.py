@@ -2,10 +2,12 @@
 
 import logging
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
+from weakref import WeakSet
 
 from shoal.cluster import job_dir, logs
 from shoal.cluster.launcher import Launcher
@@ -24,12 +26,24 @@ class Seat:
     own_job: bool
     check: Callable[[], None] = lambda: None
     taken: bool = False
-    # Set when the user's own loop is left early, so that the exception that did it can be reported.
+    # Set when the user's own loop is left with a batch in hand, to report the exception that did it.
     report_crash: Callable[[BaseException], None] | None = None
 
 
 # Set by `shoal trainer` before it runs the script.
 on_cluster: Seat | None = None
+open_loops: WeakSet[Generator[Any, None, None]] = WeakSet()
+
+
+def close_loops() -> None:
+    """Leave the job of an iterator that the script has kept in a variable."""
+    for loop in list(open_loops):
+        if not loop.gi_running:  # type: ignore[attr-defined]
+            loop.close()
+
+
+# Leaving a job needs threads, which `atexit` is too late for.
+threading._register_atexit(close_loops)  # type: ignore[attr-defined]
 
 
 def join(settings: Settings, *, own_job: bool) -> Seat:

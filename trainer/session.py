@@ -22,6 +22,8 @@ from shoal.trainer.ending import Ending
 from shoal.trainer.lanes import Lanes
 from shoal.trainer.master_link import MasterLink
 
+_AFTER_FAILURE_SECONDS = 0.5
+
 
 class Worker(Protocol):
     """What a session needs of the model and the data."""
@@ -44,15 +46,17 @@ class Session:
         spec: job_pb2.Spec,
         limits: master_pb2.Limits,
         worker: Worker,
+        *,
         check: Callable[[], None] = lambda: None,
+        launched: bool = False,
     ) -> None:
-        """`check` is called between waits, and may raise to end them."""
+        """`check` is called between waits, and may raise to end them. `launched` is as in Ending."""
         self._membership, self._transport, self._worker = membership, transport, worker
         self._spec, self._limits, self._check = spec, limits, check
         self._layout = Layout(spec.tensors)
         self._peers = Peers(membership)
         self._master = MasterLink(membership, self._peers, spec, limits, worker.write_initial)
-        self._ending = Ending(membership, spec, limits)
+        self._ending = Ending(membership, spec, limits, launched)
         self._plan: Plan | None = None
         self._joined = False
         self._lanes: Lanes | None = None
@@ -64,6 +68,10 @@ class Session:
         self.loss: float | None = None
         self.end: job_pb2.Job | None = None
         membership.on_view = self._on_view
+
+    @property
+    def connected(self) -> bool:
+        return self._lanes is not None
 
     def batches(self) -> Iterator[BatchId]:
         """Yield batches until the job ends. Each gets one `submit` or one `fail`."""
@@ -129,7 +137,10 @@ class Session:
             self._join()
         elif self._lanes and view.serves(self._lanes.generation):
             self._report.generation = self._lanes.generation
-            reply = self._tell_master()
+            failed, reply = self._report.HasField("failure"), self._tell_master()
+            if failed:  # let another trainer try the batch, or a passing fault pass
+                membership.wait_for(lambda: membership.ended, _AFTER_FAILURE_SECONDS)
+                return None
             self._worker.on_reply(reply)
             if reply.HasField("grant"):
                 membership.stop_waiting()

@@ -111,7 +111,7 @@ class Trainer:
     def log(self, name: str, value: float | torch.Tensor) -> None:
         """Add the batch's value to a mean over the job's epoch. Call it before `step()`."""
         number = value.item() if isinstance(value, torch.Tensor) else float(value)
-        self._running("log").metrics[name] = number
+        self._running("log").log_value(name, number)
 
     @property
     def current_epoch(self) -> int:
@@ -161,6 +161,7 @@ class Trainer:
         batches = self._loop.batches()
         # Weak, so that leaving the `for` loop closes the generator at once.
         self._iterator = weakref.ref(batches)
+        seat.open_loops.add(batches)
         return self._loop, batches
 
     def _running(self, verb: str) -> Loop:

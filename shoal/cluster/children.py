@@ -25,6 +25,7 @@ class Child:
     start_at: float = 0.0
     deaths: int = 0  # since the job last made progress
     dismissed: bool = False
+    idle: bool = False  # it found the job ended, and no trainer to take it further
 
 
 def describe_exit(code: int) -> str:

@@ -26,6 +26,7 @@ from shoal.cluster.view import (
     PSERVER,
     SCALE_KEY,
     STOP_KEY,
+    STOPPED,
     TRAINER,
 )
 from shoal.cluster.watcher import Watcher
@@ -105,12 +106,16 @@ class Launcher:
         return self._script_status or FAILED
 
     def _clear_last_run(self) -> bool:
-        """Spare the job the wait for its killed processes' leases, and forget `shoal scale`."""
+        """Spare the job the wait for its killed processes' leases, and forget its requests."""
         try:
             view = self._watcher.refresh()
             self._revoke(lambda pid: not _alive(pid))
-            if view.scale and view.job.dir == str(self._dir):
-                self._watcher.store.write(SCALE_KEY, None)
+            ours = view.job.dir == str(self._dir)
+            stale = [SCALE_KEY, STOP_KEY] if ours else []
+            if view.job.dir and not ours and not self.settings.etcd:
+                stale = [SCALE_KEY, STOP_KEY, JOB_KEY]  # the folder was moved, with the store in it
+            for key in filter(view.revision, stale):
+                self._watcher.store.write(key, None)
         except StoreError:
             return False
         return True
@@ -136,13 +141,18 @@ class Launcher:
 
     def _start_due(self) -> None:
         watcher, now = self._watcher, time.monotonic()
-        failed = watcher.view.job.state == Job.FAILED
+        job = watcher.view.job
+        # A trainer that is started after the end runs the rest of the script, if the job is done.
+        cut_short = job.state == Job.FAILED or job.reason == STOPPED
         for child in [c for c in self._children if not c.process and now >= c.start_at]:
-            if child.dismissed or (watcher.ended and (child.role != TRAINER or failed)):
+            if child.dismissed or (watcher.ended and (child.role != TRAINER or cut_short)):
                 self._children.remove(child)
-            else:
-                child.process = self._spawner.start(child.role)
-                self._dead.discard(child.process.pid)
+            elif not (child.idle and watcher.found_ended and not watcher.view.staying(TRAINER)):
+                try:
+                    child.process = self._spawner.start(child.role)
+                    self._dead.discard(child.process.pid)
+                except OSError as error:
+                    self.failure = f"Cannot start a {child.role}: {error}."
 
     def _on_exit(self, child: Child) -> None:
         assert child.process
@@ -158,6 +168,8 @@ class Launcher:
         elif child.role == TRAINER and not killed and (code == 0 or ended):
             child.dismissed = True
             self._script_status = self._script_status or code
+        elif child.role != TRAINER and not killed and self._watcher.found_ended:
+            child.idle = True
         elif child.deaths + 1 >= _MOST_DEATHS:
             self.failure = (
                 f"The {child.role} is in a crash loop: it died {_MOST_DEATHS} times with no progress "
@@ -237,6 +249,8 @@ class Launcher:
             raise
         end(servers, GRACE_SECONDS + 1)
         with suppress(StoreError):
+            if self._stop_lease:
+                self._watcher.store.revoke(self._stop_lease)
             view = self._watcher.refresh()
             self._revoke(self._is_dead_child)
             job = Job()

@@ -91,3 +91,4 @@ class Membership(Watcher):
             written = self.store.write(MEMBER_PREFIX + self.id, value, lease=self.lease)
             with self.changed:
                 self._published = bool(written) and value == encode(self._member)
+                self._member.since = self._member.since or written or 0

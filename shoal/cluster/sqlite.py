@@ -31,7 +31,7 @@ class SqliteStore:
         self._lock = threading.Lock()
 
     def read(self) -> Snapshot:
-        with self._transaction() as db:
+        with self._transaction(writes=False) as db:
             rows = db.execute("SELECT key, value, revision, lease FROM entries")
             entries = {key: Entry(*rest) for key, *rest in rows}
             return Snapshot(_revision(db), entries)
@@ -95,10 +95,12 @@ class SqliteStore:
                 raise StoreError(f"cannot use {str(self._path)!r} ({error})") from None
 
     @contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
+    def _transaction(self, *, writes: bool = True) -> Iterator[sqlite3.Connection]:
         with self._connection() as db, db:
-            db.execute("BEGIN IMMEDIATE")
-            for (lease,) in db.execute(_ENDED, (time.monotonic(),)).fetchall():
+            # A process that is paused with the write lock holds up all others, so take it seldom.
+            writes = writes or bool(db.execute(_ENDED, (time.monotonic(),)).fetchall())
+            db.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
+            for (lease,) in db.execute(_ENDED, (time.monotonic(),)).fetchall() if writes else ():
                 _end_lease(db, lease)
             yield db
 

@@ -31,12 +31,13 @@ class View:
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
         entries = snapshot.entries
-        oldest_first = sorted(entries.items(), key=lambda item: item[1].revision)
-        self.members: dict[str, Member] = {
-            key.removeprefix(MEMBER_PREFIX): _decode(entry.value, Member)
-            for key, entry in oldest_first
+        registered = [
+            (_decode(entry.value, Member), entry.revision)
+            for key, entry in entries.items()
             if key.startswith(MEMBER_PREFIX)
-        }
+        ]
+        registered.sort(key=lambda pair: pair[0].since or pair[1])
+        self.members: dict[str, Member] = {member.id: member for member, _ in registered}
         self.job: Job = _decode(entries[JOB_KEY].value, Job) if JOB_KEY in entries else Job()
         self.scale: job_pb2.Scale | None = (
             _decode(entries[SCALE_KEY].value, job_pb2.Scale) if SCALE_KEY in entries else None

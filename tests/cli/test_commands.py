@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from tests.support.processes import ROOT, SHOAL
+from tests.support.waiting import wait_until
 
 
 def test_status_shows_a_running_and_an_ended_job_given_only_its_folder(new_job, etcd):
@@ -86,11 +87,32 @@ def test_shoal_run_shows_the_users_traceback_once(new_job):
     job.check_nothing_left()
 
 
-def test_shoal_run_ends_the_job_when_every_loop_has_been_left(new_job):
+@pytest.mark.parametrize("how", ["run", "python"])
+def test_the_job_stops_when_every_loop_has_been_left_and_goes_on_in_the_next_run(new_job, how):
     job = new_job(own_loop=True, break_at=10)
-    job.run()
+    job.environment["SHOAL_LEASE_TTL"] = 1000
+    job.run() if how == "run" else job.python(*job.script())
     job.finish()
     assert (job.status()["reason"], job.status()["step"]) == ("stopped", 10)
+    job.options = {}
+    job.run()
+    job.finish()
+    assert job.counts() == {2}
+
+
+def test_a_script_may_go_on_for_long_after_a_job_that_had_already_finished(new_job):
+    job = new_job()
+    job.start(1, 1)
+    job.finish()
+    job.options["linger"] = True
+    run = job.run("--trainers", 2)
+    job.wait_gate("end", trainers=2)
+    children = psutil.Process(run.pid).children
+    wait_until(lambda: len(children()) == 2, "the master and the shard to leave")
+    assert sum(result["zero"] for result in job.results()) == 2  # one in each run
+    job.open_gate("end")
+    job.finish()
+    assert "starting another" not in run.output
 
 
 @pytest.mark.parametrize(

@@ -83,6 +83,9 @@ def test_a_stalled_trainers_tasks_go_to_another(new_job, etcd, sync):
     master, _, _ = job.start(1, 0, "--task-timeout", 1)
     job.trainer(options={"gates": [5]})
     job.wait_gate(5)
+    job.wait_status(
+        "the stall", lambda s: "makes none in the batch of record" in (s["waiting_for"] or "")
+    )
     assert job.trainer().wait() == 0
     assert "makes no progress" in master.output
     job.open_gate(5)

@@ -7,6 +7,7 @@ import pytest
 
 from shoal.checkpoint import folders
 from tests.support import faults
+from tests.support.waiting import wait_until
 
 
 def checkpoints(job):
@@ -44,6 +45,18 @@ def test_a_full_disk_costs_a_checkpoint_and_never_the_previous_one(new_job, etcd
     assert 0 < status["checkpoint_step"] <= 15
     full.unlink()
     assert job.finish() == calm(4)
+
+
+def test_the_final_model_waits_for_room_without_taking_more(new_job, etcd):
+    job = new_job(etcd)
+    (full := job.folder / "full").touch()
+    master = job.master(fault=partial(faults.full_disk_while, full))
+    job.pserver()
+    job.trainer()
+    wait_until(lambda: master.output.count("cannot write a checkpoint") > 1, "a second try")
+    assert [name.step for name in folders.attempts(job.dir)] == [140, 0]
+    full.unlink()
+    job.finish()
 
 
 def flip_a_bit(path):

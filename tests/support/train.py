@@ -93,7 +93,8 @@ trainer = shoal.Trainer(
 )
 limits = {"max_epochs": option("epochs", 2), "max_steps": option("steps")}
 if option("own_loop"):
-    for batch in trainer.batches(data, **limits):
+    batches = trainer.batches(data, **limits)  # in a variable, so `break` does not close it
+    for batch in batches:
         step_fn(model, batch).backward()
         trainer.step()
         if trainer.global_step >= option("break_at", math.inf):
@@ -105,5 +106,9 @@ else:
         "counted": sum(c.sum().item() for c in model.counts) / 4,
     }
     (folder / f"result.{os.getpid()}").write_text(json.dumps(result, default=str))
+if option("linger"):
+    (folder / f"at-end.{os.getpid()}").touch()
+    while not (folder / "open-end").exists():
+        time.sleep(0.01)
 if option("again"):
     trainer.fit(data, **limits)

@@ -172,6 +172,28 @@ def test_an_exception_in_decode_names_the_record_and_the_mended_file_runs():
     assert total(trainer) == 10
 
 
+def test_only_the_bad_record_is_skipped_where_decode_needs_several():
+    hiccups = [ConnectionError(), ConnectionError()]
+
+    def table(lines):
+        if hiccups:
+            raise hiccups.pop()
+        return torch.from_numpy(np.loadtxt(lines, np.float32)[:, 0])
+
+    trainer = adding()
+    data = numbers("1 0\n2 0\nx 0\n4 0\n", batch_size=4, decode=table, max_bad_records=9)
+    assert [s.records[0][1] for s in trainer.fit(data, max_epochs=1).skipped] == [3]
+    assert total(trainer) == 7
+
+
+def test_a_moved_folder_goes_on():
+    adding(dir="old").fit(numbers(), max_epochs=1)
+    Path("old").rename("new")
+    trainer = adding(dir="new")
+    assert trainer.fit(numbers(), max_epochs=2).model_path == Path.cwd() / "new/model.safetensors"
+    assert total(trainer) == 42
+
+
 def test_a_batch_that_raises_once_is_tried_again():
     errors = [OSError("a hiccup")]
 
@@ -191,6 +213,11 @@ def change_rate(trainer):
     trainer.optimizer.param_groups[0]["lr"] = 0.5
 
 
+def clamp_data(trainer):
+    trainer.step()
+    trainer.model[0].data.clamp_(1, 2)
+
+
 def clamp(trainer):
     with torch.no_grad():
         trainer.model[0].clamp_(0, 1)
@@ -205,8 +232,10 @@ def clamp(trainer):
         (lambda t: (t.step(), t.step()), "twice for one batch"),
         (change_rate, r"param_groups changed during the job \(lr\)"),
         (clamp, "'0' was changed in place"),
+        (clamp_data, "'0' was changed in place"),
+        (lambda t: (t.step(), t.log("loss", 1)), "Call it before"),
     ],
-    ids=["optimizer.step", "no-step", "two-steps", "param_groups", "in-place"],
+    ids=["optimizer.step", "no-step", "two-steps", "param_groups", "in-place", "data", "late-log"],
 )
 def test_a_loop_that_misuses_the_trainer_is_told_how(body, message):
     trainer = adding(dir="job")
