@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -65,7 +65,11 @@ class Blocks:
                 fields[name] = self._state[place : place + length]
                 place += words[row]
             self._fields.append(fields)
-        self._select = lru_cache(maxsize=16)(self._selection)
+        # Not a cached method: its reference cycle would keep a past generation's memory alive.
+        buffers = [
+            (row, p.tensor) for row, p in enumerate(self.pieces) if spec.tensors[p.tensor].buffer
+        ]
+        self._select = lru_cache(maxsize=16)(partial(_selection, buffers))
 
     def load(self, parts: Parts) -> None:
         for row, piece in enumerate(self.pieces):
@@ -144,19 +148,17 @@ class Blocks:
         outlet.sent.fill(0)
         return changed
 
-    def _selection(self, present: bytes) -> tuple[Mask, list[int]]:
-        """The mask as an array, and the rows of the buffers in it."""
-        buffers = [
-            row
-            for row, piece in enumerate(self.pieces)
-            if present[piece.tensor] and self._tensors[piece.tensor].buffer
-        ]
-        return np.frombuffer(present, np.uint8).copy(), buffers
-
     def _view(self, row: int, memory: Floats, word: int) -> NDArray[Any]:
         piece = self.pieces[row]
         raw = memory.view(np.uint8)[4 * word : 4 * word + piece.size]
         return raw.view(self.layout.dtypes[piece.tensor])
+
+
+def _selection(buffers: list[tuple[int, int]], present: bytes) -> tuple[Mask, list[int]]:
+    """The mask as an array, and the rows of the buffers in it."""
+    return np.frombuffer(present, np.uint8).copy(), [
+        row for row, tensor in buffers if present[tensor]
+    ]
 
 
 def _options(groups: Sequence[job_pb2.Group]) -> kernels.Options:

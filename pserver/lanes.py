@@ -15,7 +15,7 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from shoal.cluster import frames
-from shoal.cluster.layout import Region, lazy_memory
+from shoal.cluster.layout import lazy_memory, selector
 from shoal.proto import pserver_pb2 as pb
 from shoal.pserver.shard import RefusedError, Shard
 
@@ -46,15 +46,15 @@ def _exchange_chunks(shard: Shard, reader: frames.ChunkReader) -> Iterator[bytes
     fence = pb.Fence.FromString(reader.header())
     layout, pieces = shard.share(fence)
     memory = lazy_memory(2 * layout.size)
-    weights, gradients = Region(memory, pieces), Region(memory[layout.size :], pieces)
+    weights, gradients = selector(memory, pieces), selector(memory[layout.size :], pieces)
     lane = shard.open_lane(fence, memory)
     yield from frames.chunks(_OPENED, ())
     while True:
         request = pb.Exchange.FromString(reader.header())
         if len(present := request.push.present) == len(layout.counts):
-            reader.fill(gradients.select(present))
+            reader.fill(gradients(present))
         reply = shard.exchange(lane, request)
-        yield from frames.chunks(reply.SerializeToString(), weights.select(reply.changed))
+        yield from frames.chunks(reply.SerializeToString(), weights(reply.changed))
 
 
 class Doorbell:

@@ -61,7 +61,7 @@ class Shard:
                     f"the shard is in generation {self._generation}, term {self._term}"
                 )
             if fence.generation > self._generation:
-                self._loaded = None
+                self._loaded = None  # first, so that two generations are never in memory at once
             self._generation, self._term = fence.generation, fence.term
             self._lock.notify_all()
             # Loading twice would undo what trainers have been told is applied.

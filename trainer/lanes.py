@@ -14,7 +14,7 @@ from typing import Any, Protocol
 import grpc
 
 from shoal.cluster import frames, rpc
-from shoal.cluster.layout import Layout, Piece, Region, lazy_memory
+from shoal.cluster.layout import Layout, Piece, lazy_memory, selector
 from shoal.cluster.peers import Peers
 from shoal.cluster.rpc import CallError
 from shoal.proto import job_pb2
@@ -68,8 +68,8 @@ class StreamLane:
     def __init__(
         self, address: str, fence: pb.Fence, memory: memoryview, pieces: Sequence[Piece]
     ) -> None:
-        self._weights = Region(memory, pieces)
-        self._gradients = Region(memory[len(memory) // 2 :], pieces)
+        self._weights = selector(memory, pieces)
+        self._gradients = selector(memory[len(memory) // 2 :], pieces)
         self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._channel = rpc.open_channel(address, frames.CHUNK_BYTES)
         chunks = (chunk for frame in iter(self._outbox.get, None) for chunk in frame)
@@ -78,11 +78,11 @@ class StreamLane:
         self.send(fence.SerializeToString(), b"")
 
     def send(self, header: bytes, present: bytes) -> None:
-        self._outbox.put(frames.chunks(header, self._gradients.select(present)))
+        self._outbox.put(frames.chunks(header, self._gradients(present)))
 
     def receive(self) -> pb.Reply:
         reply = pb.Reply.FromString(self._reader.header())
-        self._reader.fill(self._weights.select(reply.changed))
+        self._reader.fill(self._weights(reply.changed))
         return reply
 
     def close(self) -> None:

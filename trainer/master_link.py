@@ -7,6 +7,7 @@ from typing import Any
 from shoal.cluster.membership import Membership
 from shoal.cluster.peers import Peers
 from shoal.cluster.rpc import CallError
+from shoal.cluster.view import View
 from shoal.errors import JobMismatchError, ShoalError
 from shoal.proto import job_pb2
 from shoal.proto import master_pb2 as pb
@@ -16,7 +17,7 @@ _GOODBYE_SECONDS = 2.0
 
 
 class MasterLink:
-    """Each call raises CallError if the master does not answer, or is replaced meanwhile."""
+    """Each call raises CallError if the master does not answer, or the job moves on meanwhile."""
 
     def __init__(
         self,
@@ -57,17 +58,17 @@ class MasterLink:
 
     def _call(self, method: str, request: pb.JoinRequest | pb.NextRequest, timeout: float) -> Any:
         membership = self._membership
-        master = membership.view.master
+        master, generation = membership.view.master, membership.view.job.generation
         if not master:
             raise CallError("there is no master")
         request.master = master.id
         call = getattr(self._peers.master(master), method).future(request, timeout=timeout)
+
+        def wanted(view: View) -> bool:
+            same = view.master is not None and view.master.id == master.id
+            return same and view.job.generation == generation and not membership.ended
+
         try:
-            return self._peers.gather(
-                [call],
-                lambda view: (
-                    view.master is not None and view.master.id == master.id and not membership.ended
-                ),
-            )[0]
+            return self._peers.gather([call], wanted)[0]
         except CallError as error:
             raise CallError(f"the master at {master.address} ({error})") from None

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from shoal.cluster.spec import RULES
 from shoal.errors import ShoalError
@@ -85,10 +86,22 @@ class Optimizers:
                 "Replace it with trainer.step()."
             )
 
+        def scheduler_step(scheduler: LRScheduler, *args: Any, **keywords: Any) -> None:
+            if any(scheduler.optimizer is optimizer for optimizer in self._all):
+                raise ShoalError(
+                    "scheduler.step() was called during a job, but the shards keep the rate that "
+                    "the job started with. Remove it."
+                )
+            stock_step(scheduler, *args, **keywords)
+
+        # Schedulers have no hooks. One with a step() of its own shows when it changes a rate.
+        stock_step = LRScheduler.step
         handles = [optimizer.register_step_pre_hook(refuse) for optimizer in self._all]
+        LRScheduler.step = scheduler_step  # type: ignore[method-assign, assignment]
         try:
             yield
         finally:
+            LRScheduler.step = stock_step  # type: ignore[method-assign]
             for handle in handles:
                 handle.remove()
 

@@ -39,6 +39,7 @@ _MOST_DEATHS = 6
 _FIRST_BACK_OFF_SECONDS = 0.1
 _TICK_SECONDS = 0.25
 _TRAINER_GRACE_SECONDS = 5.0
+_STRAGGLER_SECONDS = 30.0
 
 
 class Launcher:
@@ -55,6 +56,7 @@ class Launcher:
         self._closing = False
         self._script_status = 0
         self._dead: set[int] = set()
+        self._saw_end: set[int] = set()
         self._best_step = 0
         self._ended_at: float | None = None
         self._stop_lease = 0
@@ -151,6 +153,7 @@ class Launcher:
                 try:
                     child.process = self._spawner.start(child.role)
                     self._dead.discard(child.process.pid)
+                    self._ended_at = None
                 except OSError as error:
                     self.failure = f"Cannot start a {child.role}: {error}."
 
@@ -204,21 +207,21 @@ class Launcher:
         return None
 
     def _dismiss_stragglers(self, trainers: list[Child], since_end: float) -> None:
-        """After a finished job a script may go on for long, but not while stuck in a batch."""
+        """A script that has seen its job finish may go on for long. One that is stuck may not."""
         view = self._watcher.view
-        in_job = {member.pid for member in view.staying(TRAINER)}
+        failed = view.job.state == Job.FAILED
+        self._saw_end |= {member.pid for member in view.members.values() if member.leaving}
         for child in trainers:
-            if not child.process:
+            if not child.process or (child.process.pid in self._saw_end and not failed):
                 continue
-            if view.job.state == Job.FAILED:
-                overdue = since_end - 1.0
-            elif child.process.pid in in_job:
-                overdue = since_end - max(self.settings.task_timeout, GRACE_SECONDS)
-            else:
-                continue
+            overdue = since_end - (1.0 if failed else _STRAGGLER_SECONDS)
             if overdue > _TRAINER_GRACE_SECONDS:
                 child.process.kill()
             elif overdue > 0 and not child.dismissed:
+                if not failed:
+                    log.warning(
+                        "the job is over; ending the trainer with pid %d", child.process.pid
+                    )
                 self._dismiss(child)
 
     def _dismiss(self, child: Child) -> None:

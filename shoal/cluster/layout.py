@@ -3,7 +3,7 @@
 import math
 import mmap
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
@@ -72,21 +72,20 @@ class Layout:
         return held
 
 
-class Region:
-    """One shard's pieces within a lane's weights or gradients."""
+def selector(memory: memoryview, pieces: Sequence[Piece]) -> Callable[[bytes], list[memoryview]]:
+    """A function from a mask of tensors to their pieces' memory, with neighbours joined."""
+    in_order = sorted(pieces, key=lambda piece: piece.offset)
 
-    def __init__(self, memory: memoryview, pieces: Sequence[Piece]) -> None:
-        self._memory, self._pieces = memory, sorted(pieces, key=lambda piece: piece.offset)
-        self.select = lru_cache(maxsize=16)(self._select)
-
-    def _select(self, mask: bytes) -> list[memoryview]:
-        """The memory of the tensors that the mask names, with neighbours joined."""
+    @lru_cache(maxsize=16)
+    def select(mask: bytes) -> list[memoryview]:
         spans: list[list[int]] = []
-        for piece in self._pieces if mask else ():
+        for piece in in_order if mask else ():
             if not mask[piece.tensor]:
                 continue
             if spans and aligned(spans[-1][1]) == piece.offset:
                 spans[-1][1] = piece.offset + piece.size
             else:
                 spans.append([piece.offset, piece.offset + piece.size])
-        return [self._memory[start:stop] for start, stop in spans]
+        return [memory[start:stop] for start, stop in spans]
+
+    return select

@@ -1,5 +1,7 @@
+import gc
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -89,6 +91,18 @@ def test_a_sync_step_is_summed_in_task_order_and_waits_for_its_commit():
     reply = rig.push(0, 0, 1e9)  # in order of arrival, the 3 would be rounded away
     assert (reply.step, reply.complete, rig.weights[0]) == (0, True, 0)
     assert (rig.pull(step=1).step, rig.weights[0]) == (1, 1)
+
+
+def test_a_past_generations_memory_is_freed_without_the_collector():
+    rig = Rig()
+    rig.push(0, 0)
+    blocks = weakref.ref(rig.shard._loaded.blocks)
+    gc.disable()
+    try:
+        rig.load(generation=2)
+        assert blocks() is None
+    finally:
+        gc.enable()
 
 
 def test_masters_and_shards_never_import_torch():

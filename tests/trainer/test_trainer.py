@@ -228,6 +228,7 @@ def clamp(trainer):
     ("body", "message"),
     [
         (lambda t: t.optimizer.step(), r"Replace it with trainer.step\(\)"),
+        (lambda t: t.scheduler.step(), r"scheduler.step\(\) was called"),
         (lambda t: None, r"without calling trainer.step\(\)"),
         (lambda t: (t.step(), t.step()), "twice for one batch"),
         (change_rate, r"param_groups changed during the job \(lr\)"),
@@ -235,10 +236,20 @@ def clamp(trainer):
         (clamp_data, "'0' was changed in place"),
         (lambda t: (t.step(), t.log("loss", 1)), "Call it before"),
     ],
-    ids=["optimizer.step", "no-step", "two-steps", "param_groups", "in-place", "data", "late-log"],
+    ids=[
+        "optimizer.step",
+        "scheduler.step",
+        "no-step",
+        "two-steps",
+        "param_groups",
+        "in-place",
+        "data",
+        "late-log",
+    ],
 )
 def test_a_loop_that_misuses_the_trainer_is_told_how(body, message):
     trainer = adding(dir="job")
+    trainer.scheduler = torch.optim.lr_scheduler.StepLR(trainer.optimizer, 1000)
     with pytest.raises(shoal.ShoalError, match=message):
         for _ in trainer.batches(numbers(), max_epochs=1):
             body(trainer)
