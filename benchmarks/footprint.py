@@ -12,6 +12,7 @@ import psutil
 
 from benchmarks import workloads as w
 from tests.support.job import Job
+from tests.support.processes import ROOT
 from tests.support.waiting import wait_until
 
 SET_UP = """
@@ -49,6 +50,7 @@ def seconds_to_first_step(loop):
 def running(workload, transport):
     with tempfile.TemporaryDirectory() as folder, closing(Job(folder)) as job:
         script = [Path(__file__).with_name("traced_job.py"), workload, "async", "/dev/null"]
+        job.environment["PYTHONPATH"] = ROOT
         job.run(
             "--trainers=2", f"--transport={transport}", "--checkpoint-interval=3", script=script
         )
@@ -73,7 +75,7 @@ def main():
     size = sum(p.nbytes for p in w.dense_part("dense").parameters()) / 1e6
     for transport in ("auto", "grpc"):
         with running("dense", transport) as job:
-            peak = megabytes_at(job, 150)[1]
+            peak = megabytes_at(job, 200)[1]
         print(
             f"dense, {transport}: the shard peaks at {peak:.0f} MB, of which tensors are {7 * size:.0f}"
         )

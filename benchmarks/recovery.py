@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tests.support.etcd import Etcd
 from tests.support.job import Job
-from tests.support.processes import SHOAL
+from tests.support.processes import ROOT, SHOAL
 from tests.support.waiting import wait_until
 
 SCRIPT = Path(__file__).with_name("traced_job.py")
@@ -25,6 +25,7 @@ class Cluster:
         self.job, self._trace = job, job.folder / "trace"
         self._trace.touch()
         job.environment |= {"OMP_NUM_THREADS": 1, "SHOAL_CHECKPOINT_INTERVAL": CHECKPOINT_INTERVAL}
+        job.environment["PYTHONPATH"] = ROOT
         job.script = lambda: [SCRIPT, "dense", mode, self._trace]
         for role in ("master", "master", "pserver", "trainer", "trainer"):
             self.start(role)

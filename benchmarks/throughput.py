@@ -53,7 +53,9 @@ def measure(system, workload, seconds):
     with tempfile.TemporaryDirectory() as folder:
         done = subprocess.run(
             [*command, workload, f"--seconds={seconds}"],
-            env=os.environ | variables | {"OMP_NUM_THREADS": "1", "SHOAL_DIR": folder},
+            env=os.environ
+            | variables
+            | {"OMP_NUM_THREADS": "1", "SHOAL_DIR": folder, "PYTHONPATH": "."},
             capture_output=True,
             text=True,
         )

@@ -1,14 +1,18 @@
 """The checkpoints that one master's term finds, writes and prunes."""
 
 import logging
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from shoal.checkpoint import folders
 from shoal.checkpoint.folders import Name
 from shoal.checkpoint.manifest import DamagedError, read_manifest, write_manifest
+from shoal.cluster.rpc import CallError
 from shoal.errors import ShoalError
+from shoal.master.recovery import common_ledger
+from shoal.master.shards import Shards
 from shoal.proto import job_pb2
 
 log = logging.getLogger("shoal")
@@ -60,6 +64,31 @@ class Checkpoints:
         self._attempt += 1
         name = Name(job.term, self._attempt, job.generation, step)
         self.folder(name).mkdir(parents=True)
+        return name
+
+    def take(
+        self,
+        job: job_pb2.Job,
+        shards: Shards,
+        like: job_pb2.Manifest,
+        ledger: job_pb2.Ledger,
+        on_saved: Callable[[], None],
+    ) -> Name | None:
+        """Save the shards at this ledger. None if a trainer given up for dead pushed in between."""
+        started, name = time.monotonic(), self.begin(job, ledger.steps)
+        try:
+            replies = shards.save(self.folder(name))
+            if common_ledger([ledger, *(reply.ledger for reply in replies)]) is None:
+                self.discard(name)
+                return None
+            on_saved()
+            held = time.monotonic() - started
+            shards.flush(self.folder(name))
+            self.complete(name, like, ledger, [reply.part for reply in replies])
+        except (CallError, OSError):
+            self.discard(name)
+            raise
+        log.info("saved step %d, which held training for %.3f s", ledger.steps, held)
         return name
 
     def complete(

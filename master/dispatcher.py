@@ -30,7 +30,7 @@ class Dispatcher:
         self, watcher: Watcher, job_dir: str, term: int, spec: job_pb2.Spec | None
     ) -> None:
         self._watcher, self._dir = watcher, job_dir
-        self.term = term
+        self._term = term
         self.closed = False
         self.spec = spec
         self.applicants: dict[str, pb.JoinRequest] = {}  # everyone whose spec is the job's
@@ -82,7 +82,7 @@ class Dispatcher:
                 waited = True
                 changed.wait(left)
             if grant:
-                grant.generation, grant.term, grant.waited = self.generation, self.term, waited
+                grant.generation, grant.term, grant.waited = self.generation, self._term, waited
                 if waited:
                     changed.notify_all()  # in sync mode, this may have dealt to the others too
             return pb.NextReply(
@@ -135,7 +135,7 @@ class Dispatcher:
         trainer, last = request.trainer, request.last
         if self.queue:
             # A report from another generation tells of work that has been rolled back.
-            current = (last.generation, last.term) == (self.generation, self.term)
+            current = (last.generation, last.term) == (self.generation, self._term)
             self.queue.report(trainer, last if current else None, request.done, time.monotonic())
             if request.leave or request.HasField("failure"):
                 self.queue.release(trainer)

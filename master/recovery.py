@@ -49,12 +49,14 @@ class Situation:
 def barrier(now: Situation) -> Barrier | None:
     if now.backing_off:
         return None
+    # Only a trainer can make unequal ledgers equal. Stopping and leaving do not wait for one.
+    can_save = now.level or now.trainers
     reasons = {
-        Barrier.FINISH: now.at_limit,
+        Barrier.FINISH: now.at_limit and can_save,
         Barrier.STOP: now.stop,
         Barrier.RELEASE: now.shard_leaving or (now.resized and now.enough_shards),
         Barrier.RESIGN: now.leaving,
-        Barrier.INTERVAL: now.interval_over,
+        Barrier.INTERVAL: now.interval_over and can_save,
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
 

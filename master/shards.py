@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from shoal.cluster.peers import Peers
+from shoal.cluster.peers import Peers, whereabouts
 from shoal.cluster.rpc import CallError
 from shoal.cluster.view import View
 from shoal.proto import job_pb2
@@ -54,4 +54,7 @@ class Shards:
                 calls, lambda view: view.has_shards(self._job) and self._leading(view)
             )
         except CallError as error:
-            raise CallError(f"a shard failed to {method}: {error}", error.code) from None
+            pairs = zip(self._job.shards, calls, strict=True)
+            failed = (shard for shard, call in pairs if call.cancelled() or call.exception())
+            who = whereabouts(next(failed, self._job.shards[0]))
+            raise CallError(f"{who} failed to {method}: {error}", error.code) from None

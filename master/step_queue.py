@@ -50,9 +50,9 @@ class StepQueue(Queue):
         self._advance(max(ledger.steps for ledger in ledgers))
 
     def suspect(self, trainer: str, staged: Collection[int]) -> BatchId | None:
-        grant = self._grants.get(trainer)
-        for batch in self.plan.batches_of(self.step) if grant else ():
-            assert grant
+        if not (grant := self._grants.get(trainer)):
+            return None
+        for batch in self.plan.batches_of(self.step):
             granted = batch.epoch == grant.epoch and batch.index < grant.stop
             if granted and batch.task in grant.tasks and batch.task not in staged:
                 return batch

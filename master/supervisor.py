@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import grpc
-import numpy as np
 
 from shoal.checkpoint.folders import Name
 from shoal.checkpoint.manifest import DamagedError, read_manifest
@@ -26,6 +25,7 @@ from shoal.master.queue import Queue
 from shoal.master.record import DeposedError, Record
 from shoal.master.recovery import Action, Barrier, Situation, barrier, common_ledger, next_action
 from shoal.master.shards import Shards
+from shoal.master.skips import check_skips
 from shoal.master.step_queue import StepQueue
 from shoal.master.task_queue import TaskQueue
 from shoal.proto import job_pb2, pserver_pb2
@@ -57,7 +57,7 @@ class Supervisor:
         self._saved_at = time.monotonic()
         self._back_off = self._retry_at = 0.0
         self._resign_at = float("inf")
-        self._stalled_at: int | None = None  # the step, while the record tells of a stall
+        self._held_up_at: int | None = None  # the step, while the record tells of a hold-up
         self._done = False
 
     def run(self) -> None:
@@ -86,8 +86,8 @@ class Supervisor:
         if (wanted := self._wanted_shards()) != self._record.job.pservers:
             self._record.write(pservers=wanted)
         queue = self._dispatcher.queue
-        if self._stalled_at is not None and queue and queue.step != self._stalled_at:
-            self._stalled_at = None
+        if self._held_up_at is not None and queue and queue.step != self._held_up_at:
+            self._held_up_at = None
             self._record.write(reason="")
 
     def _decide(self) -> tuple[Action, Barrier | None]:
@@ -201,26 +201,10 @@ class Supervisor:
         with self._membership.changed:
             queue.observe(ledgers)
             self._membership.changed.notify_all()
-        if self._dispatcher.goal:
-            self._judge_skips(ledgers[0])
+        if goal := self._dispatcher.goal:
+            catalog = Catalog(self._manifest.files)
+            check_skips(ledgers[0], catalog, self._dispatcher.max_bad_records, goal[0])
         return replies
-
-    def _judge_skips(self, ledger: job_pb2.Ledger) -> None:
-        bad = {skip.record: skip.reason for skip in ledger.skips if skip.HasField("record")}
-        if len(bad) > (most := self._dispatcher.max_bad_records):
-            record, reason = list(bad.items())[most]
-            raise ShoalError(
-                f"The dataset has more than max_bad_records={most} bad records. The next is "
-                f"{Catalog(self._manifest.files).name(np.array([record]))}: {reason}. "
-                "Mend them, or raise max_bad_records."
-            )
-        assert self._dispatcher.goal
-        far_enough = ledger.epoch or ledger.steps >= self._dispatcher.goal[0]
-        if ledger.steps and far_enough and not ledger.records:
-            raise ShoalError(
-                f"Every batch was skipped, the first because of: {ledger.skips[0].reason}. "
-                "Nothing was trained; check decode and the model."
-            )
 
     def _reclaim(self) -> None:
         dispatcher, staged = self._dispatcher, None
@@ -235,59 +219,44 @@ class Supervisor:
                     dispatcher.bury(trainer, staged)
                 stuck = [dispatcher.give_up_on(trainer, staged) for trainer in self._stalled()]
                 self._membership.changed.notify_all()
-        if stuck and dispatcher.queue:
-            self._stalled_at = dispatcher.queue.step
-            self._record.write(reason=stuck[0])
+        if stuck:
+            self._note_hold_up(stuck[0])
 
     def _cut(self, reason: Barrier) -> None:
         """At the barrier, save the shards' state, and then do what the barrier was for."""
         ledger = common_ledger([reply.ledger for reply in self._read_ledgers()])
-        queue, job = self._dispatcher.queue, self._record.job
+        queue, job, name = self._dispatcher.queue, self._record.job, None
         assert queue
         if ledger is None:
-            if queue.level or self._membership.view.staying(TRAINER):
-                return  # the batches that some shard lacks are granted now
+            may_wait = reason in (Barrier.FINISH, Barrier.INTERVAL)
+            if may_wait or queue.level or self._membership.view.staying(TRAINER):
+                return  # until the batches that some shard lacks have landed
             log.warning("a dead trainer's last batch is on only some shards, so none can be saved")
-            if reason is Barrier.INTERVAL:
-                self._retry_at = time.monotonic() + _MOST_BACK_OFF_SECONDS
+        elif ledger.steps > job.step:
+            name = self._checkpoints.take(
+                job,
+                self._shards(),
+                self._manifest,
+                ledger,
+                on_saved=lambda: self._hold(reason is not Barrier.INTERVAL),
+            )
+            if not name:
                 return
-        name = None
-        if ledger and ledger.steps > job.step and not (name := self._save(ledger, reason)):
-            return
-        if reason is Barrier.FINISH or reason is Barrier.STOP:
-            goal = self._dispatcher.goal
-            reached = goal and ledger and ledger.steps >= goal[0]
-            if reached or reason is Barrier.STOP:
-                self._finish(name or self._newest()[0], goal[1] if goal and reached else STOPPED)
-                return
-        changes = _pointer(name, ledger) if name and ledger else {}
-        if reason is Barrier.RELEASE:
-            changes |= {"state": Job.RECOVERING, "shards": []}
-            self._dispatcher.install(job.generation, None)
-        self._record.write(**changes, reason=job.reason if self._stalled_at is not None else "")
-        if name:
-            self._checkpoints.prune(name)
-        self._saved_at, self._back_off = time.monotonic(), 0.0
-        self._done = reason is Barrier.RESIGN
-
-    def _save(self, ledger: job_pb2.Ledger, reason: Barrier) -> Name | None:
-        """None if a trainer that was given up for dead pushed in between."""
-        started, shards = time.monotonic(), self._shards()
-        name = self._checkpoints.begin(self._record.job, ledger.steps)
-        try:
-            replies = shards.save(self._checkpoints.folder(name))
-            if common_ledger([ledger, *(reply.ledger for reply in replies)]) is None:
-                self._checkpoints.discard(name)
-                return None
-            self._hold(reason is not Barrier.INTERVAL)
-            held = time.monotonic() - started
-            shards.flush(self._checkpoints.folder(name))
-            self._checkpoints.complete(name, self._manifest, ledger, [r.part for r in replies])
-        except (CallError, OSError):
-            self._checkpoints.discard(name)
-            raise
-        log.info("saved step %d, which held training for %.3f s", ledger.steps, held)
-        return name
+        goal = self._dispatcher.goal
+        if reason in (Barrier.FINISH, Barrier.STOP) and goal and ledger and ledger.steps >= goal[0]:
+            self._finish(name or self._newest()[0], goal[1])
+        elif reason is Barrier.STOP:
+            self._finish(name or self._newest()[0], STOPPED)
+        else:
+            changes = _pointer(name, ledger) if name and ledger else {}
+            if reason is Barrier.RELEASE:
+                changes |= {"state": Job.RECOVERING, "shards": []}
+                self._dispatcher.install(job.generation, None)
+            self._record.write(**changes)
+            if name:
+                self._checkpoints.prune(name)
+            self._saved_at, self._back_off = time.monotonic(), 0.0
+            self._done = reason is Barrier.RESIGN
 
     def _finish(self, name: Name, why: str) -> None:
         folder = self._checkpoints.folder(name)
@@ -324,9 +293,15 @@ class Supervisor:
             self._membership.pause(_RETRY_SECONDS)
         if disk:
             log.warning("cannot write a checkpoint, and keeps the last one: %s", error)
-            self._record.write(reason=f"a checkpoint that cannot be written: {error}")
+            self._note_hold_up(f"a checkpoint that cannot be written: {error}")
         elif self._membership.view.has_shards(self._record.job):
-            self._record.write(reason=f"the shards ({error})")
+            self._note_hold_up(f"the shards: {error}")
+
+    def _note_hold_up(self, reason: str) -> None:
+        """It stays in the record until the job moves again."""
+        queue = self._dispatcher.queue
+        self._held_up_at = queue.step if queue else None
+        self._record.write(reason=reason)
 
 
 def _pointer(name: Name, ledger: job_pb2.Ledger) -> dict[str, Any]:

@@ -30,12 +30,8 @@ class Term:
     def __init__(
         self, membership: Membership, peers: Peers, settings: Settings, folder: Path, view: View
     ) -> None:
-        self._membership, self._peers, self._settings, self._dir = (
-            membership,
-            peers,
-            settings,
-            folder,
-        )
+        self._membership, self._peers = membership, peers
+        self._settings, self._dir = settings, folder
         self._record = Record(membership, view)
         self._checkpoints = Checkpoints(folder, settings.keep_checkpoints)
 

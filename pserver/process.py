@@ -1,5 +1,7 @@
 """A shard's process, from its start to its exit."""
 
+import sys
+
 from shoal.cluster import rpc
 from shoal.cluster.exits import GRACE_SECONDS, exit_code, leave_on_signal
 from shoal.cluster.job_dir import open_store
@@ -16,6 +18,8 @@ from shoal.pserver.shard import Shard
 def run_pserver(settings: Settings) -> int:
     store = open_store(settings)
     server, address = rpc.open_server(settings.listen)
+    # numba would load SciPy's BLAS, which no kernel uses, at the cost of tens of megabytes.
+    sys.modules.setdefault("scipy.linalg", None)  # type: ignore[arg-type]
     kernels.compile_all()
     membership = Membership(store, PSERVER, settings.lease_ttl, address)
     shard = Shard(membership.id)

@@ -15,7 +15,7 @@ import grpc
 
 from shoal.cluster import frames, rpc
 from shoal.cluster.layout import Layout, Piece, lazy_memory, selector
-from shoal.cluster.peers import Peers
+from shoal.cluster.peers import Peers, whereabouts
 from shoal.cluster.rpc import CallError
 from shoal.proto import job_pb2
 from shoal.proto import pserver_pb2 as pb
@@ -122,6 +122,8 @@ class Lanes:
                 if descriptor is None or not self._share(peers, shard, fence, descriptor):
                     self._add(StreamLane(shard.address, fence, self.memory, pieces))
                     self._receive(self._lanes[-1])
+        except CallError as error:
+            raise CallError(f"{whereabouts(shard)}: {error}") from None
         finally:
             if descriptor is not None:
                 os.close(descriptor)

@@ -2,10 +2,8 @@
 
 import itertools
 import logging
-import signal
-import threading
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +12,7 @@ import torch
 from shoal.checkpoint.manifest import read_manifest
 from shoal.checkpoint.parts import Parts
 from shoal.cluster import lifeline
-from shoal.cluster.exits import LEFT
 from shoal.cluster.spec import check_same
-from shoal.cluster.view import TRAINER
 from shoal.data.catalog import Catalog
 from shoal.data.plan import BatchId, Plan
 from shoal.errors import JobFailedError, ShoalError
@@ -33,6 +29,7 @@ from shoal.trainer.seat import Seat, take_seat
 from shoal.trainer.seeds import generators_restored
 from shoal.trainer.session import Session
 from shoal.trainer.sources import Source
+from shoal.trainer.termination import Termination
 
 log = logging.getLogger("shoal")
 
@@ -61,7 +58,8 @@ class Loop:
         self._batch = _NO_BATCH
         self._in_hand: Decoded | None = None
         self._error: tuple[str, BaseException] | None = None  # the last one reported
-        self._pushing = self._terminated = self._misused = self._audited = False
+        self._termination = Termination()
+        self._misused = self._audited = False
         self.metrics: dict[str, float] = {}  # of the batch in hand
         self.epoch = self.step = 0
         self.global_zero: bool | None = None
@@ -159,7 +157,7 @@ class Loop:
             torch.set_num_threads(threads)
         cleanup.enter_context(generators_restored())
         cleanup.enter_context(self._optimizers.guarded())
-        cleanup.enter_context(self._leaving_on_sigterm())
+        cleanup.enter_context(self._termination)
         cleanup.callback(self._replica.release)
         self._session = Session(
             seat.membership,
@@ -227,23 +225,21 @@ class Loop:
         for name, value in metrics.items():
             push.metrics[name] = value
         self._replica.clear()
-        self._in_hand, self._pushing = None, True
+        self._in_hand, self._termination.deferred = None, True
         self._session.submit(push)
-        self._pushing, self.step = False, self._session.step
+        self.step = self._session.step
         if self._audited:
             # A shard that failed to answer may still be writing.
             self._replica.mark(values=self._session.connected)
-        if self._terminated:
-            raise SystemExit(LEFT)
+        self._termination.resume()
 
     def _leave_early(self, seat: Seat) -> None:
         """The user's loop ended by `break` or an exception; a generator cannot tell which."""
         session, batch = self._session, self._batch
         session.leave()
-        between_batches = not (self._in_hand or self._misused)
-        if self._terminated:
+        if self._termination.requested:
             return
-        if between_batches:
+        if not self._in_hand and not self._misused:
             if seat.own_job:
                 session.stop()
                 self._finish(seat)
@@ -270,7 +266,7 @@ class Loop:
         self._session.close()
         self._replica.release()
         if membership.found_ended:
-            self.global_zero = is_oldest_trainer(seat)
+            self.global_zero = seat.is_oldest()
         else:
             self.global_zero = job.global_zero == membership.id
         membership.announce_leaving()
@@ -293,28 +289,3 @@ class Loop:
                 log.warning("%d skips are listed in skipped.jsonl", len(result.skipped))
             already = "had already finished" if membership.found_ended else "finished"
             log.info("the job %s at step %d: %s", already, result.steps, result.model_path)
-
-    @contextmanager
-    def _leaving_on_sigterm(self) -> Iterator[None]:
-        def handle(*_: object) -> None:
-            # Not between two shards: that would keep them from taking their last checkpoint.
-            self._terminated = True
-            if not self._pushing:
-                raise SystemExit(LEFT)
-
-        main = threading.current_thread() is threading.main_thread()
-        if not main or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
-            yield
-            return
-        signal.signal(signal.SIGTERM, handle)
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-
-def is_oldest_trainer(seat: Seat) -> bool:
-    membership = seat.membership
-    membership.wait_for(lambda: membership.registered)
-    trainers = (m.id for m in membership.view.members.values() if m.role == TRAINER)
-    return next(trainers, None) == membership.id

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from shoal.cluster.membership import Membership
-from shoal.cluster.peers import Peers
+from shoal.cluster.peers import Peers, whereabouts
 from shoal.cluster.rpc import CallError
 from shoal.cluster.view import View
 from shoal.errors import JobMismatchError, ShoalError
@@ -71,4 +71,4 @@ class MasterLink:
         try:
             return self._peers.gather([call], wanted)[0]
         except CallError as error:
-            raise CallError(f"the master at {master.address} ({error})") from None
+            raise CallError(f"{whereabouts(master)}: {error}") from None

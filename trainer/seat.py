@@ -29,6 +29,13 @@ class Seat:
     # Set when the user's own loop is left with a batch in hand, to report the exception that did it.
     report_crash: Callable[[BaseException], None] | None = None
 
+    def is_oldest(self) -> bool:
+        """Whether this is the first trainer to have registered, of those that are left."""
+        membership = self.membership
+        membership.wait_for(lambda: membership.registered)
+        trainers = (m.id for m in membership.view.members.values() if m.role == TRAINER)
+        return next(trainers, None) == membership.id
+
 
 # Set by `shoal trainer` before it runs the script.
 on_cluster: Seat | None = None

@@ -59,6 +59,7 @@ class Session:
         self._ending = Ending(membership, spec, limits, launched)
         self._plan: Plan | None = None
         self._joined = False
+        self._trouble = ""  # why the last call failed
         self._lanes: Lanes | None = None
         self._report = master_pb2.NextRequest()  # what the master has not heard yet
         self._fresh = False  # the weights are those of this trainer's own last push
@@ -83,7 +84,7 @@ class Session:
                     run = self._run_steps if self._spec.batches_per_step else self._run_task
                     yield from run(grant)
             except CallError as error:
-                self._membership.say_waiting(str(error))
+                self._trouble = str(error)
                 self._membership.pause()
 
     def submit(self, push: pserver_pb2.Push) -> None:
@@ -132,7 +133,7 @@ class Session:
         membership = self._membership
         view, fresh, self._fresh = membership.view, self._fresh, False
         if not fresh:
-            membership.say_waiting("" if self._joined else "the master")
+            membership.say_waiting(self._trouble)
         if not self._joined:
             self._join()
         elif self._lanes and view.serves(self._lanes.generation):
@@ -141,6 +142,7 @@ class Session:
             if failed:  # let another trainer try the batch, or a passing fault pass
                 membership.wait_for(lambda: membership.ended, _AFTER_FAILURE_SECONDS)
                 return None
+            self._trouble = ""
             self._worker.on_reply(reply)
             if reply.HasField("grant"):
                 membership.stop_waiting()
@@ -155,7 +157,6 @@ class Session:
                 self._connect(view)
             else:
                 membership.wait_for(lambda: membership.view is not view, 1.0)
-                self._joined = membership.view.job.term == view.job.term
         return None
 
     def _join(self) -> None:

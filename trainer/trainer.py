@@ -16,7 +16,7 @@ from shoal.data.dataset import Dataset
 from shoal.errors import ShoalError, whole_number
 from shoal.proto import job_pb2, master_pb2
 from shoal.trainer import seat
-from shoal.trainer.loop import Loop, is_oldest_trainer
+from shoal.trainer.loop import Loop
 from shoal.trainer.optimizers import Optimizers
 from shoal.trainer.replica import Replica
 from shoal.trainer.result import Result
@@ -128,7 +128,7 @@ class Trainer:
         """True in one live trainer of the job."""
         if self._loop and self._loop.global_zero is not None:
             return self._loop.global_zero
-        return seat.on_cluster is None or is_oldest_trainer(seat.on_cluster)
+        return seat.on_cluster is None or seat.on_cluster.is_oldest()
 
     def _start(
         self, data: object, max_epochs: int | None, max_steps: int | None

@@ -1,5 +1,6 @@
 """Calls to other members of the job."""
 
+import socket
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -12,6 +13,14 @@ from shoal.cluster.watcher import Watcher
 from shoal.proto import job_pb2, master_pb2_grpc, pserver_pb2_grpc
 
 _Reply = TypeVar("_Reply")
+
+
+def whereabouts(member: job_pb2.Member) -> str:
+    """A member that does not answer, in words."""
+    where = f"{member.id} at {member.address}"
+    if member.host != socket.gethostname() and member.address.startswith(("127.", "[::1]")):
+        where += f", which listens only on the loopback of {member.host!r} (start it with --listen)"
+    return where
 
 
 class Peers:

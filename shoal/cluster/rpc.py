@@ -26,7 +26,13 @@ _CLIENT_OPTIONS = {
     "grpc.max_reconnect_backoff_ms": 500,
     "grpc.use_local_subchannel_pool": 1,
 }
-_SERVER_OPTIONS = {"grpc.so_reuseport": 0, "grpc.http2.max_ping_strikes": 0}
+_SERVER_OPTIONS = {
+    "grpc.so_reuseport": 0,
+    "grpc.http2.max_ping_strikes": 0,
+    # A fixed window. Left to grow, it has gRPC buffer a whole push that the shard then copies.
+    "grpc.http2.bdp_probe": 0,
+    "grpc.http2.lookahead_bytes": 8 << 20,
+}
 
 
 class CallError(Exception):

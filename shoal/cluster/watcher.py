@@ -13,6 +13,7 @@ log = logging.getLogger("shoal")
 RETRY_SECONDS = 0.2
 _WATCH_SECONDS = 10.0
 _REPEAT_SECONDS = 30.0
+_CHANGE_SECONDS = 3.0
 # How long a process that finds the job ended waits for the roles that could take it further.
 LINGER_SECONDS = 5.0
 
@@ -28,7 +29,9 @@ class Notice:
         """Say what holds now. An empty text ends the condition."""
         now = time.monotonic()
         if text != self._text:
-            self._text, self._due = text, now + self._after
+            # Trouble whose wording keeps changing has lasted all the same.
+            self._due = min(self._due, now + _CHANGE_SECONDS) if self._text else now + self._after
+            self._text = text
         if text and now >= self._due:
             self._due = now + _REPEAT_SECONDS
             log.log(self._level, "%s", text)

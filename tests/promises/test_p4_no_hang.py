@@ -5,11 +5,15 @@ import json
 import os
 import signal
 import time
+from contextlib import closing
 
 import psutil
 import pytest
 
 from shoal.cluster.store import StoreError
+from shoal.cluster.stored import encode
+from shoal.proto.job_pb2 import Member
+from tests.support.etcd import free_port
 from tests.support.processes import SHOAL
 from tests.support.waiting import wait_until
 
@@ -41,6 +45,19 @@ def test_a_role_says_that_it_cannot_reach_etcd_and_whom_it_waits_for(new_job, ne
         process.says("waiting for 1 shard of 2")
     job.pserver()
     job.finish()
+
+
+@pytest.mark.parametrize("role", ["master", "pserver"])
+def test_a_member_that_cannot_be_reached_is_named_with_the_remedy(new_job, etcd, role):
+    job, address = new_job(etcd), f"127.0.0.1:{free_port()}"
+    with closing(etcd.store(job.name)) as store:
+        store.write(
+            "members/far", encode(Member(role=role, id="far", host="other", address=address))
+        )
+        if role == "master":
+            store.write("master", b"far")
+    job.pserver() if role == "master" else job.master()
+    job.trainer().says(f"far at {address}, which listens only on the loopback of 'other'")
 
 
 def test_two_jobs_share_an_etcd_whatever_their_names(new_job, etcd):

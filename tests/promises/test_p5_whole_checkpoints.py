@@ -39,7 +39,7 @@ def test_a_full_disk_costs_a_checkpoint_and_never_the_previous_one(new_job, etcd
     full.touch()
     job.open_gate(15)
     master.says("cannot write a checkpoint")
-    status = job.wait_status("the last step", lambda status: status["step"] == 36)
+    status = job.wait_status("the last step", lambda s: s["step"] == 36 and s["waiting_for"])
     assert "No space left on device" in status["waiting_for"]
     assert [path.name for path in checkpoints(job)] == [status["checkpoint"]]
     assert 0 < status["checkpoint_step"] <= 15

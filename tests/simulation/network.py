@@ -101,6 +101,12 @@ class Call:
             raise self._outcome
         return self._outcome
 
+    def exception(self):
+        return self._outcome if isinstance(self._outcome, Failure) else None
+
+    def cancelled(self):
+        return self._outcome is None
+
     def cancel(self):
         self._callbacks.clear()
 

@@ -4,7 +4,7 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 from shoal.checkpoint import folders
-from shoal.master import supervisor
+from shoal.master import checkpoints
 from shoal.master.dispatcher import Dispatcher
 from shoal.master.record import Record
 from shoal.proto.job_pb2 import Job
@@ -59,7 +59,7 @@ def compare_on_write():
 
 
 def equal_ledgers():
-    return patch.object(supervisor, "common_ledger", lambda ledgers: ledgers[0])
+    return patch.object(checkpoints, "common_ledger", lambda ledgers: ledgers[0])
 
 
 def prune_only_older():

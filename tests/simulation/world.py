@@ -22,7 +22,7 @@ from shoal.cluster.settings import Settings
 from shoal.cluster.stored import decode, encode
 from shoal.cluster.view import JOB_KEY, MASTER, PSERVER, SCALE_KEY, TRAINER, View
 from shoal.data.plan import Plan
-from shoal.master import dispatcher, supervisor, term
+from shoal.master import checkpoints, dispatcher, supervisor, term
 from shoal.master.process import campaign
 from shoal.master.service import MasterService
 from shoal.proto import job_pb2, master_pb2
@@ -39,7 +39,7 @@ from tests.simulation.model import COPIES, Model, expected_counts, make_spec
 from tests.simulation.network import Network
 from tests.simulation.scheduler import Process, Scheduler
 
-_SIMULATED = (dispatcher, lanes, membership, peers, shard_module, supervisor, watcher)
+_SIMULATED = (checkpoints, dispatcher, lanes, membership, peers, shard_module, supervisor, watcher)
 _MEMORY_DISK = "/dev/shm" if os.path.isdir("/dev/shm") else None
 _LEASE = 2.0
 _CALM_SECONDS = 200.0  # a job that has not ended this long after its last fault hangs
