@@ -18,7 +18,7 @@ log = logging.getLogger("shoal")
 
 _SETTINGS = {setting.name: setting for setting in fields(Settings)}
 _CONFIG = typer.Option(metavar="FILE.yaml", help="A file of settings. Variable: SHOAL_CONFIG.")
-_SCRIPT = typer.Argument(metavar="SCRIPT [ARGS]...", help="A Python script and its arguments.")
+_SCRIPT = typer.Argument(help="A Python script and its arguments.")
 
 
 def add_command(

@@ -5,7 +5,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from shoal.cluster.store import Entry, Snapshot, StoreError
@@ -13,6 +13,7 @@ from shoal.cluster.store import Entry, Snapshot, StoreError
 # SQLite cannot tell one process of another's write, so a watch looks: often just after a change,
 # when more tend to follow, and seldom while the job simply runs.
 _FIRST_POLL_SECONDS, _LAST_POLL_SECONDS = 0.005, 0.15
+_LOG_PAGES, _RESERVED_BYTES = 100, 1 << 20
 _SCHEMA = (
     "CREATE TABLE IF NOT EXISTS entries"
     " (key TEXT PRIMARY KEY, value BLOB, revision INTEGER, lease INTEGER)",
@@ -113,6 +114,13 @@ class SqliteStore:
         db.execute("PRAGMA synchronous = NORMAL")
         for statement in _SCHEMA:
             db.execute(statement)
+        db.execute(f"PRAGMA wal_autocheckpoint = {_LOG_PAGES}")
+        # The log is reused and never shrinks. Growing it now lets leases outlast a full disk.
+        with suppress(sqlite3.OperationalError, OSError), db:
+            if Path(f"{self._path}-wal").stat().st_size < _RESERVED_BYTES:
+                db.execute("BEGIN IMMEDIATE")
+                db.execute(f"CREATE TABLE room AS SELECT randomblob({_RESERVED_BYTES})")
+                db.execute("DROP TABLE room")
         return db
 
 

@@ -84,6 +84,18 @@ def test_a_wait_ends_with_a_change_or_a_close(connect):
         store.read()
 
 
+def test_sqlite_needs_no_more_disk_once_it_is_open(tmp_path):
+    def sizes():
+        return {path.name: path.stat().st_size for path in tmp_path.iterdir()}
+
+    with closing(SqliteStore(tmp_path / "store", timeout=30)) as store:
+        lease, before = store.grant(FOREVER), sizes()
+        for number in range(1000):
+            store.renew(lease)
+            store.write(f"key {number % 20}", bytes(500), lease=lease)
+        assert sizes() == before
+
+
 def test_a_wait_from_a_compacted_revision_returns(new_etcd):
     etcd = new_etcd().start()
     with closing(etcd.store("a")) as store, closing(etcd.store("b")) as other:

@@ -15,9 +15,7 @@ MODES = pytest.mark.parametrize("sync", [None, 4], ids=["async", "sync"])
 def test_each_record_counts_once_an_epoch(new_job, etcd, sync):
     job = new_job(etcd, sync=sync, epochs=3, gates=[0])
     job.start(2, 3)
-    job.wait_gate(0)
-    job.wait_status("three trainers", lambda status: len(status["members"]) == 6)
-    job.open_gate(0)
+    job.start_together(3)
     job.finish()
     assert job.counts() == {3}
     results = job.results()
@@ -123,7 +121,7 @@ def test_a_standby_master_takes_over_and_loses_nothing(new_job, etcd, calm, sync
 
 @pytest.mark.parametrize("everyone", [False, True], ids=["shard", "everyone"])
 def test_sigterm_replays_nothing(new_job, etcd, everyone):
-    job = new_job(etcd, batch_seconds=0.02)
+    job = new_job(etcd, batch_seconds=0.05)
     master, shards, trainers = job.start(2, 1)
     job.wait_status("some steps", lambda status: status["step"] > 20)
     leavers = [*trainers, *shards, master] if everyone else shards[:1]

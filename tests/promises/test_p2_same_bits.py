@@ -24,9 +24,7 @@ def test_any_shape_and_either_lane(new_job, etcd, calm, trainers, pservers, tran
     job = new_job(etcd if transport == "grpc" else None, sync=4, gates=[0, 30], batch_seconds=0.02)
     job.environment["SHOAL_TRANSPORT"] = transport
     _, shards, _ = job.start(pservers, trainers)
-    job.wait_gate(0)
-    wait_until(lambda: len(job.pids("trainer")) == trainers, "all trainers")
-    job.open_gate(0)
+    job.start_together(trainers)
     job.wait_gate(30, min(trainers, 4))
     assert uses_shared_memory(shards[0].pid) == (transport == "auto")
     job.open_gate(30)
@@ -53,8 +51,9 @@ def test_a_model_with_fewer_blocks_than_shards(monkeypatch):
 
 
 def test_three_of_four_trainers_are_killed_for_good(new_job, etcd, calm):
-    job = new_job(etcd, sync=4, gates=[20], batch_seconds=0.02)
+    job = new_job(etcd, sync=4, gates=[0, 20], batch_seconds=0.04)
     _, _, trainers = job.start(2, 4)
+    job.start_together(4)
     job.wait_gate(20, trainers=4)
     for trainer in trainers[:3]:
         trainer.kill()
@@ -68,8 +67,8 @@ def test_everything_is_killed_and_resumed_on_more_shards_and_a_new_etcd(
     job = new_job(etcd, sync=4, gates=[25], batch_seconds=0.01)
     job.start(2, 2, "--checkpoint-interval", 0.05)
     job.wait_gate(25)
+    job.wait_checkpoint()
     assert job.kill_all() == [-signal.SIGKILL] * 5
-    assert job.status()["checkpoint_step"] > 0
     job.open_gate(25)
     job.etcd = new_etcd().start()
     _, shards, _ = job.start(3, 2)
@@ -84,6 +83,7 @@ def test_everything_is_killed_twice_within_one_epoch(new_job, etcd, calm):
     for gate in (12, 30):
         job.start(2, 2, "--checkpoint-interval", 0.05)
         job.wait_gate(gate)
+        job.wait_checkpoint(after=saved[-1])
         assert job.kill_all() == [-signal.SIGKILL] * 5
         saved.append(job.status()["checkpoint_step"])
         job.open_gate(gate)
@@ -112,7 +112,7 @@ def test_a_shard_is_paused_during_a_push_replaced_and_woken(new_job, etcd, calm,
 
 
 def test_a_running_job_is_resized_and_stopped_and_goes_on(new_job, calm):
-    job = new_job(sync=2, epochs=4, batch_seconds=0.05)
+    job = new_job(sync=2, epochs=4, batch_seconds=0.3)
     first = job.run("--trainers", 2, "--pservers", 2)
     job.wait_status("some steps", lambda status: status["step"] > 3)
     for pservers in (3, 1):

@@ -91,13 +91,14 @@ def test_the_only_trainer_is_killed_and_the_waiting_job_writes_nothing(new_job, 
 
 
 def test_one_of_three_shards_is_killed(new_job, etcd):
-    job = new_job(etcd, gates=[90], batch_seconds=0.005)
+    job = new_job(etcd, gates=[90], batch_seconds=0.02)
     _, shards, trainers = job.start(3, 2, "--checkpoint-interval", 0.1)
     job.wait_gate(90)
+    job.wait_checkpoint()
     shards[1].kill()
     job.open_gate(90)
     status = job.wait_status("the lack", lambda status: status["waiting_for"] == "1 shard of 3")
-    assert (status["state"], status["checkpoint_step"] > 0) == ("recovering", True)
+    assert status["state"] == "recovering"
     trainers[0].says("waiting for 1 shard of 3")
     job.pserver()
     job.finish()

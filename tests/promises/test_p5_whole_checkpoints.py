@@ -36,6 +36,7 @@ def test_a_full_disk_costs_a_checkpoint_and_never_the_previous_one(new_job, etcd
     job.pserver(fault=partial(faults.full_disk_while, full))
     job.trainer()
     job.wait_gate(15)
+    job.wait_checkpoint()
     full.touch()
     job.open_gate(15)
     master.says("cannot write a checkpoint")

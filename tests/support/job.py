@@ -43,7 +43,7 @@ class Job:
         self.folder, self.etcd, self.name = Path(folder), etcd, name or secrets.token_hex(4)
         self.dir, self.data = self.folder / "job", write_numbers(self.folder / "data")
         self.options = {}  # for train.py
-        self.environment = {"SHOAL_LEASE_TTL": 2, _MARK: secrets.token_hex(8)}
+        self.environment = {_MARK: secrets.token_hex(8)}
         self.processes = []
 
     def where(self):
@@ -51,7 +51,9 @@ class Job:
 
     def spawn(self, name, arguments, **how):
         log = self.folder / f"{len(self.processes)}-{name}.log"
-        process = Process(arguments, log, environment=self.environment, **how)
+        # A launcher needs no short lease: it knows at once when a child dies.
+        lease = {} if name in ("run", "python") else {"SHOAL_LEASE_TTL": 2}
+        process = Process(arguments, log, environment=lease | self.environment, **how)
         process.role = name
         self.processes.append(process)
         return process
@@ -117,6 +119,16 @@ class Job:
             return len(pids) >= trainers and pids
 
         return wait_until(waiting, f"{trainers} trainers at step {step}")
+
+    def start_together(self, trainers):
+        """Hold the job at gate 0 until this many trainers are about to join it."""
+        wait_until(lambda: len(list(self.folder.glob("ready.*"))) == trainers, "the trainers")
+        self.wait_gate(0)
+        self.open_gate(0)
+
+    def wait_checkpoint(self, after=0):
+        status = self.wait_status("a checkpoint", lambda status: status["checkpoint_step"] > after)
+        return status["checkpoint_step"]
 
     def open_gate(self, step):
         (self.folder / f"open-{step}").touch()

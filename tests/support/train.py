@@ -92,6 +92,7 @@ trainer = shoal.Trainer(
     max_staleness=option("max_staleness"),
 )
 limits = {"max_epochs": option("epochs", 2), "max_steps": option("steps")}
+(folder / f"ready.{os.getpid()}").touch()
 if option("own_loop"):
     batches = trainer.batches(data, **limits)  # in a variable, so `break` does not close it
     for batch in batches:
