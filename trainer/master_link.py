@@ -28,11 +28,11 @@ class MasterLink:
         write_initial: Callable[[Path], job_pb2.Part],
     ) -> None:
         self._membership, self._peers, self._write_initial = membership, peers, write_initial
+        self._unwritable: Path | None = None
         self._join = pb.JoinRequest(trainer=membership.id, spec=spec, limits=limits)
 
     def join(self) -> pb.JoinReply | None:
         """None if the job has no plan yet."""
-        term = self._membership.view.job.term
         reply: pb.JoinReply = self._call("Join", self._join, _POLL_SECONDS)
         if reply.refusal:
             raise JobMismatchError(reply.refusal)
@@ -41,8 +41,9 @@ class MasterLink:
             try:
                 self._join.initial.CopyFrom(self._write_initial(folder))
             except OSError as error:
-                if self._membership.view.job.term > term and not folder.exists():
-                    return None  # a later master has pruned the folder
+                if folder != self._unwritable:
+                    self._unwritable = folder
+                    return None  # the master may have given up on us, and pruned the folder
                 raise ShoalError(
                     f"Cannot write the initial values to {str(folder)!r}: {error.strerror}. "
                     "The job's folder must be on storage that all roles see, with room to spare."

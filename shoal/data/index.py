@@ -34,7 +34,8 @@ def index_files(data: job_pb2.Data, job_dir: Path) -> list[job_pb2.DataFile]:
 
 
 def load_index(job_dir: Path, name: str) -> NDArray[np.int64]:
-    return np.asarray(np.load(job_dir / "index" / name, mmap_mode="r"))
+    # Raw rather than .npy: np.load parses with `ast`, which Python 3.11 cannot do in two threads.
+    return np.asarray(np.memmap(job_dir / "index" / name, "<i8", "r")).reshape(-1, 3)
 
 
 def check_unchanged(then: Sequence[job_pb2.DataFile], now: Sequence[job_pb2.DataFile]) -> None:
@@ -53,14 +54,13 @@ def _index_file(path: str, data: job_pb2.Data, job_dir: Path) -> job_pb2.DataFil
         stat = os.stat(path)
         options = sorted(data.format_options.items())
         key = (_VERSION, path, stat.st_size, stat.st_mtime_ns, data.format, options)
-        name = hashlib.sha256(repr(key).encode()).hexdigest()[:32] + ".npy"
-        try:
-            rows = load_index(job_dir, name)
-        except (FileNotFoundError, ValueError, EOFError):
+        name = hashlib.sha256(repr(key).encode()).hexdigest()[:32]
+        rows = _cached(job_dir, name, stat.st_size)
+        if rows is None:
             rows = _scan(path, data)
             # Not synced: it is only a cache, and a dataset may have thousands of files.
-            draft = job_dir / "index" / f".{secrets.token_hex(8)}.npy"
-            np.save(draft, rows)
+            draft = job_dir / "index" / f".{secrets.token_hex(8)}"
+            draft.write_bytes(rows.astype("<i8").tobytes())
             draft.replace(draft.with_name(name))
     except OSError as error:
         raise ShoalError(
@@ -69,6 +69,15 @@ def _index_file(path: str, data: job_pb2.Data, job_dir: Path) -> job_pb2.DataFil
         ) from None
     records, size, crc = rows[-1].tolist()
     return job_pb2.DataFile(path=path, size=size, records=records, crc32=crc, index=name)
+
+
+def _cached(job_dir: Path, name: str, size: int) -> NDArray[np.int64] | None:
+    """None also for what a loss of power has cut short."""
+    try:
+        rows = load_index(job_dir, name)
+    except (FileNotFoundError, ValueError):
+        return None
+    return rows if rows[-1, OFFSET] == size else None
 
 
 def _scan(path: str, data: job_pb2.Data) -> NDArray[np.int64]:

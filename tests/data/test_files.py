@@ -99,6 +99,15 @@ def test_the_index_is_cached_until_the_file_changes(monkeypatch):
         reader.read(np.array([0]))
 
 
+@pytest.mark.parametrize("size", [0, 24, 50])
+def test_an_index_that_was_cut_short_is_made_again(size):
+    Path("file").write_text("record\n" * 2000)
+    open_reader("file")
+    (cached,) = Path("index").iterdir()
+    os.truncate(cached, size)
+    assert open_reader("file")[1] == 2000
+
+
 def test_paths_globs_and_folders():
     for name in ("d/b", "d/a", "d/sub/c", "d/_SUCCESS", "d/.a.crc", "x [1].txt", "y é.txt"):
         Path(name).parent.mkdir(exist_ok=True)

@@ -1,6 +1,7 @@
 """Runs seeds of the simulation. `--seed N` replays one, and prints what happens in it."""
 
 import argparse
+import gc
 import sys
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
@@ -31,6 +32,7 @@ def main():
         with SABOTAGE[args.without]() if args.without else nullcontext():
             simulate(args.seed, trace=True)
         return 0
+    gc.freeze()  # or each collection walks all of numba
     fired, failures = Counter(), 0
     with ProcessPoolExecutor(args.jobs) as pool:
         seeds = range(args.first, args.first + args.seeds)

@@ -17,6 +17,11 @@ def test_the_promises_hold_under_random_faults(first):
     assert all(fired[fault] for fault in (*FAULTS, "delay", "drop", "repeat", "restart store"))
 
 
+@pytest.mark.parametrize("seed", [2177, 2622])
+def test_a_trainer_that_wakes_to_find_its_initial_folder_pruned(seed):
+    assert simulate(seed).job().step > 0
+
+
 def test_a_seed_replays_exactly(capsys):
     def trace(seed):
         simulate(seed, trace=True)
