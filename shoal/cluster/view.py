@@ -63,8 +63,8 @@ class View:
         job = self.job
         return job.state == Job.RUNNING and job.generation == generation and self.has_shards(job)
 
-    def waiting_for(self) -> str:
-        """What keeps the job from running, in words. Empty if nothing does."""
+    def waiting_for(self, trouble: str = "") -> str:
+        """What keeps the job from running, in words. `trouble` is what the caller itself has met."""
         job, lacks = self.job, []
         if not self.master:
             lacks.append("a master")
@@ -78,6 +78,8 @@ class View:
             return " and ".join(lacks)
         if job.reason and job.state not in ENDS:
             return job.reason
+        if trouble:
+            return trouble
         if job.state == Job.WAITING or job.state in ENDS:
             return "a trainer to register its model and data"
         return "" if self.serves(job.generation) else "the shards to load a checkpoint"

@@ -86,7 +86,7 @@ class Watcher:
 
     def say_waiting(self, what: str = "") -> None:
         """Log what the job waits for, or else `what`, if it goes on for a while."""
-        what = (self._first and (self.view.waiting_for() or what)) or ""
+        what = self.view.waiting_for(what) if self._first else ""
         self._waiting.show(what and f"waiting for {what}")
 
     def stop_waiting(self) -> None:

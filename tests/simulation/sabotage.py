@@ -40,7 +40,7 @@ def refuse_old_requests():
 
     def hear(original, dispatcher, request):
         if request.HasField("last"):
-            request.last.generation, request.last.term = dispatcher.generation, dispatcher.term
+            request.last.generation, request.last.term = dispatcher.generation, dispatcher._term
         original(dispatcher, request)
 
     with (
