@@ -33,8 +33,19 @@ model = torch.nn.Linear(13, 1)
 rates = [{"params": [model.weight], "lr": 1e-3}, {"params": [model.bias], "lr": 2e-3}]
 optimizer = torch.optim.SGD(rates, momentum=0.9)
 data = DataLoader(TensorDataset(features[:split], prices[:split]), batch_size=32, shuffle=True)
+test = DataLoader(TensorDataset(features[split:], prices[split:]), batch_size=128)
+
+
+class Report(shoal.Callback):
+    def on_validation_end(self, trainer):
+        mse = trainer.callback_metrics["val_loss"]
+        print(f"after {trainer.current_epoch + 1} epochs: MSE {mse:.2f} on the test rows")
+
+
 trainer = shoal.Trainer(model, optimizer, loss=mse_loss)
-trainer.fit(data, max_epochs=args.epochs)
+trainer.fit(
+    data, max_epochs=args.epochs, validation=test, val_every_n_epochs=10, callbacks=Report()
+)
 
 if trainer.is_global_zero:
     with torch.no_grad():

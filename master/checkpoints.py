@@ -6,11 +6,13 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from shoal.checkpoint import folders
+from shoal.checkpoint import folders, kept
 from shoal.checkpoint.folders import Name
 from shoal.checkpoint.manifest import DamagedError, read_manifest, write_manifest
+from shoal.checkpoint.parts import Parts
 from shoal.cluster.rpc import CallError
 from shoal.errors import ShoalError
+from shoal.files import link
 from shoal.master.recovery import common_ledger
 from shoal.master.shards import Shards
 from shoal.proto import job_pb2
@@ -56,6 +58,11 @@ class Checkpoints:
             )
         return None
 
+    def require(self) -> tuple[Name, job_pb2.Manifest]:
+        if newest := self.newest():
+            return newest
+        raise ShoalError(f"The checkpoints in {str(self._dir)!r} have been deleted.")
+
     def reject(self, name: str, why: str) -> None:
         log.warning("%s; going back to an earlier checkpoint", why)
         self._damaged |= {other for other in folders.attempts(self._dir) if str(other) == name}
@@ -75,6 +82,8 @@ class Checkpoints:
         on_saved: Callable[[], None],
     ) -> Name | None:
         """Save the shards at this ledger. None if a trainer given up for dead pushed in between."""
+        if ledger.steps == job.step and (name := self._reuse(job, like, ledger)):
+            return name
         started, name = time.monotonic(), self.begin(job, ledger.steps)
         try:
             replies = shards.save(self.folder(name))
@@ -91,18 +100,49 @@ class Checkpoints:
         log.info("saved step %d, which held training for %.3f s", ledger.steps, held)
         return name
 
+    def copy(
+        self,
+        job: job_pb2.Job,
+        source: Path,
+        like: job_pb2.Manifest,
+        ledger: job_pb2.Ledger,
+        parts: Sequence[job_pb2.Part],
+    ) -> Name:
+        """Make a new checkpoint of another's parts."""
+        name = self.begin(job, ledger.steps)
+        try:
+            for file in (Path(part.file).name for part in parts):
+                link(source / file, self.folder(name) / file)
+            self.complete(name, like, ledger, parts)
+        except OSError:
+            self.discard(name)
+            raise
+        return name
+
+    def keep(self, committed: Name, hooks: job_pb2.Hooks) -> None:
+        """Carry out what a hook has decided. It may have been done before, in whole or in part."""
+        for name in hooks.keep:
+            if kept.step_of(name) == committed.step:
+                kept.keep(self._dir, self.folder(committed), name)
+        dropped = {name: step for name in hooks.drop if (step := kept.step_of(name)) is not None}
+        for name in dropped:
+            folders.remove(self._dir, name)
+        # Or their files would live on, in the checkpoints that they were made from.
+        unwanted = set(dropped.values()) - set(kept.steps(self._dir).values())
+        for older in folders.attempts(self._dir):
+            if older < committed and older.step in unwanted:
+                self.discard(older)
+
     def complete(
         self,
         name: Name,
         like: job_pb2.Manifest,
         ledger: job_pb2.Ledger,
         parts: Sequence[job_pb2.Part],
-    ) -> job_pb2.Manifest:
-        manifest = job_pb2.Manifest(
-            spec=like.spec, plan=like.plan, files=like.files, ledger=ledger, parts=parts
-        )
+    ) -> None:
+        manifest = job_pb2.Manifest(ledger=ledger, parts=parts)
+        manifest.MergeFrom(like)
         write_manifest(self.folder(name), manifest)
-        return manifest
 
     def discard(self, name: Name) -> None:
         with suppress(OSError):
@@ -113,3 +153,17 @@ class Checkpoints:
             folders.prune(self._dir, committed, self._keep, self._damaged)
         except OSError as error:
             log.warning("cannot remove old checkpoints: %s", error)
+
+    def _reuse(
+        self, job: job_pb2.Job, like: job_pb2.Manifest, ledger: job_pb2.Ledger
+    ) -> Name | None:
+        """The shards hold what the last checkpoint does, so at most the hooks' state is new."""
+        folder = self.folder(job.checkpoint)
+        try:
+            last = read_manifest(folder)
+            if last.ledger.hooks.serial == ledger.hooks.serial:
+                return folders.parse(job.checkpoint)
+            Parts(folder, last)
+        except DamagedError:
+            return None
+        return self.copy(job, folder, like, ledger, last.parts)

@@ -56,6 +56,10 @@ class Queue(ABC):
         """The trainers whose work the job is waiting for."""
         return set(self._grants)
 
+    def halt(self) -> None:
+        """Hold, and do not wait for the rest of what has been granted."""
+        self.held = True
+
     def release(self, trainer: str) -> None:
         """Give a trainer's tasks to others. What it may still push is harmless."""
         self._grants.pop(trainer, None)

@@ -12,19 +12,28 @@ class Action(Enum):
     RECOVER = auto()  # raise the generation, on the shards that there are
     LOAD = auto()  # have the generation's shards load, and build the queue from their ledgers
     RECLAIM = auto()  # give dead and stalled trainers' tasks to others, and check the skips
+    REWIND = auto()  # make the checkpoint that the trainers name the newest
+    SEAL = auto()  # void all grants, so that the weights stand still for the hooks
+    NOTE = auto()  # give the shards the state that a hook has left
     CUT = auto()  # the barrier is reached: take a checkpoint
     STOP = auto()  # end at the last checkpoint, since no later state is left
     RESIGN = auto()
 
 
 class Barrier(Enum):
-    """Why a checkpoint is wanted. Where several hold, the first counts."""
+    """Why training is held. Where several hold, the first counts."""
 
+    KEEP = auto()  # a checkpoint that the user wants
     FINISH = auto()
     STOP = auto()
     RELEASE = auto()  # a shard is leaving, or the job is resized
     RESIGN = auto()  # with no successor: the shards may be about to go too
     INTERVAL = auto()
+    HOOKS = auto()  # the only one without a checkpoint
+
+
+# Only a trainer can make unequal ledgers equal. Stopping and leaving do not wait for one.
+_IMPATIENT = (Barrier.STOP, Barrier.RELEASE, Barrier.RESIGN)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +48,12 @@ class Situation:
     successor: bool  # another master stands by
     trainers: bool  # there is at least one
     ledgers_due: bool = False
-    at_limit: bool = False
+    rewind_due: bool = False
+    keep_due: bool = False
+    hooks_due: bool = False  # or a request from a trainer
+    sealed: bool = False
+    answered: bool = False  # a hook has returned
+    done: bool = False
     interval_over: bool = False
     backing_off: bool = False  # a checkpoint has just failed
     busy: bool = False  # a grant is out
@@ -47,34 +61,50 @@ class Situation:
 
 
 def barrier(now: Situation) -> Barrier | None:
-    if now.backing_off:
-        return None
-    # Only a trainer can make unequal ledgers equal. Stopping and leaving do not wait for one.
-    can_save = now.level or now.trainers
-    reasons = {
-        Barrier.FINISH: now.at_limit and can_save,
+    checkpoints = {
+        Barrier.KEEP: now.keep_due,
+        Barrier.FINISH: now.done,
         Barrier.STOP: now.stop,
         Barrier.RELEASE: now.shard_leaving or (now.resized and now.enough_shards),
         Barrier.RESIGN: now.leaving,
-        Barrier.INTERVAL: now.interval_over and can_save,
+        Barrier.INTERVAL: now.interval_over,
     }
-    return next((reason for reason, holds in reasons.items() if holds), None)
+    reasons = ({} if now.backing_off else checkpoints) | {Barrier.HOOKS: now.hooks_due}
+    return next(
+        (
+            r
+            for r, holds in reasons.items()
+            if holds and (now.level or now.trainers or r in _IMPATIENT)
+        ),
+        None,
+    )
+
+
+def reached(now: Situation) -> bool:
+    """Whether the barrier has nothing more to wait for."""
+    return not now.busy and (now.level or not now.trainers)
 
 
 def next_action(now: Situation) -> Action:
     if now.leaving and (now.successor or now.backing_off or not (now.intact and now.loaded)):
         return Action.RESIGN
+    if now.rewind_due:
+        return Action.REWIND
     if not now.intact:
         if now.stop:
             return Action.STOP
         return Action.RECOVER if now.enough_shards else Action.WAIT
     if not now.loaded:
         return Action.LOAD
+    if now.answered:
+        return Action.NOTE
     if now.ledgers_due:
         return Action.RECLAIM
-    if barrier(now) and not now.busy and (now.level or not now.trainers):
-        return Action.CUT
-    return Action.WAIT
+    if not (reason := barrier(now)) or not reached(now):
+        return Action.WAIT
+    if reason is Barrier.HOOKS:
+        return Action.WAIT if now.sealed else Action.SEAL
+    return Action.CUT
 
 
 def common_ledger(ledgers: Sequence[job_pb2.Ledger]) -> job_pb2.Ledger | None:
@@ -85,6 +115,8 @@ def common_ledger(ledgers: Sequence[job_pb2.Ledger]) -> job_pb2.Ledger | None:
             return None
     common = job_pb2.Ledger()
     common.CopyFrom(first)
+    common.stop = any(ledger.stop for ledger in ledgers)
+    common.save = any(ledger.save for ledger in ledgers)
     # A batch that two trainers ran may have been skipped by only one. It is listed all the same.
     skips = {
         (s.batch.epoch, s.batch.task, s.batch.index, s.record if s.HasField("record") else -1): s

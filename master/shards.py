@@ -1,12 +1,10 @@
-"""The master's calls to all the shards of one generation at once."""
+"""The master's calls to all the shards of its term's current generation at once."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from shoal.cluster.peers import Peers, whereabouts
-from shoal.cluster.rpc import CallError
-from shoal.cluster.view import View
+from shoal.cluster.peers import Peers
+from shoal.master.record import Record
 from shoal.proto import job_pb2
 from shoal.proto import pserver_pb2 as pb
 
@@ -16,24 +14,26 @@ _DISK_SECONDS = 1800.0
 
 
 class Shards:
-    def __init__(self, peers: Peers, job: job_pb2.Job, leading: Callable[[View], bool]) -> None:
-        self._peers, self._job, self._leading = peers, job, leading
-        self._fences = [
-            pb.Fence(shard=shard.id, generation=job.generation, term=job.term)
-            for shard in job.shards
-        ]
+    def __init__(self, peers: Peers, record: Record) -> None:
+        self._peers, self._record = peers, record
+        self.barrier = 0
 
     def load(self, checkpoint: Path) -> list[pb.LedgerReply]:
-        slots = len(self._fences)
+        fences = self._fences()
         requests = [
-            pb.LoadRequest(fence=fence, checkpoint=str(checkpoint), slot=slot, slots=slots)
-            for slot, fence in enumerate(self._fences)
+            pb.LoadRequest(fence=fence, checkpoint=str(checkpoint), slot=slot, slots=len(fences))
+            for slot, fence in enumerate(fences)
         ]
         return self._call("Load", requests, _DISK_SECONDS)
 
     def ledgers(self, step: int) -> list[pb.LedgerReply]:
-        requests = [pb.LedgerRequest(fence=fence, step=step) for fence in self._fences]
+        requests = [pb.LedgerRequest(fence=fence, step=step) for fence in self._fences()]
         return self._call("ReadLedger", requests, _ASK_SECONDS)
+
+    def seal(self, step: int, hooks: job_pb2.Hooks) -> list[pb.LedgerReply]:
+        self.barrier += 1
+        requests = [pb.SealRequest(fence=f, step=step, hooks=hooks) for f in self._fences()]
+        return self._call("Seal", requests, _ASK_SECONDS)
 
     def save(self, folder: Path) -> list[pb.SaveReply]:
         return self._call("Save", self._save_requests(folder), _DISK_SECONDS)
@@ -42,19 +42,21 @@ class Shards:
         self._call("Flush", self._save_requests(folder), _DISK_SECONDS)
 
     def _save_requests(self, folder: Path) -> list[pb.SaveRequest]:
-        return [pb.SaveRequest(fence=fence, folder=str(folder)) for fence in self._fences]
+        return [pb.SaveRequest(fence=fence, folder=str(folder)) for fence in self._fences()]
+
+    def _fences(self) -> list[pb.Fence]:
+        job = self._record.job
+        return [
+            pb.Fence(shard=shard.id, generation=job.generation, term=job.term, barrier=self.barrier)
+            for shard in job.shards
+        ]
 
     def _call(self, method: str, requests: list[Any], timeout: float) -> list[Any]:
+        job = self._record.job
         calls = [
-            getattr(self._peers.shard(shard), method).future(request, timeout=timeout)
-            for shard, request in zip(self._job.shards, requests, strict=True)
+            (shard, getattr(self._peers.shard(shard), method).future(request, timeout=timeout))
+            for shard, request in zip(job.shards, requests, strict=True)
         ]
-        try:
-            return self._peers.gather(
-                calls, lambda view: view.has_shards(self._job) and self._leading(view)
-            )
-        except CallError as error:
-            pairs = zip(self._job.shards, calls, strict=True)
-            failed = (shard for shard, call in pairs if call.cancelled() or call.exception())
-            who = whereabouts(next(failed, self._job.shards[0]))
-            raise CallError(f"{who} failed to {method}: {error}", error.code) from None
+        return self._peers.gather(
+            calls, lambda view: view.has_shards(job) and self._record.leading(view)
+        )

@@ -58,6 +58,10 @@ class StepQueue(Queue):
                 return batch
         return None
 
+    def halt(self) -> None:
+        super().halt()
+        self._deal = {}
+
     def release(self, trainer: str) -> None:
         super().release(trainer)
         if trainer in self._deal:

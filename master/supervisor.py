@@ -2,33 +2,32 @@
 
 import logging
 import time
-from pathlib import Path
-from typing import Any
 
 import grpc
 
-from shoal.checkpoint.folders import Name
-from shoal.checkpoint.manifest import DamagedError, read_manifest
-from shoal.checkpoint.outputs import write_outputs
 from shoal.cluster.exits import GRACE_SECONDS
 from shoal.cluster.membership import Membership
 from shoal.cluster.peers import Peers
 from shoal.cluster.rpc import CallError
 from shoal.cluster.settings import Settings
 from shoal.cluster.view import MASTER, PSERVER, STOPPED, TRAINER
-from shoal.data.catalog import Catalog
 from shoal.data.plan import Plan
 from shoal.errors import ShoalError
 from shoal.master.checkpoints import Checkpoints
+from shoal.master.cuts import Cuts, pointer
 from shoal.master.dispatcher import Dispatcher
-from shoal.master.queue import Queue
+from shoal.master.ledgers import Ledgers
 from shoal.master.record import DeposedError, Record
-from shoal.master.recovery import Action, Barrier, Situation, barrier, common_ledger, next_action
+from shoal.master.recovery import (
+    Action,
+    Barrier,
+    Situation,
+    barrier,
+    common_ledger,
+    next_action,
+    reached,
+)
 from shoal.master.shards import Shards
-from shoal.master.skips import check_skips
-from shoal.master.step_queue import StepQueue
-from shoal.master.task_queue import TaskQueue
-from shoal.proto import job_pb2, pserver_pb2
 from shoal.proto.job_pb2 import Job
 
 log = logging.getLogger("shoal")
@@ -50,45 +49,63 @@ class Supervisor:
         dispatcher: Dispatcher,
     ) -> None:
         assert dispatcher.manifest
-        self._membership, self._peers, self._settings = membership, peers, settings
+        self._membership, self._settings = membership, settings
         self._record, self._checkpoints, self._dispatcher = record, checkpoints, dispatcher
-        self._manifest = dispatcher.manifest
-        self._plan = Plan(self._manifest.spec, self._manifest.plan)
+        self._plan = Plan(dispatcher.manifest.spec, dispatcher.manifest.plan)
+        shards = Shards(peers, record)
+        self._ledgers = Ledgers(membership, shards, dispatcher)
+        self._cuts = Cuts(record, checkpoints, shards, dispatcher)
         self._saved_at = time.monotonic()
         self._back_off = self._retry_at = 0.0
         self._resign_at = float("inf")
-        self._held_up_at: int | None = None  # the step, while the record tells of a hold-up
-        self._done = False
+        self._held_up_at: tuple[int, int] | None = None  # while the record tells of a hold-up
+        self._resigned = False
 
     def run(self) -> None:
         """Return when the job has finished or this master resigns. A ShoalError fails the job."""
-        while not self._done:
+        while not self._resigned and self._record.job.state != Job.FINISHED:
             action, reason = self._decide()
             self._keep_record_current()
             try:
-                if action is Action.RECOVER:
-                    self._recover()
-                elif action is Action.LOAD:
-                    self._load()
-                elif action is Action.RECLAIM:
-                    self._reclaim()
-                elif action is Action.CUT and reason:
-                    self._cut(reason)
-                elif action is Action.STOP:
-                    self._finish(self._newest()[0], STOPPED)
-                elif action is Action.RESIGN:
-                    self._done = True
+                self._act(action, reason)
             except (CallError, OSError) as error:
                 self._setback(action, error)
             self._membership.say_waiting()
 
+    def _act(self, action: Action, reason: Barrier | None) -> None:
+        if action is Action.RECOVER:
+            self._recover()
+        elif action is Action.LOAD:
+            self._load()
+        elif action is Action.RECLAIM:
+            self._reclaim()
+        elif action is Action.REWIND:
+            self._cuts.rewind()
+        elif action is Action.SEAL:
+            self._ledgers.seal(self._dispatcher.hooks)
+        elif action is Action.NOTE:
+            self._note()
+        elif action is Action.CUT and reason:
+            self._cut(reason)
+        elif action is Action.STOP:
+            self._cuts.finish(self._checkpoints.require()[0], STOPPED)
+        elif action is Action.RESIGN:
+            self._resigned = True
+
     def _keep_record_current(self) -> None:
-        if (wanted := self._wanted_shards()) != self._record.job.pservers:
+        dispatcher, job = self._dispatcher, self._record.job
+        if (wanted := self._wanted_shards()) != job.pservers:
             self._record.write(pservers=wanted)
-        queue = self._dispatcher.queue
-        if self._held_up_at is not None and queue and queue.step != self._held_up_at:
+        agenda = dispatcher.roster.agenda
+        if agenda and agenda.wanted and (zero := dispatcher.global_zero()) != job.global_zero:
+            self._record.write(global_zero=zero)
+        if self._held_up_at and self._position() not in (None, self._held_up_at):
             self._held_up_at = None
             self._record.write(reason="")
+        with self._membership.changed:
+            overdue = dispatcher.chase_calls(self._settings.task_timeout)
+        if overdue:
+            self._note_hold_up(overdue)
 
     def _decide(self) -> tuple[Action, Barrier | None]:
         dispatcher, changed = self._dispatcher, self._membership.changed
@@ -97,21 +114,22 @@ class Supervisor:
                 raise DeposedError
             if dispatcher.failure:
                 raise ShoalError(dispatcher.failure)
-            now = time.monotonic()
             if self._membership.leaving:
-                self._resign_at = min(self._resign_at, now + GRACE_SECONDS)
-            situation = self._situation(now)
+                self._resign_at = min(self._resign_at, time.monotonic() + GRACE_SECONDS)
+            situation = self._situation()
             action, reason = next_action(situation), barrier(situation)
             self._hold(reason is not None)
             if action is Action.WAIT:
                 changed.wait(_TICK_SECONDS)
             return action, reason
 
-    def _situation(self, now: float) -> Situation:
+    def _situation(self) -> Situation:
         view, job, dispatcher = self._membership.view, self._record.job, self._dispatcher
-        queue, wanted = dispatcher.queue, self._wanted_shards()
+        queue, wanted, now = dispatcher.queue, self._wanted_shards(), time.monotonic()
+        calls, agenda = dispatcher.calls(), dispatcher.roster.agenda
         staying = {shard.id for shard in view.staying(PSERVER)}
         interval = max(self._settings.checkpoint_interval, _LEAST_INTERVAL_SECONDS)
+        halted = bool(agenda) and dispatcher.halted
         return Situation(
             intact=view.has_shards(job),
             enough_shards=len(staying) >= wanted,
@@ -124,7 +142,14 @@ class Supervisor:
             trainers=bool(view.staying(TRAINER)),
             ledgers_due=bool(dispatcher.gone() or self._stalled())
             or dispatcher.bad_records_reported,
-            at_limit=bool(queue and dispatcher.goal and queue.step >= queue.limit),
+            rewind_due=dispatcher.rewind_due,
+            keep_due=dispatcher.keep_due,
+            hooks_due=halted or bool(dispatcher.due()),
+            sealed=dispatcher.sealed is not None and not halted,
+            answered=bool(calls and calls.answer),
+            done=bool(
+                queue and agenda and not halted and agenda.done(dispatcher.hooks, queue.step)
+            ),
             interval_over=bool(
                 queue and queue.step > job.step and now >= self._saved_at + interval
             ),
@@ -142,30 +167,22 @@ class Supervisor:
         return scale.pservers if scale and scale.pservers_flag == flag else flag
 
     def _hold(self, held: bool) -> None:
+        dispatcher = self._dispatcher
         with self._membership.changed:
-            queue = self._dispatcher.queue
-            if queue and queue.held != held:
+            if (queue := dispatcher.queue) and queue.held != held:
                 queue.held = held
                 self._membership.changed.notify_all()
-
-    def _shards(self) -> Shards:
-        return Shards(self._peers, self._record.job, self._record.leading)
-
-    def _newest(self) -> tuple[Name, job_pb2.Manifest]:
-        if newest := self._checkpoints.newest():
-            return newest
-        raise ShoalError(f"The checkpoints in {self._record.job.dir!r} have been deleted.")
 
     def _recover(self) -> None:
         view, job = self._membership.view, self._record.job
         shards = view.staying(PSERVER)[: job.pservers]
         if len(shards) < job.pservers:
             return
-        name, manifest = self._newest()
+        name, manifest = self._checkpoints.require()
         generation = max(job.generation, *(m.generation for m in view.members.values())) + 1
         self._dispatcher.install(generation, None)
         self._record.write(
-            **_pointer(name, manifest.ledger),
+            **pointer(name, manifest.ledger),
             state=Job.RECOVERING,
             generation=generation,
             shards=shards,
@@ -178,7 +195,7 @@ class Supervisor:
     def _load(self) -> None:
         job = self._record.job
         try:
-            replies = self._shards().load(self._checkpoints.folder(job.checkpoint))
+            self._ledgers.load(job.generation, self._checkpoints.folder(job.checkpoint), self._plan)
         except CallError as error:
             if error.code == grpc.StatusCode.RESOURCE_EXHAUSTED:
                 raise ShoalError(f"The job cannot start: {error}.") from None
@@ -187,32 +204,15 @@ class Supervisor:
             self._checkpoints.reject(job.checkpoint, str(error))
             self._record.write(state=Job.RECOVERING, shards=[])
             return
-        ledgers = [reply.ledger for reply in replies]
-        queue: Queue = (StepQueue if self._plan.sync else TaskQueue)(self._plan, ledgers)
-        self._dispatcher.install(job.generation, queue)
         self._record.write(state=Job.RUNNING, reason="")
         self._saved_at = time.monotonic()
-
-    def _read_ledgers(self) -> list[pserver_pb2.LedgerReply]:
-        queue = self._dispatcher.queue
-        assert queue
-        replies = self._shards().ledgers(queue.step)
-        ledgers = [reply.ledger for reply in replies]
-        with self._membership.changed:
-            queue.observe(ledgers)
-            self._membership.changed.notify_all()
-        if goal := self._dispatcher.goal:
-            catalog = Catalog(self._manifest.files)
-            check_skips(ledgers[0], catalog, self._dispatcher.max_bad_records, goal[0])
-        return replies
 
     def _reclaim(self) -> None:
         dispatcher, staged = self._dispatcher, None
         with self._membership.changed:
             gone, dispatcher.bad_records_reported = dispatcher.gone(), False
         try:
-            replies = self._read_ledgers()
-            staged = set.intersection(*(set(reply.staged) for reply in replies))
+            staged = set.intersection(*(set(reply.staged) for reply in self._ledgers.read()))
         finally:
             with self._membership.changed:
                 for trainer in gone:
@@ -222,64 +222,22 @@ class Supervisor:
         if stuck:
             self._note_hold_up(stuck[0])
 
-    def _cut(self, reason: Barrier) -> None:
-        """At the barrier, save the shards' state, and then do what the barrier was for."""
-        ledger = common_ledger([reply.ledger for reply in self._read_ledgers()])
-        queue, job, name = self._dispatcher.queue, self._record.job, None
-        assert queue
-        if ledger is None:
-            may_wait = reason in (Barrier.FINISH, Barrier.INTERVAL)
-            if may_wait or queue.level or self._membership.view.staying(TRAINER):
-                return  # until the batches that some shard lacks have landed
-            log.warning("a dead trainer's last batch is on only some shards, so none can be saved")
-        elif ledger.steps > job.step:
-            name = self._checkpoints.take(
-                job,
-                self._shards(),
-                self._manifest,
-                ledger,
-                on_saved=lambda: self._hold(reason is not Barrier.INTERVAL),
-            )
-            if not name:
-                return
-        goal = self._dispatcher.goal
-        if reason in (Barrier.FINISH, Barrier.STOP) and goal and ledger and ledger.steps >= goal[0]:
-            self._finish(name or self._newest()[0], goal[1])
-        elif reason is Barrier.STOP:
-            self._finish(name or self._newest()[0], STOPPED)
-        else:
-            changes = _pointer(name, ledger) if name and ledger else {}
-            if reason is Barrier.RELEASE:
-                changes |= {"state": Job.RECOVERING, "shards": []}
-                self._dispatcher.install(job.generation, None)
-            self._record.write(**changes)
-            if name:
-                self._checkpoints.prune(name)
-            self._saved_at, self._back_off = time.monotonic(), 0.0
-            self._done = reason is Barrier.RESIGN
+    def _note(self) -> None:
+        with self._membership.changed:
+            calls, agenda = self._dispatcher.calls(), self._dispatcher.roster.agenda
+        if calls and calls.answer and agenda:
+            self._ledgers.seal(agenda.after_hook(self._dispatcher.hooks, calls.answer))
 
-    def _finish(self, name: Name, why: str) -> None:
-        folder = self._checkpoints.folder(name)
-        try:
-            manifest = read_manifest(folder)
-            write_outputs(Path(self._record.job.dir), folder, manifest)
-        except DamagedError as error:
-            self._checkpoints.reject(str(name), str(error))
-            self._record.write(state=Job.RECOVERING, shards=[])
+    def _cut(self, reason: Barrier) -> None:
+        ledger = common_ledger([reply.ledger for reply in self._ledgers.read()])
+        with self._membership.changed:
+            now = self._situation()
+        # The ledgers may have shown a batch that some shard lacks, or a request to stop.
+        if barrier(now) is not reason or not reached(now) or (ledger is None and now.level):
             return
-        except OSError:
-            # The next try must use this checkpoint, not write one more to a full disk.
-            self._record.write(checkpoint=str(name), step=name.step)
-            self._checkpoints.prune(name)
-            raise
-        self._record.write(
-            **_pointer(name, manifest.ledger),
-            state=Job.FINISHED,
-            reason=why,
-            global_zero=self._dispatcher.global_zero(),
-        )
-        self._checkpoints.prune(name)
-        self._done = True
+        if self._cuts.cut(reason, ledger, lambda: self._hold(reason is not Barrier.INTERVAL)):
+            self._saved_at, self._back_off = time.monotonic(), 0.0
+            self._resigned = reason is Barrier.RESIGN
 
     def _setback(self, action: Action, error: CallError | OSError) -> None:
         """A shard or the disk failed. Training goes on if it can, and the action is tried again."""
@@ -297,12 +255,11 @@ class Supervisor:
         elif self._membership.view.has_shards(self._record.job):
             self._note_hold_up(f"the shards: {error}")
 
+    def _position(self) -> tuple[int, int] | None:
+        queue = self._dispatcher.queue
+        return (queue.step, self._dispatcher.hooks.serial) if queue else None
+
     def _note_hold_up(self, reason: str) -> None:
         """It stays in the record until the job moves again."""
-        queue = self._dispatcher.queue
-        self._held_up_at = queue.step if queue else None
+        self._held_up_at = self._position()
         self._record.write(reason=reason)
-
-
-def _pointer(name: Name, ledger: job_pb2.Ledger) -> dict[str, Any]:
-    return {"checkpoint": str(name), "epoch": ledger.epoch, "step": ledger.steps}

@@ -11,10 +11,10 @@ from shoal.cluster.peers import Peers
 from shoal.cluster.settings import Settings
 from shoal.cluster.view import ENDS, View
 from shoal.data.index import check_unchanged, index_files
+from shoal.data.sizes import make_plan
 from shoal.errors import ShoalError
 from shoal.master.checkpoints import Checkpoints
 from shoal.master.dispatcher import Dispatcher
-from shoal.master.plan import make_plan
 from shoal.master.record import DeposedError, Record
 from shoal.master.service import MasterService
 from shoal.master.supervisor import Supervisor
@@ -79,16 +79,12 @@ class Term:
         # A job that failed before it saved any work starts afresh, so its script or data may change.
         afresh = not newest or (job.state == Job.FAILED and not newest[1].ledger.steps)
         stored = None if afresh or not newest else newest[1]
-        dispatcher = Dispatcher(
-            self._membership,
-            str(self._dir),
-            max(job.term, term) + 1,
-            stored.spec if stored else None,
-        )
+        opened = Job(dir=str(self._dir), term=max(job.term, term) + 1, global_zero=job.global_zero)
+        dispatcher = Dispatcher(self._membership, opened, stored.spec if stored else None)
         service.serve(dispatcher)
 
         if job.state in ENDS or not stored:
-            self._wait_for(lambda: dispatcher.applicants)
+            self._wait_for(lambda: dispatcher.roster.joined)
         if job.state in ENDS:
             if newest and afresh:
                 checkpoints.discard(newest[0])
@@ -104,12 +100,12 @@ class Term:
             check_unchanged(stored.files, files)
         plan = stored.plan if stored else make_plan(spec, files)
         manifest = job_pb2.Manifest(spec=spec, plan=plan, files=files)
-        if not stored:
+        if stored:
+            manifest.origin, manifest.embeddings[:] = stored.origin, stored.embeddings
+        else:
             self._initialize(dispatcher, manifest)
         record.write(reason="")
-        with self._membership.changed:
-            dispatcher.manifest = manifest
-            self._membership.changed.notify_all()
+        dispatcher.open(manifest)
         Supervisor(
             self._membership, self._peers, self._settings, record, checkpoints, dispatcher
         ).run()
@@ -119,14 +115,17 @@ class Term:
         members = self._membership
         self._record.write(reason="a trainer to write the initial values")
         while True:
-            self._wait_for(lambda: dispatcher.applicants.keys() & members.view.members.keys())
+            self._wait_for(lambda: dispatcher.roster.joined.keys() & members.view.members.keys())
             name = self._checkpoints.begin(self._record.job, 0)
             folder = str(self._checkpoints.folder(name))
             with members.changed:
-                trainer = next((t for t in dispatcher.applicants if t in members.view.members), "")
+                trainer = next(
+                    (t for t in dispatcher.roster.joined if t in members.view.members), ""
+                )
                 dispatcher.initializer = trainer, folder
                 members.changed.notify_all()
             if part := self._wait_for_part(dispatcher, trainer, folder):
+                manifest.embeddings[:] = dispatcher.roster.joined[trainer].embeddings
                 self._checkpoints.complete(name, manifest, job_pb2.Ledger(), [part])
                 return
 
@@ -134,10 +133,10 @@ class Term:
         self, dispatcher: Dispatcher, trainer: str, folder: str
     ) -> job_pb2.Part | None:
         def written() -> bool:
-            return trainer != "" and dispatcher.applicants[trainer].initial_folder == folder
+            return trainer != "" and dispatcher.roster.joined[trainer].initial_folder == folder
 
         self._wait_for(lambda: written() or trainer not in self._membership.view.members)
-        return dispatcher.applicants[trainer].initial if written() else None
+        return dispatcher.roster.joined[trainer].initial if written() else None
 
     def _wait_for(self, predicate: Callable[[], object]) -> None:
         members = self._membership

@@ -21,6 +21,34 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _Hook:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _HookEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Hook.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    NO_HOOK: _Hook.ValueType  # 0
+    FIT_START: _Hook.ValueType  # 1
+    TRAIN_EPOCH_START: _Hook.ValueType  # 2
+    STEP_END: _Hook.ValueType  # 3
+    VALIDATION_START: _Hook.ValueType  # 4
+    VALIDATION_END: _Hook.ValueType  # 5
+    TRAIN_EPOCH_END: _Hook.ValueType  # 6
+    FIT_END: _Hook.ValueType  # 7
+
+class Hook(_Hook, metaclass=_HookEnumTypeWrapper):
+    """The hooks that run once for the job, at a barrier."""
+
+NO_HOOK: Hook.ValueType  # 0
+FIT_START: Hook.ValueType  # 1
+TRAIN_EPOCH_START: Hook.ValueType  # 2
+STEP_END: Hook.ValueType  # 3
+VALIDATION_START: Hook.ValueType  # 4
+VALIDATION_END: Hook.ValueType  # 5
+TRAIN_EPOCH_END: Hook.ValueType  # 6
+FIT_END: Hook.ValueType  # 7
+Global___Hook: _TypeAlias = Hook  # noqa: Y015
+
 @_typing.final
 class Spec(_message.Message):
     """---- The spec: what makes two trainers' jobs the same job."""
@@ -33,6 +61,7 @@ class Spec(_message.Message):
     BATCHES_PER_STEP_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
     THREADS_FIELD_NUMBER: _builtins.int
+    AVERAGING_FIELD_NUMBER: _builtins.int
     batches_per_step: _builtins.int
     """0 in async mode"""
     seed: _builtins.int
@@ -44,6 +73,8 @@ class Spec(_message.Message):
     def tensors(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tensor]: ...
     @_builtins.property
     def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___Group]: ...
+    @_builtins.property
+    def averaging(self) -> Global___Averaging: ...
     def __init__(
         self,
         *,
@@ -53,14 +84,44 @@ class Spec(_message.Message):
         batches_per_step: _builtins.int = ...,
         seed: _builtins.int = ...,
         threads: _builtins.int = ...,
+        averaging: Global___Averaging | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["averaging", b"averaging", "data", b"data"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches_per_step", b"batches_per_step", "data", b"data", "groups", b"groups", "seed", b"seed", "tensors", b"tensors", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["averaging", b"averaging", "batches_per_step", b"batches_per_step", "data", b"data", "groups", b"groups", "seed", b"seed", "tensors", b"tensors", "threads", b"threads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Spec: _TypeAlias = Spec  # noqa: Y015
+
+@_typing.final
+class Averaging(_message.Message):
+    """Exponential if it has a decay, and otherwise over Paddle's window."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AVERAGE_WINDOW_FIELD_NUMBER: _builtins.int
+    MAX_AVERAGE_WINDOW_FIELD_NUMBER: _builtins.int
+    DECAY_FIELD_NUMBER: _builtins.int
+    average_window: _builtins.float
+    max_average_window: _builtins.int
+    decay: _builtins.float
+    def __init__(
+        self,
+        *,
+        average_window: _builtins.float = ...,
+        max_average_window: _builtins.int = ...,
+        decay: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_decay", b"_decay", "decay", b"decay"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_decay", b"_decay", "average_window", b"average_window", "decay", b"decay", "max_average_window", b"max_average_window"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__decay: _TypeAlias = _typing.Literal["decay"]  # noqa: Y015
+    _WhichOneofArgType__decay: _TypeAlias = _typing.Literal["_decay", b"_decay"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__decay) -> _WhichOneofReturnType__decay | None: ...
+
+Global___Averaging: _TypeAlias = Averaging  # noqa: Y015
 
 @_typing.final
 class Data(_message.Message):
@@ -346,6 +407,225 @@ class Mean(_message.Message):
 Global___Mean: _TypeAlias = Mean  # noqa: Y015
 
 @_typing.final
+class Window(_message.Message):
+    """The steps that one line of the log is about."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class MetricsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___Mean: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___Mean | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    EPOCH_FIELD_NUMBER: _builtins.int
+    STEP_FIELD_NUMBER: _builtins.int
+    RECORDS_FIELD_NUMBER: _builtins.int
+    STEPS_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    METRICS_FIELD_NUMBER: _builtins.int
+    epoch: _builtins.int
+    step: _builtins.int
+    """the job's totals at its end"""
+    records: _builtins.int
+    steps: _builtins.int
+    seconds: _builtins.float
+    @_builtins.property
+    def metrics(self) -> _containers.MessageMap[_builtins.str, Global___Mean]: ...
+    def __init__(
+        self,
+        *,
+        epoch: _builtins.int = ...,
+        step: _builtins.int = ...,
+        records: _builtins.int = ...,
+        steps: _builtins.int = ...,
+        seconds: _builtins.float = ...,
+        metrics: _abc.Mapping[_builtins.str, Global___Mean] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "metrics", b"metrics", "records", b"records", "seconds", b"seconds", "step", b"step", "steps", b"steps"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Window: _TypeAlias = Window  # noqa: Y015
+
+@_typing.final
+class Hooks(_message.Message):
+    """How far the job's hooks have got, and what they have decided."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class MetricsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class PlateauEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    SERIAL_FIELD_NUMBER: _builtins.int
+    STEP_FIELD_NUMBER: _builtins.int
+    BEGUN_FIELD_NUMBER: _builtins.int
+    LAST_FIELD_NUMBER: _builtins.int
+    LAST_STEP_FIELD_NUMBER: _builtins.int
+    EPOCH_FIELD_NUMBER: _builtins.int
+    STOPPED_SHORT_OF_FIELD_NUMBER: _builtins.int
+    CALLBACKS_FIELD_NUMBER: _builtins.int
+    METRICS_FIELD_NUMBER: _builtins.int
+    VALIDATED_FIELD_NUMBER: _builtins.int
+    VALIDATION_TASKS_FIELD_NUMBER: _builtins.int
+    PLATEAU_FIELD_NUMBER: _builtins.int
+    LOG_EVERY_FIELD_NUMBER: _builtins.int
+    LOGGED_FIELD_NUMBER: _builtins.int
+    BEST_FIELD_NUMBER: _builtins.int
+    KEEP_FIELD_NUMBER: _builtins.int
+    DROP_FIELD_NUMBER: _builtins.int
+    serial: _builtins.int
+    """raised by each change"""
+    step: _builtins.int
+    """of that change"""
+    begun: _builtins.bool
+    """from FIT_START until FIT_END"""
+    last: Global___Hook.ValueType
+    """but never one of those two"""
+    last_step: _builtins.int
+    epoch: _builtins.int
+    """the last one to have started"""
+    stopped_short_of: _builtins.int
+    """the job's last step by its limits, when should_stop was set"""
+    callbacks: _builtins.str
+    """their states, as JSON"""
+    validated: _builtins.int
+    """the step of the last validation"""
+    validation_tasks: _builtins.int
+    log_every: _builtins.int
+    logged: _builtins.int
+    """the step of the log's last line"""
+    best: _builtins.str
+    """the name of the best kept checkpoint"""
+    @_builtins.property
+    def metrics(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """from validation, and from log() in a job hook"""
+
+    @_builtins.property
+    def plateau(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]:
+        """what ReduceLROnPlateau was given, by epoch"""
+
+    @_builtins.property
+    def keep(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """This change keeps the checkpoint of its step under some names, and gives up others."""
+
+    @_builtins.property
+    def drop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        serial: _builtins.int = ...,
+        step: _builtins.int = ...,
+        begun: _builtins.bool = ...,
+        last: Global___Hook.ValueType = ...,
+        last_step: _builtins.int = ...,
+        epoch: _builtins.int = ...,
+        stopped_short_of: _builtins.int | None = ...,
+        callbacks: _builtins.str = ...,
+        metrics: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        validated: _builtins.int | None = ...,
+        validation_tasks: _builtins.int = ...,
+        plateau: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
+        log_every: _builtins.int = ...,
+        logged: _builtins.int = ...,
+        best: _builtins.str = ...,
+        keep: _abc.Iterable[_builtins.str] | None = ...,
+        drop: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_stopped_short_of", b"_stopped_short_of", "_validated", b"_validated", "stopped_short_of", b"stopped_short_of", "validated", b"validated"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_stopped_short_of", b"_stopped_short_of", "_validated", b"_validated", "begun", b"begun", "best", b"best", "callbacks", b"callbacks", "drop", b"drop", "epoch", b"epoch", "keep", b"keep", "last", b"last", "last_step", b"last_step", "log_every", b"log_every", "logged", b"logged", "metrics", b"metrics", "plateau", b"plateau", "serial", b"serial", "step", b"step", "stopped_short_of", b"stopped_short_of", "validated", b"validated", "validation_tasks", b"validation_tasks"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__stopped_short_of: _TypeAlias = _typing.Literal["stopped_short_of"]  # noqa: Y015
+    _WhichOneofArgType__stopped_short_of: _TypeAlias = _typing.Literal["_stopped_short_of", b"_stopped_short_of"]  # noqa: Y015
+    _WhichOneofReturnType__validated: _TypeAlias = _typing.Literal["validated"]  # noqa: Y015
+    _WhichOneofArgType__validated: _TypeAlias = _typing.Literal["_validated", b"_validated"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__stopped_short_of) -> _WhichOneofReturnType__stopped_short_of | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__validated) -> _WhichOneofReturnType__validated | None: ...
+
+Global___Hooks: _TypeAlias = Hooks  # noqa: Y015
+
+@_typing.final
+class Averaged(_message.Message):
+    """The steps in each of the model average's two sums."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CURRENT_FIELD_NUMBER: _builtins.int
+    PREVIOUS_FIELD_NUMBER: _builtins.int
+    current: _builtins.int
+    previous: _builtins.int
+    def __init__(
+        self,
+        *,
+        current: _builtins.int = ...,
+        previous: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["current", b"current", "previous", b"previous"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Averaged: _TypeAlias = Averaged  # noqa: Y015
+
+@_typing.final
 class Ledger(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -397,12 +677,23 @@ class Ledger(_message.Message):
     RECORDS_FIELD_NUMBER: _builtins.int
     SKIPS_FIELD_NUMBER: _builtins.int
     METRICS_FIELD_NUMBER: _builtins.int
+    HOOKS_FIELD_NUMBER: _builtins.int
+    STOP_FIELD_NUMBER: _builtins.int
+    SAVE_FIELD_NUMBER: _builtins.int
+    WINDOWS_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    AVERAGED_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     watermark: _builtins.int
     """every task of the epoch below this one is applied"""
     steps: _builtins.int
     records: _builtins.int
     """those that were trained on, over all epochs"""
+    stop: _builtins.bool
+    """What trainers have asked for since `hooks` last changed."""
+    save: _builtins.bool
+    seconds: _builtins.float
+    """that the epoch of the last step has trained for, if the job has a log"""
     @_builtins.property
     def open(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
         """batches applied, for tasks from the watermark on"""
@@ -413,6 +704,14 @@ class Ledger(_message.Message):
     def metrics(self) -> _containers.MessageMap[_builtins.str, Global___Mean]:
         """of the epoch of the last step"""
 
+    @_builtins.property
+    def hooks(self) -> Global___Hooks: ...
+    @_builtins.property
+    def windows(self) -> _containers.RepeatedCompositeFieldContainer[Global___Window]:
+        """not logged yet; the last may still grow"""
+
+    @_builtins.property
+    def averaged(self) -> Global___Averaged: ...
     def __init__(
         self,
         *,
@@ -423,10 +722,16 @@ class Ledger(_message.Message):
         records: _builtins.int = ...,
         skips: _abc.Iterable[Global___Skip] | None = ...,
         metrics: _abc.Mapping[_builtins.str, Global___Mean] | None = ...,
+        hooks: Global___Hooks | None = ...,
+        stop: _builtins.bool = ...,
+        save: _builtins.bool = ...,
+        windows: _abc.Iterable[Global___Window] | None = ...,
+        seconds: _builtins.float = ...,
+        averaged: Global___Averaged | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["averaged", b"averaged", "hooks", b"hooks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "metrics", b"metrics", "open", b"open", "records", b"records", "skips", b"skips", "steps", b"steps", "watermark", b"watermark"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["averaged", b"averaged", "epoch", b"epoch", "hooks", b"hooks", "metrics", b"metrics", "open", b"open", "records", b"records", "save", b"save", "seconds", b"seconds", "skips", b"skips", "steps", b"steps", "stop", b"stop", "watermark", b"watermark", "windows", b"windows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -469,7 +774,11 @@ class Manifest(_message.Message):
     FILES_FIELD_NUMBER: _builtins.int
     LEDGER_FIELD_NUMBER: _builtins.int
     PARTS_FIELD_NUMBER: _builtins.int
+    ORIGIN_FIELD_NUMBER: _builtins.int
+    EMBEDDINGS_FIELD_NUMBER: _builtins.int
     format_version: _builtins.int
+    origin: _builtins.str
+    """the ckpt_path that the job last resumed from"""
     @_builtins.property
     def spec(self) -> Global___Spec: ...
     @_builtins.property
@@ -480,6 +789,10 @@ class Manifest(_message.Message):
     def ledger(self) -> Global___Ledger: ...
     @_builtins.property
     def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Part]: ...
+    @_builtins.property
+    def embeddings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """the tensors that are looked up by row"""
+
     def __init__(
         self,
         *,
@@ -489,10 +802,12 @@ class Manifest(_message.Message):
         files: _abc.Iterable[Global___DataFile] | None = ...,
         ledger: Global___Ledger | None = ...,
         parts: _abc.Iterable[Global___Part] | None = ...,
+        origin: _builtins.str = ...,
+        embeddings: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["ledger", b"ledger", "plan", b"plan", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "format_version", b"format_version", "ledger", b"ledger", "parts", b"parts", "plan", b"plan", "spec", b"spec"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["embeddings", b"embeddings", "files", b"files", "format_version", b"format_version", "ledger", b"ledger", "origin", b"origin", "parts", b"parts", "plan", b"plan", "spec", b"spec"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -596,7 +911,7 @@ class Job(_message.Message):
     """of the checkpoint"""
     step: _builtins.int
     global_zero: _builtins.str
-    """the trainer that had that part when the job finished"""
+    """kept current if the job has hooks, and otherwise set at its end"""
     grpc_only: _builtins.bool
     """the master was started with --transport grpc"""
     @_builtins.property

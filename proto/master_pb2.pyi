@@ -27,10 +27,18 @@ class Limits(_message.Message):
     MAX_STEPS_FIELD_NUMBER: _builtins.int
     MAX_STALENESS_FIELD_NUMBER: _builtins.int
     MAX_BAD_RECORDS_FIELD_NUMBER: _builtins.int
+    AGENDA_FIELD_NUMBER: _builtins.int
+    ORIGIN_FIELD_NUMBER: _builtins.int
     max_epochs: _builtins.int
     max_steps: _builtins.int
     max_staleness: _builtins.int
     max_bad_records: _builtins.int
+    origin: _builtins.str
+    """its ckpt_path"""
+    @_builtins.property
+    def agenda(self) -> Global___Agenda:
+        """absent if the trainer has no use for job hooks"""
+
     def __init__(
         self,
         *,
@@ -38,10 +46,12 @@ class Limits(_message.Message):
         max_steps: _builtins.int | None = ...,
         max_staleness: _builtins.int | None = ...,
         max_bad_records: _builtins.int = ...,
+        agenda: Global___Agenda | None = ...,
+        origin: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_epochs", b"_max_epochs", "_max_staleness", b"_max_staleness", "_max_steps", b"_max_steps", "max_epochs", b"max_epochs", "max_staleness", b"max_staleness", "max_steps", b"max_steps"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_epochs", b"_max_epochs", "_max_staleness", b"_max_staleness", "_max_steps", b"_max_steps", "agenda", b"agenda", "max_epochs", b"max_epochs", "max_staleness", b"max_staleness", "max_steps", b"max_steps"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_epochs", b"_max_epochs", "_max_staleness", b"_max_staleness", "_max_steps", b"_max_steps", "max_bad_records", b"max_bad_records", "max_epochs", b"max_epochs", "max_staleness", b"max_staleness", "max_steps", b"max_steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_epochs", b"_max_epochs", "_max_staleness", b"_max_staleness", "_max_steps", b"_max_steps", "agenda", b"agenda", "max_bad_records", b"max_bad_records", "max_epochs", b"max_epochs", "max_staleness", b"max_staleness", "max_steps", b"max_steps", "origin", b"origin"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_epochs: _TypeAlias = _typing.Literal["max_epochs"]  # noqa: Y015
     _WhichOneofArgType__max_epochs: _TypeAlias = _typing.Literal["_max_epochs", b"_max_epochs"]  # noqa: Y015
@@ -59,6 +69,36 @@ class Limits(_message.Message):
 Global___Limits: _TypeAlias = Limits  # noqa: Y015
 
 @_typing.final
+class Agenda(_message.Message):
+    """When job hooks are due, beside the start and end of the job and of each epoch."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EVERY_N_STEPS_FIELD_NUMBER: _builtins.int
+    VAL_EVERY_N_EPOCHS_FIELD_NUMBER: _builtins.int
+    VALIDATION_FIELD_NUMBER: _builtins.int
+    val_every_n_epochs: _builtins.int
+    """0 without validation"""
+    @_builtins.property
+    def every_n_steps(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def validation(self) -> _job_pb2.Data: ...
+    def __init__(
+        self,
+        *,
+        every_n_steps: _abc.Iterable[_builtins.int] | None = ...,
+        val_every_n_epochs: _builtins.int = ...,
+        validation: _job_pb2.Data | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["validation", b"validation"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["every_n_steps", b"every_n_steps", "val_every_n_epochs", b"val_every_n_epochs", "validation", b"validation"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Agenda: _TypeAlias = Agenda  # noqa: Y015
+
+@_typing.final
 class JoinRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -68,6 +108,7 @@ class JoinRequest(_message.Message):
     LIMITS_FIELD_NUMBER: _builtins.int
     INITIAL_FOLDER_FIELD_NUMBER: _builtins.int
     INITIAL_FIELD_NUMBER: _builtins.int
+    EMBEDDINGS_FIELD_NUMBER: _builtins.int
     master: _builtins.str
     trainer: _builtins.str
     initial_folder: _builtins.str
@@ -78,6 +119,8 @@ class JoinRequest(_message.Message):
     def limits(self) -> Global___Limits: ...
     @_builtins.property
     def initial(self) -> _job_pb2.Part: ...
+    @_builtins.property
+    def embeddings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -87,10 +130,11 @@ class JoinRequest(_message.Message):
         limits: Global___Limits | None = ...,
         initial_folder: _builtins.str = ...,
         initial: _job_pb2.Part | None = ...,
+        embeddings: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["initial", b"initial", "limits", b"limits", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["initial", b"initial", "initial_folder", b"initial_folder", "limits", b"limits", "master", b"master", "spec", b"spec", "trainer", b"trainer"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["embeddings", b"embeddings", "initial", b"initial", "initial_folder", b"initial_folder", "limits", b"limits", "master", b"master", "spec", b"spec", "trainer", b"trainer"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -145,6 +189,7 @@ class Grant(_message.Message):
     STOP_FIELD_NUMBER: _builtins.int
     UPCOMING_FIELD_NUMBER: _builtins.int
     WAITED_FIELD_NUMBER: _builtins.int
+    BARRIER_FIELD_NUMBER: _builtins.int
     generation: _builtins.int
     term: _builtins.int
     epoch: _builtins.int
@@ -152,6 +197,7 @@ class Grant(_message.Message):
     stop: _builtins.int
     waited: _builtins.bool
     """so the trainer's weights may be old"""
+    barrier: _builtins.int
     @_builtins.property
     def tasks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -169,14 +215,172 @@ class Grant(_message.Message):
         stop: _builtins.int = ...,
         upcoming: _abc.Iterable[_builtins.int] | None = ...,
         waited: _builtins.bool = ...,
+        barrier: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "generation", b"generation", "start", b"start", "stop", b"stop", "tasks", b"tasks", "term", b"term", "upcoming", b"upcoming", "waited", b"waited"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["barrier", b"barrier", "epoch", b"epoch", "generation", b"generation", "start", b"start", "stop", b"stop", "tasks", b"tasks", "term", b"term", "upcoming", b"upcoming", "waited", b"waited"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Grant: _TypeAlias = Grant  # noqa: Y015
+
+@_typing.final
+class Call(_message.Message):
+    """Work at a barrier: a job hook, or one task of the validation that VALIDATION_END waits for."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GENERATION_FIELD_NUMBER: _builtins.int
+    TERM_FIELD_NUMBER: _builtins.int
+    BARRIER_FIELD_NUMBER: _builtins.int
+    SERIAL_FIELD_NUMBER: _builtins.int
+    HOOK_FIELD_NUMBER: _builtins.int
+    TASK_FIELD_NUMBER: _builtins.int
+    STEP_FIELD_NUMBER: _builtins.int
+    LEDGER_FIELD_NUMBER: _builtins.int
+    RESULTS_FIELD_NUMBER: _builtins.int
+    generation: _builtins.int
+    term: _builtins.int
+    barrier: _builtins.int
+    serial: _builtins.int
+    """of the hooks' state that it starts from"""
+    hook: _job_pb2.Hook.ValueType
+    task: _builtins.int
+    step: _builtins.int
+    @_builtins.property
+    def ledger(self) -> _job_pb2.Ledger:
+        """for a hook, without skips"""
+
+    @_builtins.property
+    def results(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """for VALIDATION_END, by task"""
+
+    def __init__(
+        self,
+        *,
+        generation: _builtins.int = ...,
+        term: _builtins.int = ...,
+        barrier: _builtins.int = ...,
+        serial: _builtins.int = ...,
+        hook: _job_pb2.Hook.ValueType = ...,
+        task: _builtins.int | None = ...,
+        step: _builtins.int = ...,
+        ledger: _job_pb2.Ledger | None = ...,
+        results: _abc.Iterable[_builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_task", b"_task", "ledger", b"ledger", "task", b"task"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_task", b"_task", "barrier", b"barrier", "generation", b"generation", "hook", b"hook", "ledger", b"ledger", "results", b"results", "serial", b"serial", "step", b"step", "task", b"task", "term", b"term"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__task: _TypeAlias = _typing.Literal["task"]  # noqa: Y015
+    _WhichOneofArgType__task: _TypeAlias = _typing.Literal["_task", b"_task"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__task) -> _WhichOneofReturnType__task | None: ...
+
+Global___Call: _TypeAlias = Call  # noqa: Y015
+
+@_typing.final
+class Answer(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GENERATION_FIELD_NUMBER: _builtins.int
+    SERIAL_FIELD_NUMBER: _builtins.int
+    HOOK_FIELD_NUMBER: _builtins.int
+    TASK_FIELD_NUMBER: _builtins.int
+    STEP_FIELD_NUMBER: _builtins.int
+    RESULT_FIELD_NUMBER: _builtins.int
+    HOOKS_FIELD_NUMBER: _builtins.int
+    STOP_FIELD_NUMBER: _builtins.int
+    generation: _builtins.int
+    serial: _builtins.int
+    hook: _job_pb2.Hook.ValueType
+    task: _builtins.int
+    step: _builtins.int
+    result: _builtins.bytes
+    """of a task"""
+    stop: _builtins.bool
+    @_builtins.property
+    def hooks(self) -> _job_pb2.Hooks:
+        """after a hook: the fields that a trainer decides"""
+
+    def __init__(
+        self,
+        *,
+        generation: _builtins.int = ...,
+        serial: _builtins.int = ...,
+        hook: _job_pb2.Hook.ValueType = ...,
+        task: _builtins.int | None = ...,
+        step: _builtins.int = ...,
+        result: _builtins.bytes = ...,
+        hooks: _job_pb2.Hooks | None = ...,
+        stop: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_task", b"_task", "hooks", b"hooks", "task", b"task"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_task", b"_task", "generation", b"generation", "hook", b"hook", "hooks", b"hooks", "result", b"result", "serial", b"serial", "step", b"step", "stop", b"stop", "task", b"task"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__task: _TypeAlias = _typing.Literal["task"]  # noqa: Y015
+    _WhichOneofArgType__task: _TypeAlias = _typing.Literal["_task", b"_task"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__task) -> _WhichOneofReturnType__task | None: ...
+
+Global___Answer: _TypeAlias = Answer  # noqa: Y015
+
+@_typing.final
+class Validated(_message.Message):
+    """The result of one validation task. Only trainers read it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class MeansEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> _job_pb2.Mean: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _job_pb2.Mean | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    MEANS_FIELD_NUMBER: _builtins.int
+    STATES_FIELD_NUMBER: _builtins.int
+    STOP_FIELD_NUMBER: _builtins.int
+    SAVE_FIELD_NUMBER: _builtins.int
+    SKIPS_FIELD_NUMBER: _builtins.int
+    states: _builtins.bytes
+    """of the metrics, as safetensors"""
+    stop: _builtins.bool
+    save: _builtins.bool
+    @_builtins.property
+    def means(self) -> _containers.MessageMap[_builtins.str, _job_pb2.Mean]: ...
+    @_builtins.property
+    def skips(self) -> _containers.RepeatedCompositeFieldContainer[_job_pb2.Skip]: ...
+    def __init__(
+        self,
+        *,
+        means: _abc.Mapping[_builtins.str, _job_pb2.Mean] | None = ...,
+        states: _builtins.bytes = ...,
+        stop: _builtins.bool = ...,
+        save: _builtins.bool = ...,
+        skips: _abc.Iterable[_job_pb2.Skip] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["means", b"means", "save", b"save", "skips", b"skips", "states", b"states", "stop", b"stop"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Validated: _TypeAlias = Validated  # noqa: Y015
 
 @_typing.final
 class Failure(_message.Message):
@@ -189,7 +393,9 @@ class Failure(_message.Message):
     final: _builtins.bool
     """another try cannot help"""
     @_builtins.property
-    def batch(self) -> _job_pb2.Batch: ...
+    def batch(self) -> _job_pb2.Batch:
+        """absent for a call"""
+
     def __init__(
         self,
         *,
@@ -219,6 +425,9 @@ class NextRequest(_message.Message):
     BAD_RECORDS_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
     LEAVE_FIELD_NUMBER: _builtins.int
+    HALT_FIELD_NUMBER: _builtins.int
+    ANSWER_FIELD_NUMBER: _builtins.int
+    SERIAL_FIELD_NUMBER: _builtins.int
     master: _builtins.str
     trainer: _builtins.str
     generation: _builtins.int
@@ -228,10 +437,16 @@ class NextRequest(_message.Message):
     bad_records: _builtins.bool
     """it skipped some"""
     leave: _builtins.bool
+    halt: _builtins.bool
+    """a shard has said so"""
+    serial: _builtins.int
+    """of the hooks' state that the trainer has"""
     @_builtins.property
     def last(self) -> Global___Grant: ...
     @_builtins.property
     def failure(self) -> Global___Failure: ...
+    @_builtins.property
+    def answer(self) -> Global___Answer: ...
     def __init__(
         self,
         *,
@@ -243,12 +458,17 @@ class NextRequest(_message.Message):
         bad_records: _builtins.bool = ...,
         failure: Global___Failure | None = ...,
         leave: _builtins.bool = ...,
+        halt: _builtins.bool = ...,
+        answer: Global___Answer | None = ...,
+        serial: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "last", b"last"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_serial", b"_serial", "answer", b"answer", "failure", b"failure", "last", b"last", "serial", b"serial"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bad_records", b"bad_records", "done", b"done", "failure", b"failure", "generation", b"generation", "last", b"last", "leave", b"leave", "master", b"master", "trainer", b"trainer"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_serial", b"_serial", "answer", b"answer", "bad_records", b"bad_records", "done", b"done", "failure", b"failure", "generation", b"generation", "halt", b"halt", "last", b"last", "leave", b"leave", "master", b"master", "serial", b"serial", "trainer", b"trainer"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__serial: _TypeAlias = _typing.Literal["serial"]  # noqa: Y015
+    _WhichOneofArgType__serial: _TypeAlias = _typing.Literal["_serial", b"_serial"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__serial) -> _WhichOneofReturnType__serial | None: ...
 
 Global___NextRequest: _TypeAlias = NextRequest  # noqa: Y015
 
@@ -261,6 +481,8 @@ class NextReply(_message.Message):
     STEP_FIELD_NUMBER: _builtins.int
     TOTAL_STEPS_FIELD_NUMBER: _builtins.int
     GLOBAL_ZERO_FIELD_NUMBER: _builtins.int
+    CALL_FIELD_NUMBER: _builtins.int
+    HOOKS_FIELD_NUMBER: _builtins.int
     join: _builtins.bool
     """this master does not know the trainer"""
     step: _builtins.int
@@ -268,6 +490,12 @@ class NextReply(_message.Message):
     global_zero: _builtins.bool
     @_builtins.property
     def grant(self) -> Global___Grant: ...
+    @_builtins.property
+    def call(self) -> Global___Call: ...
+    @_builtins.property
+    def hooks(self) -> _job_pb2.Hooks:
+        """if the trainer has another"""
+
     def __init__(
         self,
         *,
@@ -276,10 +504,12 @@ class NextReply(_message.Message):
         step: _builtins.int = ...,
         total_steps: _builtins.int = ...,
         global_zero: _builtins.bool = ...,
+        call: Global___Call | None = ...,
+        hooks: _job_pb2.Hooks | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["grant", b"grant"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "grant", b"grant", "hooks", b"hooks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["global_zero", b"global_zero", "grant", b"grant", "join", b"join", "step", b"step", "total_steps", b"total_steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "global_zero", b"global_zero", "grant", b"grant", "hooks", b"hooks", "join", b"join", "step", b"step", "total_steps", b"total_steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

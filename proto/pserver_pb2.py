@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from shoal.proto import job_pb2 as shoal_dot_proto_dot_job__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19shoal/proto/pserver.proto\x12\x05shoal\x1a\x15shoal/proto/job.proto\"8\n\x05\x46\x65nce\x12\r\n\x05shard\x18\x01 \x01(\t\x12\x12\n\ngeneration\x18\x02 \x01(\x03\x12\x0c\n\x04term\x18\x03 \x01(\x03\"[\n\x0bLoadRequest\x12\x1b\n\x05\x66\x65nce\x18\x01 \x01(\x0b\x32\x0c.shoal.Fence\x12\x12\n\ncheckpoint\x18\x02 \x01(\t\x12\x0c\n\x04slot\x18\x03 \x01(\x05\x12\r\n\x05slots\x18\x04 \x01(\x05\":\n\rLedgerRequest\x12\x1b\n\x05\x66\x65nce\x18\x01 \x01(\x0b\x32\x0c.shoal.Fence\x12\x0c\n\x04step\x18\x02 \x01(\x03\"<\n\x0bLedgerReply\x12\x1d\n\x06ledger\x18\x01 \x01(\x0b\x32\r.shoal.Ledger\x12\x0e\n\x06staged\x18\x02 \x03(\x03\":\n\x0bSaveRequest\x12\x1b\n\x05\x66\x65nce\x18\x01 \x01(\x0b\x32\x0c.shoal.Fence\x12\x0e\n\x06\x66older\x18\x02 \x01(\t\"E\n\tSaveReply\x12\x1d\n\x06ledger\x18\x01 \x01(\x0b\x32\r.shoal.Ledger\x12\x19\n\x04part\x18\x02 \x01(\x0b\x32\x0b.shoal.Part\"\x0c\n\nFlushReply\"\x1f\n\rDoorbellReply\x12\x0e\n\x06socket\x18\x01 \x01(\t\"\xcb\x01\n\x04Push\x12\r\n\x05\x65poch\x18\x01 \x01(\x05\x12\x0c\n\x04task\x18\x02 \x01(\x03\x12\r\n\x05index\x18\x03 \x01(\x05\x12\x0f\n\x07records\x18\x04 \x01(\x05\x12\x0f\n\x07present\x18\x05 \x01(\x0c\x12\x1a\n\x05skips\x18\x06 \x03(\x0b\x32\x0b.shoal.Skip\x12)\n\x07metrics\x18\x07 \x03(\x0b\x32\x18.shoal.Push.MetricsEntry\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"O\n\x08\x45xchange\x12\x0c\n\x04term\x18\x01 \x01(\x03\x12\x19\n\x04push\x18\x02 \x01(\x0b\x32\x0b.shoal.Push\x12\x0c\n\x04step\x18\x03 \x01(\x03\x12\x0c\n\x04wait\x18\x04 \x01(\x08\"e\n\x05Reply\x12\x0f\n\x07refusal\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x03\x12\x10\n\x08\x63omplete\x18\x03 \x01(\x08\x12\x0f\n\x07\x63hanged\x18\x04 \x01(\x0c\x12\x11\n\x04loss\x18\x05 \x01(\x01H\x00\x88\x01\x01\x42\x07\n\x05_loss2\xfd\x01\n\x05Shard\x12.\n\x04Load\x12\x12.shoal.LoadRequest\x1a\x12.shoal.LedgerReply\x12\x36\n\nReadLedger\x12\x14.shoal.LedgerRequest\x1a\x12.shoal.LedgerReply\x12,\n\x04Save\x12\x12.shoal.SaveRequest\x1a\x10.shoal.SaveReply\x12.\n\x05\x46lush\x12\x12.shoal.SaveRequest\x1a\x11.shoal.FlushReply\x12.\n\x08\x44oorbell\x12\x0c.shoal.Fence\x1a\x14.shoal.DoorbellReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19shoal/proto/pserver.proto\x12\x05shoal\x1a\x15shoal/proto/job.proto\"I\n\x05\x46\x65nce\x12\r\n\x05shard\x18\x01 \x01(\t\x12\x12\n\ngeneration\x18\x02 \x01(\x03\x12\x0c\n\x04term\x18\x03 \x01(\x03\x12\x0f\n\x07\x62\x61rrier\x18\x04 \x01(\x03\"[\n\x0bLoadRequest\x12\x1b\n\x05\x66\x65nce\x18\x01 \x01(\x0b\x32\x0c.shoal.Fence\x12\x12\n\ncheckpoint\x18\x02 \x01(\t\x12\x0c\n\x04slot\x18\x03 \x01(\x05\x12\r\n\x05slots\x18\x04 \x01(\x05\":\n\rLedgerRequest\x12\x1b\n\x05\x66\x65nce\x18\x01 \x01(\x0b\x32\x0c.shoal.Fence\x12\x0c\n\x04step\x18\x02 \x01(\x03\"U\n\x0bSealRequest\x12\x1b\n\x05\x66\x65nce\x18\x01 \x01(\x0b\x32\x0c.shoal.Fence\x12\x0c\n\x04step\x18\x02 \x01(\x03\x12\x1b\n\x05hooks\x18\x03 \x01(\x0b\x32\x0c.shoal.Hooks\"<\n\x0bLedgerReply\x12\x1d\n\x06ledger\x18\x01 \x01(\x0b\x32\r.shoal.Ledger\x12\x0e\n\x06staged\x18\x02 \x03(\x03\":\n\x0bSaveRequest\x12\x1b\n\x05\x66\x65nce\x18\x01 \x01(\x0b\x32\x0c.shoal.Fence\x12\x0e\n\x06\x66older\x18\x02 \x01(\t\"E\n\tSaveReply\x12\x1d\n\x06ledger\x18\x01 \x01(\x0b\x32\r.shoal.Ledger\x12\x19\n\x04part\x18\x02 \x01(\x0b\x32\x0b.shoal.Part\"\x0c\n\nFlushReply\"\x1f\n\rDoorbellReply\x12\x0e\n\x06socket\x18\x01 \x01(\t\"\xf8\x01\n\x04Push\x12\r\n\x05\x65poch\x18\x01 \x01(\x05\x12\x0c\n\x04task\x18\x02 \x01(\x03\x12\r\n\x05index\x18\x03 \x01(\x05\x12\x0f\n\x07records\x18\x04 \x01(\x05\x12\x0f\n\x07present\x18\x05 \x01(\x0c\x12\x1a\n\x05skips\x18\x06 \x03(\x0b\x32\x0b.shoal.Skip\x12)\n\x07metrics\x18\x07 \x03(\x0b\x32\x18.shoal.Push.MetricsEntry\x12\x0f\n\x07options\x18\x08 \x01(\x0c\x12\x0c\n\x04stop\x18\t \x01(\x08\x12\x0c\n\x04save\x18\n \x01(\x08\x1a.\n\x0cMetricsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\xae\x01\n\x08\x45xchange\x12\x0c\n\x04term\x18\x01 \x01(\x03\x12\x19\n\x04push\x18\x02 \x01(\x0b\x32\x0b.shoal.Push\x12\x0c\n\x04step\x18\x03 \x01(\x03\x12\x0c\n\x04wait\x18\x04 \x01(\x08\x12\x0f\n\x07\x62\x61rrier\x18\x05 \x01(\x03\x12\x10\n\x08\x61veraged\x18\x06 \x01(\x08\x12\x0c\n\x04stop\x18\x07 \x01(\x08\x12\x0c\n\x04save\x18\x08 \x01(\x08\x12\x13\n\x06logged\x18\t \x01(\x03H\x00\x88\x01\x01\x42\t\n\x07_logged\"\xd3\x01\n\x05Reply\x12\x0f\n\x07refusal\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x03\x12\x10\n\x08\x63omplete\x18\x03 \x01(\x08\x12\x0f\n\x07\x63hanged\x18\x04 \x01(\x0c\x12\x0c\n\x04halt\x18\x06 \x01(\x08\x12&\n\x05means\x18\x07 \x03(\x0b\x32\x17.shoal.Reply.MeansEntry\x12\x1e\n\x07windows\x18\x08 \x03(\x0b\x32\r.shoal.Window\x1a,\n\nMeansEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01J\x04\x08\x05\x10\x06\x32\xad\x02\n\x05Shard\x12.\n\x04Load\x12\x12.shoal.LoadRequest\x1a\x12.shoal.LedgerReply\x12\x36\n\nReadLedger\x12\x14.shoal.LedgerRequest\x1a\x12.shoal.LedgerReply\x12.\n\x04Seal\x12\x12.shoal.SealRequest\x1a\x12.shoal.LedgerReply\x12,\n\x04Save\x12\x12.shoal.SaveRequest\x1a\x10.shoal.SaveReply\x12.\n\x05\x46lush\x12\x12.shoal.SaveRequest\x1a\x11.shoal.FlushReply\x12.\n\x08\x44oorbell\x12\x0c.shoal.Fence\x1a\x14.shoal.DoorbellReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,30 +34,36 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_PUSH_METRICSENTRY']._loaded_options = None
   _globals['_PUSH_METRICSENTRY']._serialized_options = b'8\001'
+  _globals['_REPLY_MEANSENTRY']._loaded_options = None
+  _globals['_REPLY_MEANSENTRY']._serialized_options = b'8\001'
   _globals['_FENCE']._serialized_start=59
-  _globals['_FENCE']._serialized_end=115
-  _globals['_LOADREQUEST']._serialized_start=117
-  _globals['_LOADREQUEST']._serialized_end=208
-  _globals['_LEDGERREQUEST']._serialized_start=210
-  _globals['_LEDGERREQUEST']._serialized_end=268
-  _globals['_LEDGERREPLY']._serialized_start=270
-  _globals['_LEDGERREPLY']._serialized_end=330
-  _globals['_SAVEREQUEST']._serialized_start=332
-  _globals['_SAVEREQUEST']._serialized_end=390
-  _globals['_SAVEREPLY']._serialized_start=392
-  _globals['_SAVEREPLY']._serialized_end=461
-  _globals['_FLUSHREPLY']._serialized_start=463
-  _globals['_FLUSHREPLY']._serialized_end=475
-  _globals['_DOORBELLREPLY']._serialized_start=477
-  _globals['_DOORBELLREPLY']._serialized_end=508
-  _globals['_PUSH']._serialized_start=511
-  _globals['_PUSH']._serialized_end=714
-  _globals['_PUSH_METRICSENTRY']._serialized_start=668
-  _globals['_PUSH_METRICSENTRY']._serialized_end=714
-  _globals['_EXCHANGE']._serialized_start=716
-  _globals['_EXCHANGE']._serialized_end=795
-  _globals['_REPLY']._serialized_start=797
-  _globals['_REPLY']._serialized_end=898
-  _globals['_SHARD']._serialized_start=901
-  _globals['_SHARD']._serialized_end=1154
+  _globals['_FENCE']._serialized_end=132
+  _globals['_LOADREQUEST']._serialized_start=134
+  _globals['_LOADREQUEST']._serialized_end=225
+  _globals['_LEDGERREQUEST']._serialized_start=227
+  _globals['_LEDGERREQUEST']._serialized_end=285
+  _globals['_SEALREQUEST']._serialized_start=287
+  _globals['_SEALREQUEST']._serialized_end=372
+  _globals['_LEDGERREPLY']._serialized_start=374
+  _globals['_LEDGERREPLY']._serialized_end=434
+  _globals['_SAVEREQUEST']._serialized_start=436
+  _globals['_SAVEREQUEST']._serialized_end=494
+  _globals['_SAVEREPLY']._serialized_start=496
+  _globals['_SAVEREPLY']._serialized_end=565
+  _globals['_FLUSHREPLY']._serialized_start=567
+  _globals['_FLUSHREPLY']._serialized_end=579
+  _globals['_DOORBELLREPLY']._serialized_start=581
+  _globals['_DOORBELLREPLY']._serialized_end=612
+  _globals['_PUSH']._serialized_start=615
+  _globals['_PUSH']._serialized_end=863
+  _globals['_PUSH_METRICSENTRY']._serialized_start=817
+  _globals['_PUSH_METRICSENTRY']._serialized_end=863
+  _globals['_EXCHANGE']._serialized_start=866
+  _globals['_EXCHANGE']._serialized_end=1040
+  _globals['_REPLY']._serialized_start=1043
+  _globals['_REPLY']._serialized_end=1254
+  _globals['_REPLY_MEANSENTRY']._serialized_start=1204
+  _globals['_REPLY_MEANSENTRY']._serialized_end=1248
+  _globals['_SHARD']._serialized_start=1257
+  _globals['_SHARD']._serialized_end=1558
 # @@protoc_insertion_point(module_scope)

@@ -28,19 +28,23 @@ class Fence(_message.Message):
     SHARD_FIELD_NUMBER: _builtins.int
     GENERATION_FIELD_NUMBER: _builtins.int
     TERM_FIELD_NUMBER: _builtins.int
+    BARRIER_FIELD_NUMBER: _builtins.int
     shard: _builtins.str
     generation: _builtins.int
     term: _builtins.int
+    barrier: _builtins.int
+    """counts the times that the master has sealed the shards in this term"""
     def __init__(
         self,
         *,
         shard: _builtins.str = ...,
         generation: _builtins.int = ...,
         term: _builtins.int = ...,
+        barrier: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation", "shard", b"shard", "term", b"term"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["barrier", b"barrier", "generation", b"generation", "shard", b"shard", "term", b"term"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -98,6 +102,33 @@ class LedgerRequest(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___LedgerRequest: _TypeAlias = LedgerRequest  # noqa: Y015
+
+@_typing.final
+class SealRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FENCE_FIELD_NUMBER: _builtins.int
+    STEP_FIELD_NUMBER: _builtins.int
+    HOOKS_FIELD_NUMBER: _builtins.int
+    step: _builtins.int
+    @_builtins.property
+    def fence(self) -> Global___Fence: ...
+    @_builtins.property
+    def hooks(self) -> _job_pb2.Hooks: ...
+    def __init__(
+        self,
+        *,
+        fence: Global___Fence | None = ...,
+        step: _builtins.int = ...,
+        hooks: _job_pb2.Hooks | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["fence", b"fence", "hooks", b"hooks"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fence", b"fence", "hooks", b"hooks", "step", b"step"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SealRequest: _TypeAlias = SealRequest  # noqa: Y015
 
 @_typing.final
 class LedgerReply(_message.Message):
@@ -239,6 +270,9 @@ class Push(_message.Message):
     PRESENT_FIELD_NUMBER: _builtins.int
     SKIPS_FIELD_NUMBER: _builtins.int
     METRICS_FIELD_NUMBER: _builtins.int
+    OPTIONS_FIELD_NUMBER: _builtins.int
+    STOP_FIELD_NUMBER: _builtins.int
+    SAVE_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     task: _builtins.int
     index: _builtins.int
@@ -246,6 +280,11 @@ class Push(_message.Message):
     """0 if the batch is skipped"""
     present: _builtins.bytes
     """a byte for each tensor: whether its gradient or new value follows"""
+    options: _builtins.bytes
+    """under a schedule: see shoal.cluster.spec.pack_options"""
+    stop: _builtins.bool
+    """These count once the batch is applied, so a sync job always meets them at the same step."""
+    save: _builtins.bool
     @_builtins.property
     def skips(self) -> _containers.RepeatedCompositeFieldContainer[_job_pb2.Skip]: ...
     @_builtins.property
@@ -260,10 +299,13 @@ class Push(_message.Message):
         present: _builtins.bytes = ...,
         skips: _abc.Iterable[_job_pb2.Skip] | None = ...,
         metrics: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        options: _builtins.bytes = ...,
+        stop: _builtins.bool = ...,
+        save: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "index", b"index", "metrics", b"metrics", "present", b"present", "records", b"records", "skips", b"skips", "task", b"task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "index", b"index", "metrics", b"metrics", "options", b"options", "present", b"present", "records", b"records", "save", b"save", "skips", b"skips", "stop", b"stop", "task", b"task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -277,6 +319,11 @@ class Exchange(_message.Message):
     PUSH_FIELD_NUMBER: _builtins.int
     STEP_FIELD_NUMBER: _builtins.int
     WAIT_FIELD_NUMBER: _builtins.int
+    BARRIER_FIELD_NUMBER: _builtins.int
+    AVERAGED_FIELD_NUMBER: _builtins.int
+    STOP_FIELD_NUMBER: _builtins.int
+    SAVE_FIELD_NUMBER: _builtins.int
+    LOGGED_FIELD_NUMBER: _builtins.int
     term: _builtins.int
     step: _builtins.int
     """Sync: the step that the trainer is at. The one before is complete on every shard, so a shard
@@ -284,6 +331,14 @@ class Exchange(_message.Message):
     """
     wait: _builtins.bool
     """sync: answer when the step is complete, or after a short while"""
+    barrier: _builtins.int
+    averaged: _builtins.bool
+    """send the model average in place of the weights"""
+    stop: _builtins.bool
+    """as in Push, for a trainer that has no batch in hand"""
+    save: _builtins.bool
+    logged: _builtins.int
+    """from the trainer that writes the log: the step of its last line"""
     @_builtins.property
     def push(self) -> Global___Push:
         """absent in a plain pull"""
@@ -295,12 +350,19 @@ class Exchange(_message.Message):
         push: Global___Push | None = ...,
         step: _builtins.int = ...,
         wait: _builtins.bool = ...,
+        barrier: _builtins.int = ...,
+        averaged: _builtins.bool = ...,
+        stop: _builtins.bool = ...,
+        save: _builtins.bool = ...,
+        logged: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["push", b"push"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_logged", b"_logged", "logged", b"logged", "push", b"push"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["push", b"push", "step", b"step", "term", b"term", "wait", b"wait"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logged", b"_logged", "averaged", b"averaged", "barrier", b"barrier", "logged", b"logged", "push", b"push", "save", b"save", "step", b"step", "stop", b"stop", "term", b"term", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__logged: _TypeAlias = _typing.Literal["logged"]  # noqa: Y015
+    _WhichOneofArgType__logged: _TypeAlias = _typing.Literal["_logged", b"_logged"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__logged) -> _WhichOneofReturnType__logged | None: ...
 
 Global___Exchange: _TypeAlias = Exchange  # noqa: Y015
 
@@ -308,19 +370,51 @@ Global___Exchange: _TypeAlias = Exchange  # noqa: Y015
 class Reply(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class MeansEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     REFUSAL_FIELD_NUMBER: _builtins.int
     STEP_FIELD_NUMBER: _builtins.int
     COMPLETE_FIELD_NUMBER: _builtins.int
     CHANGED_FIELD_NUMBER: _builtins.int
-    LOSS_FIELD_NUMBER: _builtins.int
+    HALT_FIELD_NUMBER: _builtins.int
+    MEANS_FIELD_NUMBER: _builtins.int
+    WINDOWS_FIELD_NUMBER: _builtins.int
     refusal: _builtins.str
     step: _builtins.int
     complete: _builtins.bool
     """sync: all gradients of `step` have arrived"""
     changed: _builtins.bytes
     """a byte for each tensor: whether its new value follows"""
-    loss: _builtins.float
-    """the epoch's mean so far"""
+    halt: _builtins.bool
+    """go back to the master: the job needs a barrier"""
+    @_builtins.property
+    def means(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """From the first shard only.
+        over the epoch so far
+        """
+
+    @_builtins.property
+    def windows(self) -> _containers.RepeatedCompositeFieldContainer[_job_pb2.Window]:
+        """the whole ones after `logged`"""
+
     def __init__(
         self,
         *,
@@ -328,14 +422,14 @@ class Reply(_message.Message):
         step: _builtins.int = ...,
         complete: _builtins.bool = ...,
         changed: _builtins.bytes = ...,
-        loss: _builtins.float | None = ...,
+        halt: _builtins.bool = ...,
+        means: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        windows: _abc.Iterable[_job_pb2.Window] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_loss", b"_loss", "loss", b"loss"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_loss", b"_loss", "changed", b"changed", "complete", b"complete", "loss", b"loss", "refusal", b"refusal", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed", b"changed", "complete", b"complete", "halt", b"halt", "means", b"means", "refusal", b"refusal", "step", b"step", "windows", b"windows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType__loss: _TypeAlias = _typing.Literal["loss"]  # noqa: Y015
-    _WhichOneofArgType__loss: _TypeAlias = _typing.Literal["_loss", b"_loss"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__loss) -> _WhichOneofReturnType__loss | None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Reply: _TypeAlias = Reply  # noqa: Y015

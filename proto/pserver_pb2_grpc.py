@@ -45,6 +45,11 @@ class ShardStub(object):
                 request_serializer=shoal_dot_proto_dot_pserver__pb2.LedgerRequest.SerializeToString,
                 response_deserializer=shoal_dot_proto_dot_pserver__pb2.LedgerReply.FromString,
                 _registered_method=True)
+        self.Seal = channel.unary_unary(
+                '/shoal.Shard/Seal',
+                request_serializer=shoal_dot_proto_dot_pserver__pb2.SealRequest.SerializeToString,
+                response_deserializer=shoal_dot_proto_dot_pserver__pb2.LedgerReply.FromString,
+                _registered_method=True)
         self.Save = channel.unary_unary(
                 '/shoal.Shard/Save',
                 request_serializer=shoal_dot_proto_dot_pserver__pb2.SaveRequest.SerializeToString,
@@ -75,6 +80,13 @@ class ShardServicer(object):
 
     def ReadLedger(self, request, context):
         """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Seal(self, request, context):
+        """Voids all grants from before the fence's barrier, and takes the hooks' state if it is newer.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -110,6 +122,11 @@ def add_ShardServicer_to_server(servicer, server):
             'ReadLedger': grpc.unary_unary_rpc_method_handler(
                     servicer.ReadLedger,
                     request_deserializer=shoal_dot_proto_dot_pserver__pb2.LedgerRequest.FromString,
+                    response_serializer=shoal_dot_proto_dot_pserver__pb2.LedgerReply.SerializeToString,
+            ),
+            'Seal': grpc.unary_unary_rpc_method_handler(
+                    servicer.Seal,
+                    request_deserializer=shoal_dot_proto_dot_pserver__pb2.SealRequest.FromString,
                     response_serializer=shoal_dot_proto_dot_pserver__pb2.LedgerReply.SerializeToString,
             ),
             'Save': grpc.unary_unary_rpc_method_handler(
@@ -182,6 +199,33 @@ class Shard(object):
             target,
             '/shoal.Shard/ReadLedger',
             shoal_dot_proto_dot_pserver__pb2.LedgerRequest.SerializeToString,
+            shoal_dot_proto_dot_pserver__pb2.LedgerReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Seal(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shoal.Shard/Seal',
+            shoal_dot_proto_dot_pserver__pb2.SealRequest.SerializeToString,
             shoal_dot_proto_dot_pserver__pb2.LedgerReply.FromString,
             options,
             channel_credentials,

@@ -36,6 +36,8 @@ class ShardStub:
     Load: _grpc.UnaryUnaryMultiCallable[_pserver_pb2.LoadRequest, _pserver_pb2.LedgerReply]
     """Loads the checkpoint, once per generation, and from now on refuses earlier terms."""
     ReadLedger: _grpc.UnaryUnaryMultiCallable[_pserver_pb2.LedgerRequest, _pserver_pb2.LedgerReply]
+    Seal: _grpc.UnaryUnaryMultiCallable[_pserver_pb2.SealRequest, _pserver_pb2.LedgerReply]
+    """Voids all grants from before the fence's barrier, and takes the hooks' state if it is newer."""
     Save: _grpc.UnaryUnaryMultiCallable[_pserver_pb2.SaveRequest, _pserver_pb2.SaveReply]
     """Writes the shard's part of a checkpoint. Flush makes it durable while training goes on."""
     Flush: _grpc.UnaryUnaryMultiCallable[_pserver_pb2.SaveRequest, _pserver_pb2.FlushReply]
@@ -50,6 +52,8 @@ class ShardAsyncStub(ShardStub):
     Load: _aio.UnaryUnaryMultiCallable[_pserver_pb2.LoadRequest, _pserver_pb2.LedgerReply]  # type: ignore[assignment]
     """Loads the checkpoint, once per generation, and from now on refuses earlier terms."""
     ReadLedger: _aio.UnaryUnaryMultiCallable[_pserver_pb2.LedgerRequest, _pserver_pb2.LedgerReply]  # type: ignore[assignment]
+    Seal: _aio.UnaryUnaryMultiCallable[_pserver_pb2.SealRequest, _pserver_pb2.LedgerReply]  # type: ignore[assignment]
+    """Voids all grants from before the fence's barrier, and takes the hooks' state if it is newer."""
     Save: _aio.UnaryUnaryMultiCallable[_pserver_pb2.SaveRequest, _pserver_pb2.SaveReply]  # type: ignore[assignment]
     """Writes the shard's part of a checkpoint. Flush makes it durable while training goes on."""
     Flush: _aio.UnaryUnaryMultiCallable[_pserver_pb2.SaveRequest, _pserver_pb2.FlushReply]  # type: ignore[assignment]
@@ -73,6 +77,14 @@ class ShardServicer(metaclass=_abc_1.ABCMeta):
         request: _pserver_pb2.LedgerRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_pserver_pb2.LedgerReply, _abc.Awaitable[_pserver_pb2.LedgerReply]]: ...
+
+    @_abc_1.abstractmethod
+    def Seal(
+        self,
+        request: _pserver_pb2.SealRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_pserver_pb2.LedgerReply, _abc.Awaitable[_pserver_pb2.LedgerReply]]:
+        """Voids all grants from before the fence's barrier, and takes the hooks' state if it is newer."""
 
     @_abc_1.abstractmethod
     def Save(

@@ -1,6 +1,6 @@
 """A shard's dense blocks and their optimizer state."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
@@ -13,7 +13,7 @@ from shoal.cluster.layout import Layout, aligned, lazy_memory
 from shoal.cluster.spec import RULES, state_names
 from shoal.proto import job_pb2
 from shoal.pserver import kernels
-from shoal.pserver.kernels import Floats, Ints, Mask
+from shoal.pserver.kernels import Floats, Ints, Mask, Options
 
 # The new values that one batch gave some buffers, by row.
 BufferValues = dict[int, NDArray[Any]]
@@ -39,7 +39,6 @@ class Blocks:
         self._tensors = spec.tensors
         self.layout = Layout(spec.tensors)
         self.pieces = self.layout.pieces(slots)[slot]
-        self._options = _options(spec.groups)
         self._table = np.full((len(self.pieces), kernels.COLUMNS), -1, np.int64)
         # Updates of each piece. They also tell which pieces a lane has not seen yet.
         self._steps = np.zeros(len(self.pieces), np.int64)
@@ -88,14 +87,21 @@ class Blocks:
                 if field == WEIGHT or self._steps[row] or values.any():
                     yield Run(name, field, piece.start, values)
 
+    def trained(self) -> dict[int, Floats]:
+        """The weights of the pieces that have an optimizer, by row."""
+        rows = np.flatnonzero(self._table[:, kernels.GROUP] >= 0).tolist()
+        return {row: self._fields[row][WEIGHT] for row in rows}
+
     def mask(self, present: bytes) -> Mask:
         return self._select(present)[0]
 
-    def update(self, present: Mask, gradients: Floats, divisor: float, outlet: Outlet) -> None:
+    def update(
+        self, present: Mask, gradients: Floats, divisor: float, options: Options, outlet: Outlet
+    ) -> None:
         kernels.update(
             self._table,
             present,
-            self._options,
+            options,
             self._steps,
             self._weights,
             self._state,
@@ -148,6 +154,15 @@ class Blocks:
         outlet.sent.fill(0)
         return changed
 
+    def substitute(self, outlet: Outlet, values: Iterable[tuple[int, Floats]]) -> bytes:
+        """As `refresh`, but with other values for some rows. The next refresh puts those right."""
+        changed = bytearray(self.refresh(outlet))
+        for row, substitute in values:
+            piece = self.pieces[row]
+            self._view(row, outlet.weights, piece.offset // 4)[:] = substitute
+            changed[piece.tensor], outlet.seen[row] = 1, -1
+        return bytes(changed)
+
     def _view(self, row: int, memory: Floats, word: int) -> NDArray[Any]:
         piece = self.pieces[row]
         raw = memory.view(np.uint8)[4 * word : 4 * word + piece.size]
@@ -159,12 +174,3 @@ def _selection(buffers: list[tuple[int, int]], present: bytes) -> tuple[Mask, li
     return np.frombuffer(present, np.uint8).copy(), [
         row for row, tensor in buffers if present[tensor]
     ]
-
-
-def _options(groups: Sequence[job_pb2.Group]) -> kernels.Options:
-    table = np.zeros((len(groups), kernels.OPTION_COLUMNS))
-    for row, group in zip(table, groups, strict=True):
-        values = [group.options[name] for name in RULES[group.optimizer].options]
-        row[: len(values)] = values
-        row[-1] = kernels.KERNELS.index(group.optimizer)
-    return table

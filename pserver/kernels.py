@@ -16,9 +16,8 @@ Options = NDArray[np.float64]
 # A table has a row for each piece. Places and lengths count 4-byte words.
 TENSOR, GROUP, LANE, HOME, LENGTH, STATE = range(6)
 COLUMNS = STATE + 3
-# A row of options is those of cluster.spec.RULES, and last the rule's position in this list.
+# A row of options is that of cluster.spec.pack_options, and last the rule's position in this list.
 KERNELS = ("SGD", "Adam", "Adagrad", "RMSprop")
-OPTION_COLUMNS = 9
 
 f32 = np.float32
 _inline = numba.njit(error_model="numpy", inline="always")
@@ -184,6 +183,18 @@ def refresh(table: Ints, steps: Ints, seen: Ints, weights: Floats, out: Floats, 
                 target[i] = source[i]
 
 
+@_kernel
+def add_to(total: NDArray[np.float64], values: Floats) -> None:
+    for i in range(values.size):
+        total[i] += values[i]
+
+
+@_kernel
+def move_toward(average: Floats, values: Floats, weight: float) -> None:
+    for i in range(values.size):
+        average[i] = _lerp(average[i], values[i], f32(weight))
+
+
 def compile_all() -> None:
     """Compile, or load from the cache, before a lease depends on this process being prompt."""
     table, ints = np.empty((0, COLUMNS), np.int64), np.empty(0, np.int64)
@@ -191,7 +202,7 @@ def compile_all() -> None:
     update(
         table,
         mask,
-        np.empty((0, OPTION_COLUMNS)),
+        np.empty((0, 0)),
         ints,
         floats,
         floats,
@@ -203,3 +214,5 @@ def compile_all() -> None:
     )
     accumulate(table, mask, floats, 1.0, mask, floats)
     refresh(table, ints, ints, floats, floats, mask)
+    add_to(np.empty(0), floats)
+    move_toward(floats, floats, 1.0)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from shoal.data.plan import Plan
 from shoal.proto import job_pb2, pserver_pb2
+from shoal.pserver.windows import Windows
 
 
 class Ledger:
@@ -15,6 +16,9 @@ class Ledger:
         self.steps, self._records = state.steps, state.records
         self._skips = list(state.skips)
         self._metrics = {name: [mean.sum, mean.weight] for name, mean in state.metrics.items()}
+        self.stop, self.save = state.stop, state.save
+        self._hooks = state.hooks
+        self.windows = Windows(plan.epoch_steps, state)
 
     def has(self, push: pserver_pb2.Push) -> bool:
         if push.epoch != self._epoch:
@@ -29,7 +33,7 @@ class Ledger:
             and push.index == self._open.get(task, 0) < self._plan.size(task)
         )
 
-    def add_step(self, pushes: Sequence[pserver_pb2.Push]) -> None:
+    def add_step(self, pushes: Sequence[pserver_pb2.Push], now: float) -> None:
         """Record one step: one batch in async mode, several in sync mode. Each must be next."""
         if not self._watermark and not self._open:
             self._metrics = {}
@@ -37,6 +41,8 @@ class Ledger:
             records = push.records
             self._open[push.task] = push.index + 1
             self._records += records
+            self.stop |= push.stop
+            self.save |= push.save
             if push.skips:
                 # Copies, or each would keep its whole request alive.
                 self._skips += [job_pb2.Skip.FromString(s.SerializeToString()) for s in push.skips]
@@ -45,15 +51,23 @@ class Ledger:
                 mean[0] += value * records
                 mean[1] += records
         self.steps += 1
+        if self.windows.every:
+            self.windows.add_step(pushes, self.steps, self._records, now)
         while self._open.get(self._watermark) == self._plan.size(self._watermark):
             del self._open[self._watermark]
             self._watermark += 1
         if self._watermark == self._plan.tasks:
             self._epoch, self._watermark = self._epoch + 1, 0
 
-    def mean(self, name: str) -> float | None:
-        total, weight = self._metrics.get(name, (0.0, 0.0))
-        return total / weight if weight else None
+    def take_hooks(self, hooks: job_pb2.Hooks) -> None:
+        """A newer state has answered what trainers asked for."""
+        if hooks.serial > self._hooks.serial:
+            self._hooks, self.stop, self.save = hooks, False, False
+            self.windows.every = hooks.log_every
+            self.windows.forget(hooks.logged)
+
+    def means(self) -> dict[str, float]:
+        return {name: total / weight for name, (total, weight) in self._metrics.items() if weight}
 
     def state(self) -> job_pb2.Ledger:
         return job_pb2.Ledger(
@@ -64,4 +78,9 @@ class Ledger:
             records=self._records,
             skips=self._skips,
             metrics={n: job_pb2.Mean(sum=s, weight=w) for n, (s, w) in self._metrics.items()},
+            hooks=self._hooks,
+            stop=self.stop,
+            save=self.save,
+            windows=self.windows.unlogged,
+            seconds=self.windows.epoch_seconds,
         )

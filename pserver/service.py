@@ -26,6 +26,10 @@ class ShardService(pserver_pb2_grpc.ShardServicer):
         with _as_status(context):
             return self._shard.read_ledger(request)
 
+    def Seal(self, request: pb.SealRequest, context: grpc.ServicerContext) -> pb.LedgerReply:
+        with _as_status(context):
+            return self._shard.seal(request)
+
     def Save(self, request: pb.SaveRequest, context: grpc.ServicerContext) -> pb.SaveReply:
         with _as_status(context):
             return self._shard.save(request)

@@ -2,18 +2,17 @@
 
 import logging
 import threading
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from shoal.checkpoint.manifest import read_manifest
-from shoal.checkpoint.parts import Parts, part_path, write_part
+from shoal.checkpoint.parts import part_path
 from shoal.cluster.layout import Layout, Piece, lazy_memory
-from shoal.data.plan import Plan
 from shoal.files import sync
 from shoal.proto import pserver_pb2 as pb
-from shoal.pserver.blocks import Blocks, Outlet, floats
+from shoal.pserver.blocks import Outlet, floats
+from shoal.pserver.holding import Holding
 from shoal.pserver.kernels import Floats
-from shoal.pserver.ledger import Ledger
 from shoal.pserver.staging import Staging
 
 log = logging.getLogger("shoal")
@@ -23,7 +22,7 @@ _WAIT_SECONDS = 0.25
 
 
 class RefusedError(Exception):
-    """The request is for another shard, generation or term, or makes no sense."""
+    """The request is for another shard, generation, term or barrier, or makes no sense."""
 
 
 @dataclass(slots=True)
@@ -35,50 +34,53 @@ class LaneState:
     gradients: Floats
 
 
-@dataclass(slots=True)
-class _Loaded:
-    slot: int
-    slots: int
-    plan: Plan
-    blocks: Blocks
-    ledger: Ledger
-    staging: Staging | None
-
-
 class Shard:
     def __init__(self, id: str) -> None:
         self._id = id
-        self._generation = self._term = 0
-        self._loaded: _Loaded | None = None
+        self._generation = self._term = self._barrier = 0
+        self._holding: Holding | None = None
         self._lock = threading.Condition()
 
     def load(self, request: pb.LoadRequest) -> pb.LedgerReply:
         fence = request.fence
         with self._lock:
             self._check_addressee(fence)
-            if (fence.generation, fence.term) < (self._generation, self._term):
-                raise RefusedError(
-                    f"the shard is in generation {self._generation}, term {self._term}"
-                )
+            authority = fence.generation, fence.term, fence.barrier
+            if authority < (self._generation, self._term, self._barrier):
+                raise self._too_old()
             if fence.generation > self._generation:
-                self._loaded = None  # first, so that two generations are never in memory at once
-            self._generation, self._term = fence.generation, fence.term
+                self._holding = None  # first, so that two generations are never in memory at once
+            self._generation, self._term, self._barrier = authority
             self._lock.notify_all()
             # Loading twice would undo what trainers have been told is applied.
-            self._loaded = self._loaded or _load(request)
-            return _ledger_reply(self._loaded)
+            if not self._holding:
+                slot, slots = request.slot, request.slots
+                self._holding = Holding(Path(request.checkpoint), slot, slots)
+                step = self._holding.ledger.steps
+                log.info("holds slot %d of %d from step %d", slot + 1, slots, step)
+            return _ledger_reply(self._holding)
 
     def read_ledger(self, request: pb.LedgerRequest) -> pb.LedgerReply:
         with self._lock:
-            loaded = self._admit_master(request.fence)
-            self._catch_up(loaded, request.step, None)
-            return _ledger_reply(loaded)
+            holding = self._admit_master(request.fence)
+            _catch_up(holding, request.step, None)
+            return _ledger_reply(holding)
+
+    def seal(self, request: pb.SealRequest) -> pb.LedgerReply:
+        with self._lock:
+            holding = self._admit_master(request.fence)
+            if request.fence.barrier < self._barrier:
+                raise self._too_old()
+            self._barrier = request.fence.barrier
+            _catch_up(holding, request.step, None)
+            holding.ledger.take_hooks(request.hooks)
+            holding.ledger.windows.since = time.monotonic()
+            return _ledger_reply(holding)
 
     def save(self, request: pb.SaveRequest) -> pb.SaveReply:
         with self._lock:
-            loaded = self._admit_master(request.fence)
-            part = write_part(Path(request.folder), loaded.slot, loaded.blocks.runs())
-            return pb.SaveReply(ledger=loaded.ledger.state(), part=part)
+            holding = self._admit_master(request.fence)
+            return pb.SaveReply(part=holding.write(Path(request.folder)), ledger=holding.state())
 
     def flush(self, request: pb.SaveRequest) -> pb.FlushReply:
         with self._lock:
@@ -103,92 +105,87 @@ class Shard:
     def exchange(self, lane: LaneState, request: pb.Exchange) -> pb.Reply:
         """Take a push, all of which has arrived, and bring the lane's weights up to date."""
         with self._lock:
-            loaded = self._admit(lane.generation, request.term)
+            holding = self._admit_trainer(lane, request)
+            ledger, staging = holding.ledger, holding.staging
             push = request.push if request.HasField("push") else None
-            if push and len(push.present) != len(loaded.blocks.layout.counts):
+            if push and not holding.fits(push):
                 raise RefusedError("the push is for a model with other tensors")
-            if loaded.staging:
-                self._sync_exchange(loaded, loaded.staging, lane, request, push)
-            elif push and not loaded.ledger.has(push):
-                _apply(loaded, push, lane)
-            return pb.Reply(
-                step=loaded.ledger.steps,
-                complete=loaded.staging is not None and loaded.staging.complete,
-                changed=loaded.blocks.refresh(lane.outlet),
-                loss=loaded.ledger.mean("train_loss"),
+            ledger.stop |= request.stop
+            ledger.save |= request.save
+            if staging:
+                self._sync_exchange(holding, staging, lane, request, push)
+            elif push and not ledger.has(push):
+                if not ledger.is_next(push):
+                    raise RefusedError("the batch is out of order")
+                holding.apply_push(push, lane.gradients, lane.outlet)
+            reply = pb.Reply(
+                step=ledger.steps,
+                complete=staging is not None and staging.complete,
+                changed=holding.refresh(lane.outlet, request.averaged),
+                halt=ledger.stop or ledger.save,
+                means=None if holding.slot else ledger.means(),
             )
+            if request.HasField("logged"):
+                ledger.windows.forget(request.logged)
+                reply.windows.extend(() if holding.slot else ledger.windows.whole())
+            return reply
 
     def _sync_exchange(
         self,
-        loaded: _Loaded,
+        holding: Holding,
         staging: Staging,
         lane: LaneState,
         request: pb.Exchange,
         push: pb.Push | None,
     ) -> None:
-        ledger, step = loaded.ledger, request.step
-        self._catch_up(loaded, step, lane.outlet)
+        ledger, step = holding.ledger, request.step
+        _catch_up(holding, step, lane.outlet)
         if push and not ledger.has(push):
             if (push.epoch, push.task, push.index) not in staging.batches:
                 raise RefusedError(f"the batch is not part of step {ledger.steps}")
             staging.add(push, lane.gradients)
             if staging.complete:
                 self._lock.notify_all()
-                if loaded.slots == 1:  # so it is complete everywhere
-                    self._catch_up(loaded, step + 1, lane.outlet)
+                if holding.slots == 1:  # so it is complete everywhere
+                    holding.apply_staged(lane.outlet)
         if request.wait:
             self._lock.wait_for(
-                lambda: staging.complete or ledger.steps > step or self._loaded is not loaded,
+                lambda: staging.complete or ledger.steps > step or self._holding is not holding,
                 _WAIT_SECONDS,
             )
-            self._admit(lane.generation, request.term)
-
-    def _catch_up(self, loaded: _Loaded, step: int, outlet: Outlet | None) -> None:
-        """Apply the staged step if the caller is past it, and so has seen it complete everywhere."""
-        staging, ledger = loaded.staging, loaded.ledger
-        if staging and step > ledger.steps:
-            if step > ledger.steps + 1 or not staging.complete:
-                raise RefusedError(f"step {ledger.steps} is not complete")
-            outlet = outlet or loaded.blocks.outlet(lazy_memory(loaded.blocks.layout.size))
-            ledger.add_step(staging.apply(outlet))
-            staging.begin(loaded.plan.batches_of(ledger.steps))
+            self._admit_trainer(lane, request)
 
     def _check_addressee(self, fence: pb.Fence) -> None:
         if fence.shard != self._id:
             raise RefusedError("another process now has this address")
 
-    def _admit_master(self, fence: pb.Fence) -> _Loaded:
+    def _admit_master(self, fence: pb.Fence) -> Holding:
         self._check_addressee(fence)
         return self._admit(fence.generation, fence.term)
 
-    def _admit(self, generation: int, term: int) -> _Loaded:
-        if generation != self._generation or term != self._term or not self._loaded:
-            raise RefusedError(f"the shard is in generation {self._generation}, term {self._term}")
-        return self._loaded
+    def _admit_trainer(self, lane: LaneState, request: pb.Exchange) -> Holding:
+        if request.barrier != self._barrier:
+            raise RefusedError("the job has passed a barrier since that work was granted")
+        return self._admit(lane.generation, request.term)
+
+    def _admit(self, generation: int, term: int) -> Holding:
+        if generation != self._generation or term != self._term or not self._holding:
+            raise self._too_old()
+        return self._holding
+
+    def _too_old(self) -> RefusedError:
+        return RefusedError(f"the shard is in generation {self._generation}, term {self._term}")
 
 
-def _load(request: pb.LoadRequest) -> _Loaded:
-    folder = Path(request.checkpoint)
-    manifest = read_manifest(folder)
-    plan = Plan(manifest.spec, manifest.plan)
-    blocks = Blocks(manifest.spec, request.slot, request.slots)
-    blocks.load(Parts(folder, manifest))
-    ledger = Ledger(plan, manifest.ledger)
-    staging = Staging(blocks, plan.batches_of(ledger.steps)) if plan.sync else None
-    log.info("holds slot %d of %d from step %d", request.slot + 1, request.slots, ledger.steps)
-    return _Loaded(request.slot, request.slots, plan, blocks, ledger, staging)
+def _catch_up(holding: Holding, step: int, outlet: Outlet | None) -> None:
+    """Apply the staged step if the caller is past it, and so has seen it complete everywhere."""
+    staging, applied, blocks = holding.staging, holding.ledger.steps, holding.blocks
+    if staging and step > applied:
+        if step > applied + 1 or not staging.complete:
+            raise RefusedError(f"step {applied} is not complete")
+        holding.apply_staged(outlet or blocks.outlet(lazy_memory(blocks.layout.size)))
 
 
-def _apply(loaded: _Loaded, push: pb.Push, lane: LaneState) -> None:
-    if not loaded.ledger.is_next(push):
-        raise RefusedError("the batch is out of order")
-    blocks, present = loaded.blocks, push.present
-    blocks.update(blocks.mask(present), lane.gradients, 1.0, lane.outlet)
-    if buffers := blocks.buffer_values(present, lane.gradients):
-        blocks.merge_buffers([(push.records, buffers)])
-    loaded.ledger.add_step((push,))
-
-
-def _ledger_reply(loaded: _Loaded) -> pb.LedgerReply:
-    staged = loaded.staging.tasks if loaded.staging else []
-    return pb.LedgerReply(ledger=loaded.ledger.state(), staged=staged)
+def _ledger_reply(holding: Holding) -> pb.LedgerReply:
+    staged = holding.staging.tasks if holding.staging else []
+    return pb.LedgerReply(ledger=holding.state(), staged=staged)

@@ -7,6 +7,7 @@ from shoal.data.plan import BatchId
 from shoal.proto import pserver_pb2
 from shoal.pserver.blocks import Blocks, BufferValues, Outlet, floats
 from shoal.pserver.kernels import Floats, Mask
+from shoal.pserver.options import OptionTables
 
 
 class Staging:
@@ -49,11 +50,12 @@ class Staging:
             self._spare.append(self._early.pop(task))
             self._sum(self._arrived[task][0], self._spare[-1])
 
-    def apply(self, outlet: Outlet) -> list[pserver_pb2.Push]:
+    def apply(self, options: OptionTables, outlet: Outlet) -> list[pserver_pb2.Push]:
         """Apply the complete step, and return its pushes in task order."""
         arrived = [self._arrived[batch.task] for batch in self.batches]
         if records := sum(push.records for push, _ in arrived):
-            self._blocks.update(self._begun, self._total, float(records), outlet)
+            table = options.of(next(push for push, _ in arrived if push.records))
+            self._blocks.update(self._begun, self._total, float(records), table, outlet)
             self._blocks.merge_buffers([(push.records, values) for push, values in arrived])
         return [push for push, _ in arrived]
 

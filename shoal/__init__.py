@@ -11,16 +11,41 @@ from shoal.errors import JobFailedError, JobMismatchError, ShoalError
 
 if TYPE_CHECKING:
     from shoal.data.dataset import Dataset
+    from shoal.trainer.averaging import ModelAverage
+    from shoal.trainer.callbacks.base import Callback
+    from shoal.trainer.callbacks.early_stopping import EarlyStopping
+    from shoal.trainer.callbacks.logger import Logger
+    from shoal.trainer.callbacks.model_checkpoint import ModelCheckpoint
+    from shoal.trainer.loading import load
     from shoal.trainer.result import Result
     from shoal.trainer.trainer import Trainer
 
-__all__ = ["Dataset", "JobFailedError", "JobMismatchError", "Result", "ShoalError", "Trainer"]
+__all__ = [
+    "Callback",
+    "Dataset",
+    "EarlyStopping",
+    "JobFailedError",
+    "JobMismatchError",
+    "Logger",
+    "ModelAverage",
+    "ModelCheckpoint",
+    "Result",
+    "ShoalError",
+    "Trainer",
+    "load",
+]
 
 # Imported on first use, so that masters and shards never load torch.
 _HOMES = {
+    "Callback": "shoal.trainer.callbacks.base",
     "Dataset": "shoal.data.dataset",
+    "EarlyStopping": "shoal.trainer.callbacks.early_stopping",
+    "Logger": "shoal.trainer.callbacks.logger",
+    "ModelAverage": "shoal.trainer.averaging",
+    "ModelCheckpoint": "shoal.trainer.callbacks.model_checkpoint",
     "Result": "shoal.trainer.result",
     "Trainer": "shoal.trainer.trainer",
+    "load": "shoal.trainer.loading",
 }
 
 if not TYPE_CHECKING:

@@ -1,5 +1,6 @@
 """Shoal's exceptions. Each message names a cause and a remedy."""
 
+import math
 import numbers
 
 
@@ -22,3 +23,13 @@ def whole_number(name: str, value: object, least: int, most: int = 2**31 - 1) ->
         if least <= number <= most:
             return number
     raise ShoalError(f"{name} must be a whole number from {least} to {most}, not {value!r}.")
+
+
+def real_number(name: str, value: object, least: float, most: float = math.inf) -> float:
+    """Return an argument as a finite float, or refuse it by name."""
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        number = float(value)
+        if least <= number <= most and math.isfinite(number):
+            return number
+    span = f"from {least} to {most}" if math.isfinite(most) else f"of {least} or more"
+    raise ShoalError(f"{name} must be a number {span}, not {value!r}.")

@@ -5,8 +5,8 @@ from pathlib import Path
 from shoal.checkpoint import folders
 from shoal.checkpoint.manifest import DamagedError, read_manifest
 from shoal.checkpoint.parts import Parts
+from shoal.cluster.agenda import Agenda
 from shoal.cluster.job_dir import MODEL_FILE
-from shoal.cluster.limits import goal
 from shoal.cluster.spec import check_same
 from shoal.cluster.view import ENDS, MASTER, STOPPED
 from shoal.cluster.watcher import Watcher
@@ -23,8 +23,9 @@ def final_checkpoint(job: Job) -> Path:
 class Ending:
     """A trainer that finds its job ended may be a late one, or the start of a new run.
 
-    It is late if the job has gone as far as its limits. If the job failed or was stopped, it is
-    late unless a master has been started too, which a launcher always does.
+    It is late if the job has gone as far as its limits, or was ended by should_stop. If the job
+    failed or was stopped, it is late unless a master has been started too, which a launcher always
+    does.
     """
 
     def __init__(
@@ -59,5 +60,8 @@ class Ending:
             Parts(final_checkpoint(job), manifest)
         except DamagedError:
             return False  # a master goes back to an earlier one
-        far_enough = manifest.ledger.steps >= goal(self._limits, epoch_steps)[0]
-        return far_enough and Path(job.dir, MODEL_FILE).exists()
+        done = Agenda.of(self._limits, epoch_steps).done(
+            manifest.ledger.hooks, manifest.ledger.steps
+        )
+        resumed = self._limits.origin in ("", job.dir, manifest.origin)
+        return done and resumed and Path(job.dir, MODEL_FILE).exists()

@@ -1,10 +1,41 @@
 """Exceptions from the user's code, as text for other processes."""
 
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+from shoal.errors import ShoalError
 
 _OURS = (str(Path(__file__).parent.parent) + "/", "<frozen runpy>")
 _MOST_SUMMARY_CHARACTERS = 300
+
+
+class Failure(Exception):
+    """What the master is told of an exception. A final one is not tried again."""
+
+    def __init__(self, headline: str, error: BaseException, *, final: bool) -> None:
+        super().__init__(headline)
+        self.headline, self.error, self.final = headline, error, final
+
+    @property
+    def report(self) -> str:
+        if isinstance(self.error, ShoalError):
+            return self.headline
+        return f"{self.headline}\n{users_traceback(self.error)}"
+
+
+@contextmanager
+def blamed(what: str) -> Iterator[None]:
+    """Turn an exception into a final Failure."""
+    try:
+        yield
+    except Failure:
+        raise
+    except ShoalError as error:
+        raise Failure(str(error), error, final=True) from None
+    except Exception as error:
+        raise Failure(f"{what} raised {summary(error).rstrip('.')}.", error, final=True) from None
 
 
 def summary(error: BaseException) -> str:

@@ -6,13 +6,15 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from shoal.data.catalog import Catalog
 from shoal.data.plan import BatchId, Plan
 from shoal.proto import job_pb2
 from shoal.proto.master_pb2 import Grant
-from shoal.trainer.failures import summary
+from shoal.trainer.devices import moved
+from shoal.trainer.failures import Failure, summary
 from shoal.trainer.seeds import seed_all
 from shoal.trainer.sources import Source
 
@@ -38,8 +40,9 @@ def _is_the_machines(error: Exception) -> bool:
 
 
 class Feed:
-    def __init__(self, source: Source, plan: Plan, catalog: Catalog) -> None:
+    def __init__(self, source: Source, plan: Plan, catalog: Catalog, device: torch.device) -> None:
         self._source, self._plan, self._catalog = source, plan, catalog
+        self._device = None if device.type == "cpu" else device
         self._tasks: dict[tuple[int, int], _Task] = {}
         self._ahead: dict[tuple[int, int], Future[_Task]] = {}
         self._reader = ThreadPoolExecutor(1, "shoal-read")
@@ -56,6 +59,27 @@ class Feed:
 
     def get(self, batch: BatchId) -> Decoded:
         """Decode a batch, and leave the generators seeded for running it."""
+        decoded = self._get(batch)
+        if self._device:
+            return decoded._replace(value=moved(decoded.value, self._device))
+        return decoded
+
+    def name(self, batch: BatchId) -> str:
+        return self._catalog.name(self._plan.batch_records(batch))
+
+    def blame(self, batch: BatchId, error: BaseException, what: str = "batch") -> Failure:
+        """Name the records that the user's code raised on."""
+        if isinstance(error, BadRecordError) and error.__cause__:
+            where, error = f"Decoding {error}", error.__cause__
+            remedy = " Mend it" + (", or set max_bad_records." if self._catalog.files else ".")
+        else:
+            where, remedy = f"The {what} of {self.name(batch)}", ""
+        return Failure(f"{where} raised {summary(error).rstrip('.')}.{remedy}", error, final=False)
+
+    def close(self) -> None:
+        self._reader.shutdown(wait=False, cancel_futures=True)
+
+    def _get(self, batch: BatchId) -> Decoded:
         key = batch[:2]
         if key not in self._tasks:
             ahead = self._ahead.pop(key, None)
@@ -69,12 +93,6 @@ class Feed:
         except Exception as error:
             whole = error
         return self._without_bad_records(batch, numbers[span], records, whole)
-
-    def name(self, batch: BatchId) -> str:
-        return self._catalog.name(self._plan.batch_records(batch))
-
-    def close(self) -> None:
-        self._reader.shutdown(wait=False, cancel_futures=True)
 
     def _read(self, epoch: int, task: int) -> _Task:
         numbers = self._plan.task_records(epoch, task)

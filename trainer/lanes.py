@@ -100,7 +100,7 @@ class Lanes:
     def __init__(self, job: job_pb2.Job, layout: Layout) -> None:
         self.generation = job.generation
         self.memory = memoryview(b"")  # the weights, and then the gradients
-        self._shards, self._layout = job.shards, layout
+        self._shards, self._layout = list(job.shards), layout
         self._lanes: list[Lane] = []
         self._closed = False
 
@@ -121,9 +121,7 @@ class Lanes:
                 fence = pb.Fence(shard=shard.id, generation=self.generation)
                 if descriptor is None or not self._share(peers, shard, fence, descriptor):
                     self._add(StreamLane(shard.address, fence, self.memory, pieces))
-                    self._receive(self._lanes[-1])
-        except CallError as error:
-            raise CallError(f"{whereabouts(shard)}: {error}") from None
+                    _receive(self._lanes[-1], shard)
         finally:
             if descriptor is not None:
                 os.close(descriptor)
@@ -136,7 +134,7 @@ class Lanes:
                 lane.send(header, present)
         except OSError as error:
             raise CallError(f"a shard does not answer ({error})") from None
-        return [self._receive(lane) for lane in self._lanes]
+        return list(map(_receive, self._lanes, self._shards))
 
     def close(self) -> None:
         self._closed = True
@@ -146,7 +144,7 @@ class Lanes:
     def _share(self, peers: Peers, shard: job_pb2.Member, fence: pb.Fence, descriptor: int) -> bool:
         """Trying is the test: two containers may have one host name and no memory in common."""
         call = peers.shard(shard).Doorbell.future(fence, timeout=_OPEN_SECONDS)
-        (doorbell,) = peers.gather([call], lambda view: view.serves(self.generation))
+        (doorbell,) = peers.gather([(shard, call)], lambda view: view.serves(self.generation))
         if not doorbell.socket:
             return False
         try:
@@ -155,7 +153,7 @@ class Lanes:
             return False
         self._add(lane)
         try:
-            self._receive(lane)
+            _receive(lane, shard)
         except CallError:
             self._lanes.pop().close()
             return False
@@ -166,14 +164,16 @@ class Lanes:
         if self._closed:
             lane.close()
 
-    @staticmethod
-    def _receive(lane: Lane) -> pb.Reply:
-        try:
-            reply = lane.receive()
-        except grpc.RpcError as error:
-            raise CallError(f"a shard does not answer ({rpc.explain(error)})") from None
-        except (OSError, EOFError, ValueError) as error:  # ValueError: the channel was closed
-            raise CallError(f"a shard does not answer ({error})") from None
-        if reply.refusal:
-            raise CallError(f"a shard refuses ({reply.refusal})")
-        return reply
+
+def _receive(lane: Lane, shard: job_pb2.Member) -> pb.Reply:
+    try:
+        reply = lane.receive()
+    except grpc.RpcError as error:
+        trouble = f"does not answer ({rpc.explain(error)})"
+    except (OSError, EOFError, ValueError) as error:  # ValueError: the channel was closed
+        trouble = f"does not answer ({error})"
+    else:
+        if not reply.refusal:
+            return reply
+        trouble = f"refuses ({reply.refusal})"
+    raise CallError(f"{whereabouts(shard)}: the shard {trouble}")

@@ -1,8 +1,7 @@
 """One job as a trainer lives it: the batch in hand, and the way to the job's end."""
 
-import itertools
 import logging
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 
 from shoal.checkpoint.manifest import read_manifest
-from shoal.checkpoint.parts import Parts
+from shoal.checkpoint.weights import Weights
 from shoal.cluster import lifeline
 from shoal.cluster.spec import check_same
 from shoal.data.catalog import Catalog
@@ -19,10 +18,12 @@ from shoal.errors import JobFailedError, ShoalError
 from shoal.proto import job_pb2, master_pb2, pserver_pb2
 from shoal.trainer.allocator import keep_freed_memory
 from shoal.trainer.ending import final_checkpoint
-from shoal.trainer.failures import summary, users_traceback
-from shoal.trainer.feed import BadRecordError, Decoded, Feed
+from shoal.trainer.failures import Failure, blamed, summary
+from shoal.trainer.feed import Decoded, Feed
+from shoal.trainer.follower import Follower
 from shoal.trainer.optimizers import Optimizers
 from shoal.trainer.progress import Progress
+from shoal.trainer.recipe import Recipe
 from shoal.trainer.replica import NonFiniteError, Replica
 from shoal.trainer.result import Result, result_of
 from shoal.trainer.seat import Seat, take_seat
@@ -39,31 +40,30 @@ _NO_BATCH = BatchId(0, 0, 0)
 class Loop:
     _session: Session
     _feed: Feed
+    _plan: Plan
 
     def __init__(
         self,
-        spec: job_pb2.Spec,
-        limits: master_pb2.Limits,
+        join: master_pb2.JoinRequest,
+        recipe: Recipe,
         replica: Replica,
         optimizers: Optimizers,
         source: Source,
+        follower: Follower,
         folder: Path | None,
-        skip_nonfinite: bool,
     ) -> None:
-        self._spec, self._limits, self._folder = spec, limits, folder
+        self._join, self._recipe, self._folder = join, recipe, folder
         self._replica, self._optimizers, self._source = replica, optimizers, source
-        self._skip_nonfinite = skip_nonfinite
+        self._follower, self._state = follower, follower.state
         self._cleanup = ExitStack()
         self._progress: Progress | None = None
         self._batch = _NO_BATCH
         self._in_hand: Decoded | None = None
-        self._error: tuple[str, BaseException] | None = None  # the last one reported
+        self._failure: Failure | None = None  # the last one reported
         self._termination = Termination()
-        self._misused = self._audited = False
-        self.metrics: dict[str, float] = {}  # of the batch in hand
-        self.epoch = self.step = 0
-        self.global_zero: bool | None = None
+        self._misused = False
         self.result: Result | None = None
+        self.checkpoint: Path | None = None  # the final one
 
     def batches(self) -> Generator[Any, None, None]:
         with self._cleanup as cleanup:
@@ -81,12 +81,14 @@ class Loop:
                 raise
             self._finish(seat)
 
-    def step_batch(self) -> None:
-        decoded = self._checked_batch("step")
+    def step_batch(self, loss: torch.Tensor | None = None) -> None:
+        decoded, values = self._checked_batch("step"), self._state.values or {}
+        if self._recipe.gradient_clip_val:
+            self._replica.clip(self._recipe.gradient_clip_val)
         try:
             present = self._replica.collect()
         except NonFiniteError as error:
-            if not self._skip_nonfinite:
+            if not self._recipe.skip_nonfinite:
                 raise ShoalError(
                     f"In the batch of {self._feed.name(self._batch)}, {error}. The weights are "
                     "unharmed. Check those records and the learning rate, or pass "
@@ -94,32 +96,26 @@ class Loop:
                 ) from None
             self.skip_batch(str(error))
         else:
-            self._push(decoded, decoded.records, present, self.metrics)
+            if loss is not None:
+                values["train_loss"] = loss.item()
+            self._end_batch(
+                decoded, self._new_push(decoded, decoded.records, present, values), loss
+            )
 
     def skip_batch(self, reason: str) -> None:
         decoded = self._checked_batch("skip")
         skip = job_pb2.Skip(batch=self._batch.message(), reason=reason)
-        self._push(decoded._replace(skips=[skip, *decoded.skips]), 0, self._replica.nothing, {})
+        skipped = decoded._replace(skips=[skip, *decoded.skips])
+        self._end_batch(decoded, self._new_push(skipped, 0, self._replica.nothing, {}), None)
 
-    def log_value(self, name: str, value: float) -> None:
-        if not self._in_hand:
-            self._misused = True
-            raise ShoalError("trainer.log() was called after the batch's step(). Call it before.")
-        self.metrics[name] = value
+    def refuse_log(self) -> ShoalError:
+        self._misused = True
+        return ShoalError("trainer.log() was called after the batch's step(). Call it before.")
 
     def fail_batch(self, error: BaseException) -> None:
         """Report an exception from the user's code. The batch is tried again, up to a point."""
-        if isinstance(error, BadRecordError) and error.__cause__:
-            where, error = f"Decoding {error}", error.__cause__
-            remedy = " Mend it" + (", or set max_bad_records." if self._spec.data.files else ".")
-        else:
-            where, remedy = f"The batch of {self._feed.name(self._batch)}", ""
-        headline = f"{where} raised {summary(error).rstrip('.')}.{remedy}"
-        if self._error is None or self._error[0] != headline:
-            log.info("a batch raised %s; it is tried again", summary(error))
-        self._error, self._in_hand = (headline, error), None
-        self._replica.clear()
-        self._session.fail(self._batch, f"{headline}\n{users_traceback(error)}", final=False)
+        failure = error if isinstance(error, Failure) else self._feed.blame(self._batch, error)
+        self._report(failure, self._batch)
 
     # What the session calls.
 
@@ -133,37 +129,59 @@ class Loop:
             )
         catalog = Catalog(joined.files)
         self._source.open(catalog, job_dir)
-        self._feed, self._progress = Feed(self._source, plan, catalog), Progress(plan)
+        self._plan, self._feed = plan, Feed(self._source, plan, catalog, self._recipe.device)
+        self._progress = Progress(plan, lines=not self._follower.callbacks.logger)
+        self._state.dir, self._state.epoch_steps = job_dir, plan.epoch_steps
         self._cleanup.callback(self._feed.close)
         self._cleanup.callback(self._progress.close)
 
     def on_memory(self, memory: memoryview) -> None:
         self._replica.bind(memory)
 
+    def on_weights(self, changed: Sequence[bytes]) -> None:
+        self._replica.take_weights(changed)
+        self._state.means = self._session.means
+
     def on_reply(self, reply: master_pb2.NextReply) -> None:
-        self.global_zero = reply.global_zero
+        try:
+            self._follower.hear(reply, self._session)
+        except Failure as failure:
+            self._report(failure, None)
         if reply.HasField("grant"):
             self._feed.expect(reply.grant)
         if reply.global_zero and self._progress and reply.total_steps:
-            self._progress.show(reply.step, reply.total_steps, self._session.loss)
+            self._progress.show(reply.step, reply.total_steps, self._state.means.get("train_loss"))
+
+    def on_call(self, call: master_pb2.Call) -> master_pb2.Answer | None:
+        try:
+            with blamed("Validation"):
+                self._replica.begin(audited=self._follower.runs_users_hook(call))
+                answer = self._follower.job_hooks.answer(call)
+                self._replica.check_untouched()
+                self._end_users_code()
+        except Failure as failure:
+            self._report(failure, None)
+            return None
+        self._replica.clear()
+        return answer
 
     def _enter(self, seat: Seat, cleanup: ExitStack) -> None:
         keep_freed_memory()
-        threads = seat.settings.threads
-        if self._spec.batches_per_step:
-            threads = self._spec.threads = threads or 1  # bits depend on it
+        threads, spec = seat.settings.threads, self._join.spec
+        if spec.batches_per_step:
+            threads = spec.threads = threads or 1  # bits depend on it
         if threads:
             cleanup.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)
-        cleanup.enter_context(generators_restored())
+        cleanup.enter_context(generators_restored(self._recipe.device))
         cleanup.enter_context(self._optimizers.guarded())
         cleanup.enter_context(self._termination)
         cleanup.callback(self._replica.release)
+        cleanup.callback(self._follower.close)
         self._session = Session(
             seat.membership,
             seat.settings.transport,
-            self._spec,
-            self._limits,
+            self._join,
             self,
             check=seat.check,
             launched=seat.own_job or lifeline.held(),
@@ -172,36 +190,39 @@ class Loop:
         self._replica.clear()
 
     def _batches(self) -> Iterator[Any]:
-        session, count = self._session, itertools.count(1)
+        session, follower = self._session, self._follower
         for batch in session.batches():
-            self._batch, self.epoch, self.step = batch, batch.epoch, session.step
+            self._batch, step = batch, session.step
             try:
+                follower.move_to(batch.epoch, step)
                 decoded = self._feed.get(batch)
+                if decoded.records:
+                    self._replica.begin()
+                    self._state.values = {}
+                    follower.start_batch(decoded.value, batch, self._plan)
             except ShoalError:
                 raise
             except Exception as error:
                 self.fail_batch(error)
                 continue
             if not decoded.records:
-                self._push(decoded, 0, self._replica.nothing, {})
+                self._push(self._new_push(decoded, 0, self._replica.nothing, {}))
                 continue
-            self._replica.begin_batch()
-            # Reading all weights is too slow for every batch, but a loop does the same in each.
-            self._audited = next(count).bit_count() == 1
-            if self._audited:
-                self._replica.mark(values=True)
-            self._in_hand, self.metrics = decoded, {}
+            self._in_hand = decoded
             yield decoded.value
             if self._in_hand:
                 raise ShoalError(
                     "The loop went on to the next batch without calling trainer.step(). Give each "
                     "batch one step() or, to leave it out, one skip()."
                 )
-            self._optimizers.check_unchanged()
-            if self._audited:
-                self._replica.check_untouched()
-                self._replica.mark()
-                self._audited = False
+            self._end_users_code()
+            if session.step != step or not self._plan.sync:
+                follower.request(session)
+
+    def _end_users_code(self) -> None:
+        self._optimizers.check_unchanged()
+        self._follower.schedule.check_untouched()
+        self._replica.end()
 
     def _checked_batch(self, verb: str) -> Decoded:
         if not self._in_hand:
@@ -213,9 +234,9 @@ class Loop:
         self._replica.check_untouched()
         return self._in_hand
 
-    def _push(
+    def _new_push(
         self, decoded: Decoded, records: int, present: bytes, metrics: Mapping[str, float]
-    ) -> None:
+    ) -> pserver_pb2.Push:
         epoch, task, index = self._batch
         push = pserver_pb2.Push(
             epoch=epoch, task=task, index=index, records=records, present=present
@@ -224,14 +245,38 @@ class Loop:
             push.skips.extend(decoded.skips)
         for name, value in metrics.items():
             push.metrics[name] = value
+        return push
+
+    def _end_batch(
+        self, decoded: Decoded, push: pserver_pb2.Push, loss: torch.Tensor | None
+    ) -> None:
+        self._in_hand = self._state.values = None
+        try:
+            # In sync mode the hook comes first, so that what it asks for is part of this step.
+            if self._plan.sync:
+                self._state.step += 1
+                if self._follower.end_batch(loss, decoded.value, self._batch, self._plan):
+                    self._replica.check_untouched()
+                self._push(push)
+            else:
+                self._push(push)
+                self._follower.end_batch(loss, decoded.value, self._batch, self._plan)
+        except Failure as failure:
+            self._report(failure, self._batch)
+
+    def _push(self, push: pserver_pb2.Push) -> None:
         self._replica.clear()
-        self._in_hand, self._termination.deferred = None, True
-        self._session.submit(push)
-        self.step = self._session.step
-        if self._audited:
-            # A shard that failed to answer may still be writing.
-            self._replica.mark(values=self._session.connected)
+        self._termination.deferred = True
+        self._follower.submit(push, self._session)
+        self._replica.after_push(connected=self._session.connected)
         self._termination.resume()
+
+    def _report(self, failure: Failure, batch: BatchId | None) -> None:
+        if not failure.final and (not self._failure or self._failure.headline != failure.headline):
+            log.info("a batch raised %s; it is tried again", summary(failure.error))
+        self._failure, self._in_hand, self._state.values = failure, None, None
+        self._replica.clear()
+        self._session.fail(batch, failure.report, final=failure.final)
 
     def _leave_early(self, seat: Seat) -> None:
         """The user's loop ended by `break` or an exception; a generator cannot tell which."""
@@ -265,23 +310,25 @@ class Loop:
         assert job
         self._session.close()
         self._replica.release()
-        if membership.found_ended:
-            self.global_zero = seat.is_oldest()
-        else:
-            self.global_zero = job.global_zero == membership.id
+        zero = seat.is_oldest() if membership.found_ended else job.global_zero == membership.id
+        self._state.global_zero = zero
         membership.announce_leaving()
         if job.state == job_pb2.Job.FAILED:
-            if self._error and job.reason.startswith(self._error[0]):
-                raise JobFailedError(self._error[0]) from self._error[1]
+            if (failure := self._failure) and job.reason.startswith(failure.headline):
+                cause = None if isinstance(failure.error, ShoalError) else failure.error
+                raise JobFailedError(failure.headline) from cause
             raise JobFailedError(job.reason)
-        manifest = read_manifest(final_checkpoint(job))
-        check_same(manifest.spec, self._spec)
+        manifest = read_manifest(checkpoint := final_checkpoint(job))
+        check_same(manifest.spec, self._join.spec)
         # Only a script that runs its own jobs can start another, which goes on from this state.
-        parts = Parts(final_checkpoint(job), manifest)
-        self._replica.load(parts, self._spec, optimizer_state=seat.own_job)
-        result = self.result = result_of(job, manifest)
-        self.epoch, self.step = result.epochs, result.steps
-        if self.global_zero:
+        self._replica.load(Weights(checkpoint, manifest), optimizer_state=seat.own_job)
+        result = result_of(job, manifest)
+        try:
+            self._follower.finish(job, manifest.ledger)
+        except Failure as failure:
+            raise JobFailedError(failure.headline) from failure.error
+        self.result, self.checkpoint = result, checkpoint
+        if zero:
             if self._progress:
                 self._progress.finish(result.steps, result.metrics.get("train_loss"))
                 self._progress.close()

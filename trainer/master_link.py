@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from shoal.cluster.membership import Membership
-from shoal.cluster.peers import Peers, whereabouts
+from shoal.cluster.peers import Peers
 from shoal.cluster.rpc import CallError
 from shoal.cluster.view import View
 from shoal.errors import JobMismatchError, ShoalError
@@ -23,13 +23,13 @@ class MasterLink:
         self,
         membership: Membership,
         peers: Peers,
-        spec: job_pb2.Spec,
-        limits: pb.Limits,
+        join: pb.JoinRequest,
         write_initial: Callable[[Path], job_pb2.Part],
     ) -> None:
         self._membership, self._peers, self._write_initial = membership, peers, write_initial
         self._unwritable: Path | None = None
-        self._join = pb.JoinRequest(trainer=membership.id, spec=spec, limits=limits)
+        self._join = pb.JoinRequest(trainer=membership.id)
+        self._join.MergeFrom(join)
 
     def join(self) -> pb.JoinReply | None:
         """None if the job has no plan yet."""
@@ -69,7 +69,4 @@ class MasterLink:
             same = view.master is not None and view.master.id == master.id
             return same and view.job.generation == generation and not membership.ended
 
-        try:
-            return self._peers.gather([call], wanted)[0]
-        except CallError as error:
-            raise CallError(f"{whereabouts(master)}: {error}") from None
+        return self._peers.gather([(master, call)], wanted)[0]

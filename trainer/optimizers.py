@@ -1,15 +1,16 @@
 """Reads torch optimizers, which the shards then run."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from shoal.cluster.spec import RULES
+from shoal.cluster.spec import RULES, group_state, pack_options
 from shoal.errors import ShoalError
 from shoal.proto import job_pb2
 
@@ -24,20 +25,37 @@ class Optimizers:
         self._all = list(given) if isinstance(given, Sequence) else [given]
         if not self._all:
             raise ShoalError("The list of optimizers is empty. Pass at least one.")
-        self.groups: list[job_pb2.Group] = []
+        self._kinds = [_kind(optimizer) for optimizer in self._all]
         self._homes: dict[int, tuple[int, Optimizer]] = {}  # by id of parameter
-        for optimizer in self._all:
-            kind = _kind(optimizer)
-            for group in optimizer.param_groups:
-                for parameter in group["params"]:
-                    if id(parameter) in self._homes:
-                        raise ShoalError(
-                            f"A parameter of shape {list(parameter.shape)} is given to optimizers "
-                            "twice. Give each parameter to one group of one optimizer."
-                        )
-                    self._homes[id(parameter)] = len(self.groups), optimizer
-                self.groups.append(_describe(kind, group, optimizer.defaults))
-        self._watched = self._settings()
+        groups = ((group, optimizer) for optimizer in self._all for group in optimizer.param_groups)
+        for number, (group, optimizer) in enumerate(groups):
+            for parameter in group["params"]:
+                if id(parameter) in self._homes:
+                    raise ShoalError(
+                        f"A parameter of shape {list(parameter.shape)} is given to optimizers "
+                        "twice. Give each parameter to one group of one optimizer."
+                    )
+                self._homes[id(parameter)] = number, optimizer
+        self._rescheduling = False
+        self.describe()
+
+    def describe(self) -> None:
+        """Take the options as they are now for the spec's."""
+        self.groups, self._watched = self._described(), self._settings()
+
+    def packed(self) -> bytes:
+        """The options as they are now, for a push."""
+        groups = self._described()
+        for now, first in zip(groups, self.groups, strict=True):
+            if extra := set(group_state(now)) - set(group_state(first)):
+                raise ShoalError(
+                    f"The scheduler has turned on {first.optimizer}'s {min(extra)}, which the job "
+                    "began without. Start with that option above 0."
+                )
+        return pack_options(groups)
+
+    def includes(self, optimizer: object) -> bool:
+        return any(optimizer is ours for ours in self._all)
 
     def parameters(self) -> Iterator[torch.Tensor]:
         for optimizer in self._all:
@@ -59,14 +77,17 @@ class Optimizers:
         return steps, state
 
     def set_state(
-        self, parameter: torch.Tensor, steps: int, state: dict[str, torch.Tensor]
+        self, parameter: torch.Tensor, steps: int, arrays: Mapping[str, NDArray[Any]]
     ) -> None:
         group, optimizer = self._homes[id(parameter)]
-        if steps and state:
-            counts = self.groups[group].optimizer != "SGD"
-            optimizer.state[parameter] = state | (
-                {"step": torch.tensor(float(steps))} if counts else {}
-            )
+        kind = self.groups[group].optimizer
+        # Adagrad makes its state when it is created, and the others at their first step.
+        if not arrays or not (steps or kind == "Adagrad"):
+            optimizer.state.pop(parameter, None)
+            return
+        state = {name: torch.from_numpy(a).to(parameter.device) for name, a in arrays.items()}
+        counted = {} if kind == "SGD" else {"step": torch.tensor(float(steps))}
+        optimizer.state[parameter] = state | counted
 
     def check_unchanged(self) -> None:
         now = self._settings()
@@ -75,7 +96,8 @@ class Optimizers:
             names = sorted({key for new, old in pairs for key in old if new.get(key) != old[key]})
             raise ShoalError(
                 f"The optimizer's param_groups changed during the job ({', '.join(names) or 'groups'})"
-                ", which the shards would not follow. Remove the change, or any scheduler.step()."
+                ", which the shards would not follow. Pass scheduler= to the Trainer, and remove the "
+                "change or any scheduler.step()."
             )
 
     @contextmanager
@@ -87,10 +109,10 @@ class Optimizers:
             )
 
         def scheduler_step(scheduler: LRScheduler, *args: Any, **keywords: Any) -> None:
-            if any(scheduler.optimizer is optimizer for optimizer in self._all):
+            if not self._rescheduling and self.includes(scheduler.optimizer):
                 raise ShoalError(
-                    "scheduler.step() was called during a job, but the shards keep the rate that "
-                    "the job started with. Remove it."
+                    "scheduler.step() was called during a job, but the job counts the steps and "
+                    "epochs. Remove the call, and pass scheduler= to the Trainer."
                 )
             stock_step(scheduler, *args, **keywords)
 
@@ -104,6 +126,22 @@ class Optimizers:
             LRScheduler.step = stock_step  # type: ignore[method-assign]
             for handle in handles:
                 handle.remove()
+
+    @contextmanager
+    def rescheduling(self) -> Iterator[None]:
+        """Lets the Trainer's own schedulers change the options."""
+        self._rescheduling = True
+        try:
+            yield
+        finally:
+            self._rescheduling, self._watched = False, self._settings()
+
+    def _described(self) -> list[job_pb2.Group]:
+        return [
+            _describe(kind, group, optimizer.defaults)
+            for kind, optimizer in zip(self._kinds, self._all, strict=True)
+            for group in optimizer.param_groups
+        ]
 
     def _settings(self) -> list[dict[str, Any]]:
         return [

@@ -16,8 +16,8 @@ _RATE_SECONDS = 10.0
 
 
 class Progress:
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    def __init__(self, plan: Plan, *, lines: bool = True) -> None:
+        self._plan, self._lines = plan, lines
         self._seen: deque[tuple[float, int]] = deque()  # (when, step), for the rate
         self._total = self._printed_step = 0
         self._printed_at = 0.0
@@ -51,6 +51,8 @@ class Progress:
             self._bar.stop()
 
     def _print(self, step: int, loss: float | None) -> None:
+        if not self._lines:
+            return
         self._printed_at, self._printed_step = time.monotonic(), step
         sys.stderr.write(
             f"{self._epoch(step)}  step {step}/{self._total}  {self._rest(step, loss)}\n"

@@ -1,20 +1,22 @@
-"""The trainer's copy of the model, whose parameters are views of the lanes' memory."""
+"""The trainer's copy of the model, whose parameters are views of the lanes' memory on a CPU."""
 
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import nn
 
-from shoal.checkpoint.parts import STEP, WEIGHT, Parts, Run, write_part
+from shoal.checkpoint.parts import STEP, WEIGHT, Run, write_part
+from shoal.checkpoint.weights import Weights
 from shoal.cluster.layout import Layout
-from shoal.cluster.spec import state_names
 from shoal.errors import ShoalError
 from shoal.files import sync
 from shoal.proto import job_pb2
+from shoal.trainer import devices
 from shoal.trainer.optimizers import Optimizers
 from shoal.trainer.tensors import list_tensors
 
@@ -35,13 +37,18 @@ class Replica:
         self._trained = [
             (n, p) for n, p in self._parameters.items() if self.tensors[n].HasField("group")
         ]
+        self._copied = {
+            n: p for n, p in self._parameters.items() if not devices.computes_in_place(p.device)
+        }
+        self._pinned = ExitStack()
         self.nothing = bytes(len(self.tensors))
         # Views of the lanes' memory, by tensor.
         self._weights: list[torch.Tensor] = []
         self._outgoing: list[torch.Tensor] = []
         self._gradients = torch.empty(0)
         self._marks: list[tuple[int, int, int]] = []
-        self._values_marked = False
+        self._audited = False  # the marks include the values
+        self._batches = 0
 
     def write_initial(self, folder: Path) -> job_pb2.Part:
         part = write_part(folder, 0, self._initial_runs())
@@ -50,24 +57,47 @@ class Replica:
 
     def bind(self, memory: memoryview) -> None:
         raw, size = torch.frombuffer(memory, dtype=torch.uint8), self._layout.size
+        self._pinned.close()
+        if any(parameter.is_cuda for parameter in self._copied.values()):
+            devices.pin(raw, self._pinned)
         self._weights, self._outgoing = self._views(raw[:size]), self._views(raw[size:])
         self._gradients = raw[size : size + self._layout.trained_size].view(torch.float32)
         for view, place in zip(self._weights, self._places, strict=True):
             view.copy_(place.get().detach())
         for number, parameter in self._parameters.items():
-            parameter.data = self._weights[number]
-        self.mark()
+            if number not in self._copied:
+                parameter.data = self._weights[number]
+        self._mark(audited=False)
 
-    def begin_batch(self) -> None:
-        """Start from the shards' copy of each buffer."""
-        for number, place in self._buffers:
-            if not torch.equal(buffer := place.get(), self._weights[number]):
-                buffer.detach().copy_(self._weights[number])
+    def take_weights(self, changed: Sequence[bytes]) -> None:
+        for number, parameter in self._copied.items():
+            if any(mask[number] for mask in changed):
+                parameter.data.copy_(self._weights[number])
+        torch.clear_autocast_cache()  # an autocast around the whole loop would keep old casts
 
-    def mark(self, *, values: bool = False) -> None:
-        """Note the parameters for `check_untouched`. Only `values` shows a change through `.data`."""
-        self._values_marked = values
-        self._marks = self._current_marks()
+    def begin(self, *, audited: bool | None = None) -> None:
+        """Start a batch or a hook from the shards' buffers.
+
+        Only an audit shows a change through `.data`. It reads all weights, which is too slow for
+        every batch, but a loop does the same in each.
+        """
+        self._restore_buffers()
+        if audited is None:
+            self._batches += 1
+            audited = self._batches.bit_count() == 1
+        if audited:
+            self._mark(audited=True)
+
+    def after_push(self, *, connected: bool) -> None:
+        if self._audited:
+            self._mark(audited=connected)  # a shard that failed to answer may still be writing
+
+    def end(self) -> None:
+        if self._audited:
+            try:
+                self.check_untouched()
+            finally:
+                self._mark(audited=False)
 
     def check_untouched(self) -> None:
         if (marks := self._current_marks()) != self._marks:
@@ -77,6 +107,9 @@ class Replica:
                 f"The parameter {name!r} was changed in place during the job, which the shards would "
                 "undo. Change weights before the job, or through their gradients."
             )
+
+    def clip(self, norm: float) -> None:
+        torch.nn.utils.clip_grad_norm_([parameter for _, parameter in self._trained], norm)
 
     def collect(self) -> bytes:
         """Put the batch's gradients and changed buffers in the lanes, and say which there are."""
@@ -95,7 +128,7 @@ class Replica:
         if not math.isfinite(self._gradients.sum()):
             self._find_non_finite()
         for number, place in self._buffers:
-            present[number] = self._collect_buffer(number, place.get().detach())
+            present[number] = self._collect_buffer(number, place.get().detach().cpu())
         return bytes(present)
 
     def clear(self) -> None:
@@ -105,19 +138,26 @@ class Replica:
     def release(self) -> None:
         """Give the parameters memory of their own again."""
         if self._weights:
-            self.begin_batch()
+            self._restore_buffers()
             for parameter in self._parameters.values():
                 parameter.data = parameter.data.clone()
+            self._pinned.close()
             self._weights, self._outgoing, self._gradients = [], [], torch.empty(0)
 
-    def load(self, parts: Parts, spec: job_pb2.Spec, *, optimizer_state: bool) -> None:
+    def load(self, weights: Weights, *, optimizer_state: bool) -> None:
         for place in self._places:
             described, tensor = place.described, place.get()
-            if not torch.equal(tensor, stored := torch.from_numpy(parts.tensor(described))):
-                tensor.detach().copy_(stored)
-            if optimizer_state and (names := state_names(spec, described)):
-                state = {name: torch.from_numpy(parts.tensor(described, name)) for name in names}
-                self._optimizers.set_state(tensor, parts.steps(described.name), state)
+            _assign(tensor, torch.from_numpy(weights.read(described.name)))
+            if optimizer_state and described.HasField("group"):
+                self._optimizers.set_state(tensor, *weights.optimizer_state(described))
+
+    def _restore_buffers(self) -> None:
+        for number, place in self._buffers:
+            _assign(place.get(), self._weights[number])
+
+    def _mark(self, *, audited: bool) -> None:
+        self._audited = audited
+        self._marks = self._current_marks()
 
     def _initial_runs(self) -> Iterator[Run]:
         for place in self._places:
@@ -127,7 +167,7 @@ class Replica:
                 fields |= state
                 yield Run(name, STEP, 0, np.array([steps], np.int64))
             for field, tensor in fields.items():
-                yield Run(name, field, 0, tensor.detach().reshape(-1).numpy())
+                yield Run(name, field, 0, tensor.detach().cpu().reshape(-1).numpy())
 
     def _views(self, raw: torch.Tensor) -> list[torch.Tensor]:
         layout, views = self._layout, []
@@ -140,10 +180,10 @@ class Replica:
         return views
 
     def _current_marks(self) -> list[tuple[int, int, int]]:
-        deep, weights = self._values_marked, self._weights
+        audited = self._audited
         return [
-            (p._version, p.data_ptr(), zlib.crc32(weights[number].numpy().data) if deep else 0)
-            for number, p in self._parameters.items()
+            (p._version, p.data_ptr(), _checksum(p) if audited else 0)
+            for p in self._parameters.values()
         ]
 
     def _find_non_finite(self) -> None:
@@ -169,3 +209,13 @@ class Replica:
         else:
             out.copy_(buffer if buffer.dtype == torch.bool else buffer - before)
         return True
+
+
+def _checksum(tensor: torch.Tensor) -> int:
+    return zlib.crc32(tensor.detach().cpu().contiguous().numpy().data)
+
+
+def _assign(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    """Only a change is written, since a buffer may be a view that cannot be written to."""
+    if not torch.equal(tensor.cpu(), values):
+        tensor.detach().copy_(values)

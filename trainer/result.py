@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from shoal.checkpoint import folders
 from shoal.checkpoint.outputs import Skipped, list_skipped
 from shoal.cluster.job_dir import MODEL_FILE
+from shoal.cluster.means import means_of
 from shoal.proto import job_pb2
 
 
@@ -15,11 +17,11 @@ class Result:
     Attributes:
         epochs: The epochs that the job has completed, over all its runs.
         steps: Its steps, likewise. A skipped batch counts.
-        metrics: Means over the last epoch, weighted by records, such as "train_loss".
-        stop_reason: "max_epochs", "max_steps" or "stopped".
+        metrics: The last `callback_metrics`, such as "train_loss" and "val_loss".
+        stop_reason: "max_epochs", "max_steps", "should_stop" or "stopped".
         skipped: Each batch or bad record that was not trained on.
         model_path: The final weights, for safetensors and `load_state_dict`.
-        best_path: The best checkpoint, if one was kept.
+        best_path: The best checkpoint, if a ModelCheckpoint has a monitor.
     """
 
     epochs: int
@@ -36,8 +38,9 @@ def result_of(job: job_pb2.Job, manifest: job_pb2.Manifest) -> Result:
     return Result(
         epochs=ledger.epoch,
         steps=ledger.steps,
-        metrics={name: m.sum / m.weight for name, m in sorted(ledger.metrics.items()) if m.weight},
+        metrics=dict(sorted({**means_of(ledger.metrics), **ledger.hooks.metrics}.items())),
         stop_reason=job.reason,
         skipped=list(list_skipped(manifest)),
         model_path=Path(job.dir, MODEL_FILE),
+        best_path=folders.folder(Path(job.dir), ledger.hooks.best) if ledger.hooks.best else None,
     )

@@ -13,15 +13,17 @@ def seed_all(seed: int) -> None:
     np.random.seed(seed >> 32)
     # torch.manual_seed would also visit every kind of device, which costs more than a small batch.
     torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
 
 
 @contextmanager
-def generators_restored() -> Iterator[None]:
+def generators_restored(device: torch.device) -> Iterator[None]:
     """What a script draws after a job must not depend on which batches its trainer ran."""
-    python, numpy, torch_ = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    python, numpy = random.getstate(), np.random.get_state()
     try:
-        yield
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
-        torch.set_rng_state(torch_)

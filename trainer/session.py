@@ -4,11 +4,12 @@ Nothing is ever sent twice from here. When a call fails, the trainer tells the m
 got, and asks again; the ledgers make it harmless if a batch then runs twice.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
+from shoal.cluster.agenda import VALIDATION_HOOKS
 from shoal.cluster.layout import Layout
 from shoal.cluster.membership import Membership
 from shoal.cluster.peers import Peers
@@ -35,7 +36,13 @@ class Worker(Protocol):
     def on_memory(self, memory: memoryview) -> None:
         """From now on the weights arrive in the first half, and gradients leave from the second."""
 
+    def on_weights(self, changed: Sequence[bytes]) -> None:
+        """For each shard, a byte for each tensor: whether it has just been sent."""
+
     def on_reply(self, reply: master_pb2.NextReply) -> None: ...
+
+    def on_call(self, call: master_pb2.Call) -> master_pb2.Answer | None:
+        """Run a job hook or a validation task on the weights that have arrived. None if it failed."""
 
 
 class Session:
@@ -43,8 +50,7 @@ class Session:
         self,
         membership: Membership,
         transport: str,
-        spec: job_pb2.Spec,
-        limits: master_pb2.Limits,
+        join: master_pb2.JoinRequest,
         worker: Worker,
         *,
         check: Callable[[], None] = lambda: None,
@@ -52,21 +58,29 @@ class Session:
     ) -> None:
         """`check` is called between waits, and may raise to end them. `launched` is as in Ending."""
         self._membership, self._transport, self._worker = membership, transport, worker
+        spec, limits = join.spec, join.limits
         self._spec, self._limits, self._check = spec, limits, check
         self._layout = Layout(spec.tensors)
         self._peers = Peers(membership)
-        self._master = MasterLink(membership, self._peers, spec, limits, worker.write_initial)
+        self._master = MasterLink(membership, self._peers, join, worker.write_initial)
         self._ending = Ending(membership, spec, limits, launched)
         self._plan: Plan | None = None
         self._joined = False
         self._trouble = ""  # why the last call failed
         self._lanes: Lanes | None = None
         self._report = master_pb2.NextRequest()  # what the master has not heard yet
+        self._holds_work = False  # as far as the master knows
         self._fresh = False  # the weights are those of this trainer's own last push
         self._staged: set[BatchId] = set()  # sync: pushed for the current step
         self._last_of_step = False
-        self.step = 0
-        self.loss: float | None = None
+        self._authority = 0, 0  # the term and barrier of the work in hand
+        self._serial: int | None = None  # of the hooks' state that the worker has
+        self._pulled: tuple[int, bool] | None = None  # that serial, and whether it was the average
+        self._answer = master_pb2.Answer()  # to the last hook
+        self.generation = self.step = 0
+        self.means: Mapping[str, float] = {}
+        self.logged: int | None = None  # set while this trainer writes the log
+        self.windows: Sequence[job_pb2.Window] = ()
         self.end: job_pb2.Job | None = None
         membership.on_view = self._on_view
 
@@ -74,15 +88,24 @@ class Session:
     def connected(self) -> bool:
         return self._lanes is not None
 
+    @property
+    def job_id(self) -> str:
+        return self._membership.view.job.id
+
     def batches(self) -> Iterator[BatchId]:
         """Yield batches until the job ends. Each gets one `submit` or one `fail`."""
         while not self._over():
             try:
-                if grant := self._ask():
-                    self._report.last.CopyFrom(grant)
-                    self._report.done = grant.start
+                if not (work := self._ask()):
+                    continue
+                self._authority = work.term, work.barrier
+                if isinstance(work, master_pb2.Call):
+                    self._run_call(work)
+                else:
+                    self._report.last.CopyFrom(work)
+                    self._report.done, self._pulled = work.start, None
                     run = self._run_steps if self._spec.batches_per_step else self._run_task
-                    yield from run(grant)
+                    yield from run(work)
             except CallError as error:
                 self._trouble = str(error)
                 self._membership.pause()
@@ -99,10 +122,16 @@ class Session:
         if push.skips:
             self._report.bad_records |= any(skip.HasField("record") for skip in push.skips)
 
-    def fail(self, batch: BatchId, message: str, *, final: bool) -> None:
-        """Give up the batch in hand. It is tried again, unless that has been done enough."""
+    def request(self, *, stop: bool, save: bool) -> None:
+        """Ask for a barrier between two batches."""
+        with suppress(CallError):
+            self._exchange(pserver_pb2.Exchange(step=self.step, stop=stop, save=save))
+            self._fresh = False
+
+    def fail(self, batch: BatchId | None, message: str, *, final: bool) -> None:
+        """Give up the batch or call in hand. It is tried again, unless that has been done enough."""
         text = message.encode(errors="backslashreplace").decode()
-        failure = master_pb2.Failure(batch=batch.message(), message=text, final=final)
+        failure = master_pb2.Failure(batch=batch and batch.message(), message=text, final=final)
         self._report.failure.CopyFrom(failure)
 
     def leave(self) -> None:
@@ -128,8 +157,8 @@ class Session:
         self.end = self._ending.reached()
         return self.end is not None
 
-    def _ask(self) -> Grant | None:
-        """Take the next step toward a grant: join, open lanes, or ask for one."""
+    def _ask(self) -> Grant | master_pb2.Call | None:
+        """Take the next step toward work: join, open lanes, or ask for some."""
         membership = self._membership
         view, fresh, self._fresh = membership.view, self._fresh, False
         if not fresh:
@@ -138,20 +167,28 @@ class Session:
             self._join()
         elif self._lanes and view.serves(self._lanes.generation):
             self._report.generation = self._lanes.generation
+            if self._serial is None:
+                self._report.ClearField("serial")
+            else:
+                self._report.serial = self._serial
             failed, reply = self._report.HasField("failure"), self._tell_master()
             if failed:  # let another trainer try the batch, or a passing fault pass
                 membership.wait_for(lambda: membership.ended, _AFTER_FAILURE_SECONDS)
                 return None
             self._trouble = ""
             self._worker.on_reply(reply)
-            if reply.HasField("grant"):
+            if self._report.HasField("failure"):
+                return None
+            if reply.HasField("hooks"):
+                self._serial = reply.hooks.serial
+            if reply.HasField("grant") or reply.HasField("call"):
                 membership.stop_waiting()
-                self._fresh = fresh and not reply.grant.waited
-                return reply.grant
+                self._fresh = fresh and reply.HasField("grant") and not reply.grant.waited
+                return reply.grant if reply.HasField("grant") else reply.call
         else:
             # Without lanes it must hold no task, or one that is cut off would stall the job.
             self._drop_lanes()
-            if self._report.HasField("last") or self._report.HasField("failure"):
+            if self._holds_work or self._report.HasField("failure"):
                 self._hand_back()
             if view.serves(view.job.generation):
                 self._connect(view)
@@ -171,6 +208,7 @@ class Session:
         self._joined = not reply.join
         if self._joined:
             self._report = master_pb2.NextRequest()
+            self._holds_work = reply.HasField("grant") or reply.HasField("call")
         return reply
 
     def _hand_back(self) -> None:
@@ -190,7 +228,9 @@ class Session:
             raise
         self._worker.on_memory(lanes.memory)
         self._staged.clear()
-        self.step = 0
+        self.generation, self.step = lanes.generation, 0
+        self._serial = self._pulled = self.logged = None
+        self.windows = ()
 
     def _on_view(self, view: View) -> None:
         """Called by the watcher's thread, to end a call to a shard that will never answer."""
@@ -204,7 +244,24 @@ class Session:
 
     @property
     def _interrupted(self) -> bool:
-        return not self._lanes or self._report.HasField("failure")
+        return not self._lanes or self._report.halt or self._report.HasField("failure")
+
+    def _run_call(self, call: master_pb2.Call) -> None:
+        named = {field: getattr(call, field) for field in ("generation", "serial", "hook", "step")}
+        is_task = call.HasField("task")
+        # A new master asks again for what the last one did not live to pass on.
+        if not is_task and all(getattr(self._answer, f) == value for f, value in named.items()):
+            self._report.answer.CopyFrom(self._answer)
+            return
+        averaged = call.hook in VALIDATION_HOOKS
+        if self._pulled != (call.serial, averaged):
+            self._exchange(pserver_pb2.Exchange(step=call.step, averaged=averaged))
+            self._pulled = call.serial, averaged
+            self._staged.clear()
+        if (answer := self._worker.on_call(call)) and self._lanes:
+            answer.MergeFrom(master_pb2.Answer(**named, task=call.task if is_task else None))
+            self._report.answer.CopyFrom(answer)
+            self._answer = self._answer if is_task else answer
 
     def _run_task(self, grant: Grant) -> Iterator[BatchId]:
         if not self._fresh or self._limits.HasField("max_staleness"):
@@ -221,7 +278,7 @@ class Session:
         end, tasks = first + grant.stop - grant.start, set(grant.tasks)
         if not self._fresh or self.step != first:
             self._exchange_step(max(first, self.step))
-        while (step := self.step) < end:
+        while (step := self.step) < end and not self._interrupted:
             batches = self._plan.batches_of(step)
             mine = [batch for batch in batches if batch.task in tasks and batch not in self._staged]
             if not mine:
@@ -256,14 +313,20 @@ class Session:
         self._fresh = True
 
     def _exchange(self, request: pserver_pb2.Exchange) -> list[pserver_pb2.Reply]:
-        assert self._lanes
-        request.term = self._report.last.term
+        if not self._lanes:
+            raise CallError("the shards were lost")
+        request.term, request.barrier = self._authority
+        if self.logged is not None:
+            request.logged = self.logged
         try:
             replies = self._lanes.exchange(request)
         except BaseException:  # an interrupt too leaves a lane in the middle of a frame
             self._drop_lanes()
             raise
         first = replies[0]
-        self.step = first.step
-        self.loss = first.loss if first.HasField("loss") else None
+        self.step, self.means, self.windows = first.step, first.means, first.windows
+        self._worker.on_weights([reply.changed for reply in replies])
+        for reply in replies:
+            if reply.halt:
+                self._report.halt = True
         return replies

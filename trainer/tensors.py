@@ -24,17 +24,31 @@ class Place:
         return tensor
 
 
-def list_tensors(model: nn.Module, optimizers: Optimizers) -> list[Place]:
+def unwrapped(model: nn.Module) -> nn.Module:
+    """torch.compile wraps a model, and would put "_orig_mod." before each name."""
     if not isinstance(model, nn.Module):
         raise ShoalError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+    return getattr(model, "_orig_mod", model)
+
+
+def embedding_names(model: nn.Module) -> list[str]:
+    """The weights that are looked up by row, which Paddle's format does not transpose."""
+    return [
+        f"{name}.weight".lstrip(".")
+        for name, module in unwrapped(model).named_modules()
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag)
+    ]
+
+
+def list_tensors(model: nn.Module, optimizers: Optimizers) -> list[Place]:
+    model = unwrapped(model)
     known = {
         id(tensor): (module, attribute)
         for module in model.modules()
         for attribute, tensor in (*module._parameters.items(), *module._buffers.items())
     }
     places: dict[int, Place] = {}
-    # torch.compile wraps a model, and would put "_orig_mod." before each name.
-    for name, tensor in getattr(model, "_orig_mod", model).state_dict(keep_vars=True).items():
+    for name, tensor in model.state_dict(keep_vars=True).items():
         if id(tensor) in places:
             places[id(tensor)].described.aliases.append(name)
         elif tensor is None or id(tensor) not in known:
@@ -59,10 +73,10 @@ def _describe(name: str, tensor: torch.Tensor, optimizers: Optimizers) -> job_pb
         raise ShoalError(
             f"{name!r} is lazy and has no shape yet. Run the model on one batch first."
         )
-    if tensor.device.type != "cpu" or tensor.layout != torch.strided:
+    if tensor.device.type not in ("cpu", "cuda") or tensor.layout != torch.strided:
         raise ShoalError(
             f"{name!r} is a {tensor.layout} tensor on {tensor.device}, but Shoal takes dense tensors "
-            "on the CPU. Leave the model there."
+            "on the CPU or a CUDA device. Keep the model there."
         )
     dtype, group = str(tensor.dtype).removeprefix("torch."), optimizers.group_of(tensor)
     if dtype not in (DTYPES if group is None else ("float32",)):

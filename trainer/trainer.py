@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -10,19 +10,37 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
+from shoal.checkpoint import kept
+from shoal.cluster.agenda import SAVED, kept_name
+from shoal.cluster.settings import Settings
 from shoal.data.dataset import Dataset
-from shoal.errors import ShoalError, whole_number
+from shoal.errors import ShoalError, real_number, whole_number
 from shoal.proto import job_pb2, master_pb2
 from shoal.trainer import seat
+from shoal.trainer.averaging import ModelAverage, describe_averaging, final_average
+from shoal.trainer.callbacks.base import Callback
+from shoal.trainer.callbacks.runner import Callbacks
+from shoal.trainer.devices import choose_device
+from shoal.trainer.follower import Follower
 from shoal.trainer.loop import Loop
+from shoal.trainer.metrics import Metrics
+from shoal.trainer.objective import Loss, Objective, StepFn
 from shoal.trainer.optimizers import Optimizers
+from shoal.trainer.recipe import Recipe
 from shoal.trainer.replica import Replica
 from shoal.trainer.result import Result
+from shoal.trainer.schedule import Schedule
 from shoal.trainer.sources import source_of
+from shoal.trainer.state import State
+from shoal.trainer.tensors import embedding_names, unwrapped
+from shoal.trainer.validation import Validation, validate_here
 
 _MOST_STEPS = 2**62
+
+Data = Dataset | DataLoader[Any]
 
 
 class Trainer:
@@ -32,10 +50,18 @@ class Trainer:
         model: Its state_dict is what the shards hold. Afterwards it has the final weights.
         optimizer: One of torch.optim's, or a list. It is read here and run on the shards.
         loss: For `fit`: called as `loss(model(inputs), targets)`.
-        step_fn: For `fit`, instead: `step_fn(model, batch)` returns the loss, or None to skip.
+        step_fn: For `fit`, instead: `step_fn(model, batch)` returns the loss, or None to skip, or
+            the loss and then the arguments of the metrics.
         mode: "async" applies each batch as it comes. "sync" gives the same bits on any cluster.
         batches_per_step: In sync mode, how many batches make one step.
         max_staleness: In async mode, how many batches a trainer may be ahead of the slowest.
+        scheduler: One of torch.optim.lr_scheduler's, or a list. The Trainer steps it.
+        scheduler_interval: "epoch" or "step".
+        scheduler_monitor: The metric that ReduceLROnPlateau follows.
+        metrics: torchmetrics objects for validation, by name.
+        gradient_clip_val: The largest norm of a batch's gradients.
+        averaging: A ModelAverage, which validation then uses.
+        device: "cpu", "cuda", "cuda:N" or "auto". By default, where the model is.
         skip_nonfinite: Skip a batch whose gradient is not finite, instead of failing the job.
         dir: The job's folder, when the script starts the job itself.
         seed: Decides the shuffling, and the random numbers of each batch.
@@ -46,43 +72,76 @@ class Trainer:
         model: nn.Module,
         optimizer: Optimizer | Sequence[Optimizer],
         *,
-        loss: Callable[[Any, Any], torch.Tensor] | None = None,
-        step_fn: Callable[[Any, Any], torch.Tensor | None] | None = None,
+        loss: Loss | None = None,
+        step_fn: StepFn | None = None,
         mode: str = "async",
         batches_per_step: int | None = None,
         max_staleness: int | None = None,
+        scheduler: LRScheduler | Sequence[LRScheduler] | None = None,
+        scheduler_interval: str = "epoch",
+        scheduler_monitor: str = "val_loss",
+        metrics: Mapping[str, nn.Module] | Sequence[nn.Module] | nn.Module | None = None,
+        gradient_clip_val: float | None = None,
+        averaging: ModelAverage | None = None,
+        device: str | torch.device | None = None,
         skip_nonfinite: bool = False,
         dir: str | os.PathLike[str] | None = None,
         seed: int = 0,
     ) -> None:
-        if loss is not None and step_fn is not None:
-            raise ShoalError("Pass loss or step_fn, not both.")
-        self.model, self.optimizer = model, optimizer
-        self._loss, self._step_fn, self._skip_nonfinite = loss, step_fn, skip_nonfinite
+        self.model, self.optimizer, self.scheduler = model, optimizer, scheduler
+        self._objective, self._skip_nonfinite = Objective(loss, step_fn), skip_nonfinite
         self._batches_per_step, self._max_staleness = _check_mode(
             mode, batches_per_step, max_staleness
         )
         self._dir = None if dir is None else Path(dir).expanduser().resolve()
         self._seed = whole_number("seed", seed, 0, 2**64 - 1)
+        self._clip = real_number("gradient_clip_val", gradient_clip_val or 0, 0)
+        self._averaging = describe_averaging(averaging)
+        self._scheduling = scheduler_interval, scheduler_monitor
+        self.device = choose_device(device, unwrapped(model))
+        if device is not None:
+            model.to(self.device)
+        self._metrics = Metrics(metrics, self.device)
+        self._state = State()
         self._loop: Loop | None = None
         self._iterator: Callable[[], Generator[Any, None, None] | None] = lambda: None
-        Replica(model, Optimizers(optimizer))  # refuse early what a job would refuse
+        # Refuse early what a job would refuse.
+        optimizers = Optimizers(optimizer)
+        Replica(model, optimizers)
+        Schedule(scheduler, *self._scheduling, optimizers)
 
     def fit(
         self,
-        data: Dataset | DataLoader[Any],
+        data: Data,
         *,
         max_epochs: int | None = None,
         max_steps: int | None = None,
+        validation: Data | None = None,
+        val_every_n_epochs: int = 1,
+        callbacks: Callback | Iterable[Callback] | None = (),
+        ckpt_path: str | os.PathLike[str] | None = None,
     ) -> Result:
-        """Train until the job's totals reach either limit."""
-        if self._loss is None and self._step_fn is None:
-            raise ShoalError("fit needs a loss. Pass loss= or step_fn= to the Trainer.")
-        loop, batches = self._start(data, max_epochs, max_steps)
+        """Train until the job's totals reach either limit, or `should_stop` is set.
+
+        Args:
+            validation: Data to validate on, after every `val_every_n_epochs` epochs.
+            ckpt_path: A checkpoint to go on from, in place of the job's latest.
+        """
+        self._objective.require("fit")
+        batches = self._start(
+            data, max_epochs, max_steps, validation, val_every_n_epochs, callbacks, ckpt_path
+        )
+        loop = self._loop
+        assert loop
         with closing(batches):
             for batch in batches:
                 try:
-                    self._train_on(batch, loop)
+                    loss, _ = self._objective.run(self.model, batch)
+                    if loss is None:
+                        loop.skip_batch("step_fn returned None")
+                    else:
+                        loss.backward()
+                        loop.step_batch(loss)
                 except BaseException as error:
                     if isinstance(error, ShoalError) or not isinstance(error, Exception):
                         batches.throw(error)
@@ -92,61 +151,132 @@ class Trainer:
 
     def batches(
         self,
-        data: Dataset | DataLoader[Any],
+        data: Data,
         *,
         max_epochs: int | None = None,
         max_steps: int | None = None,
+        validation: Data | None = None,
+        val_every_n_epochs: int = 1,
+        callbacks: Callback | Iterable[Callback] | None = (),
+        ckpt_path: str | os.PathLike[str] | None = None,
     ) -> Iterator[Any]:
         """This trainer's share of the job's batches. Each needs one `step()` or one `skip()`."""
-        return self._start(data, max_epochs, max_steps)[1]
+        return self._start(
+            data, max_epochs, max_steps, validation, val_every_n_epochs, callbacks, ckpt_path
+        )
 
     def step(self) -> None:
         """Submit the batch's gradients, and clear them."""
-        self._running("step").step_batch()
+        self._with_batch("step").step_batch()
 
     def skip(self) -> None:
         """Leave the batch out. It is listed in the result."""
-        self._running("skip").skip_batch("skip() was called")
+        self._with_batch("skip").skip_batch("skip() was called")
 
     def log(self, name: str, value: float | torch.Tensor) -> None:
-        """Add the batch's value to a mean over the job's epoch. Call it before `step()`."""
-        number = value.item() if isinstance(value, torch.Tensor) else float(value)
-        self._running("log").log_value(name, number)
+        """Add a batch's value to a job-wide mean, before `step()`. In a job hook, set the value."""
+        if (values := self._state.values) is None:
+            raise self._with_batch("log").refuse_log()
+        values[name] = value.item() if isinstance(value, torch.Tensor) else float(value)
+
+    def validate(self, data: Data) -> dict[str, float]:
+        """The metrics of all of the data, computed in this process."""
+        loop, state = self._loop, self._state
+        if self._averaging and self._in_job and not state.averaged:
+            raise ShoalError(
+                "validate() would miss the model average, which is on the shards while the job "
+                "runs. Pass validation= to fit, or call it in on_validation_end or after the job."
+            )
+        with final_average(self.model, loop.checkpoint if loop and self._averaging else None):
+            metrics = validate_here(data, self._recipe(), state)
+        if not self._in_job:
+            state.hooks.metrics.update(metrics)
+        return metrics
+
+    def save_checkpoint(self) -> None:
+        """Have the job keep a checkpoint as `saved-STEP`, at its next barrier."""
+        state = self._state
+        if self._in_job:
+            state.save = True
+        elif not (checkpoint := self._loop and self._loop.checkpoint):
+            raise ShoalError("There is no job to save. Call save_checkpoint() in or after one.")
+        elif self.is_global_zero:
+            kept.keep(state.dir, checkpoint, kept_name(SAVED, state.step))
 
     @property
     def current_epoch(self) -> int:
         """The job's epoch, counted from 0."""
-        return self._loop.epoch if self._loop else 0
+        return self._state.epoch
 
     @property
     def global_step(self) -> int:
         """The steps that the job had applied when the model's weights were fetched."""
-        return self._loop.step if self._loop else 0
+        return self._state.step
+
+    @property
+    def callback_metrics(self) -> dict[str, float]:
+        """The job's means over the epoch so far, and what its last validation gave."""
+        return self._state.metrics
+
+    @property
+    def should_stop(self) -> bool:
+        """Set it in any trainer to end the job in order."""
+        return self._state.stop or self._state.stopped
+
+    @should_stop.setter
+    def should_stop(self, value: bool) -> None:
+        self._state.stop = bool(value)
 
     @property
     def is_global_zero(self) -> bool:
         """True in one live trainer of the job."""
-        if self._loop and self._loop.global_zero is not None:
-            return self._loop.global_zero
+        if self._state.global_zero is not None:
+            return self._state.global_zero
         return seat.on_cluster is None or seat.on_cluster.is_oldest()
 
-    def _start(
-        self, data: object, max_epochs: int | None, max_steps: int | None
-    ) -> tuple[Loop, Generator[Any, None, None]]:
-        if max_epochs is None and max_steps is None:
-            raise ShoalError("The job has no end. Pass max_epochs or max_steps.")
-        source = source_of(data)
-        limits = master_pb2.Limits(
-            max_epochs=None if max_epochs is None else whole_number("max_epochs", max_epochs, 0),
-            max_steps=None
-            if max_steps is None
-            else whole_number("max_steps", max_steps, 0, _MOST_STEPS),
-            max_staleness=self._max_staleness,
-            max_bad_records=source.max_bad_records,
+    @property
+    def _in_job(self) -> bool:
+        iterator: Any = self._iterator()
+        return bool(iterator and (iterator.gi_running or iterator.gi_suspended))
+
+    def _recipe(self) -> Recipe:
+        return Recipe(
+            model=self.model,
+            objective=self._objective,
+            metrics=self._metrics,
+            device=self.device,
+            gradient_clip_val=self._clip,
+            skip_nonfinite=self._skip_nonfinite,
+            seed=self._seed,
         )
+
+    def _start(
+        self,
+        data: object,
+        max_epochs: int | None,
+        max_steps: int | None,
+        validation_data: object,
+        val_every_n_epochs: int,
+        callbacks: Callback | Iterable[Callback] | None,
+        ckpt_path: str | os.PathLike[str] | None,
+    ) -> Generator[Any, None, None]:
+        source, recipe = source_of(data), self._recipe()
+        limits = _limits(max_epochs, max_steps, ckpt_path)
+        limits.MergeFrom(
+            master_pb2.Limits(
+                max_staleness=self._max_staleness, max_bad_records=source.max_bad_records
+            )
+        )
+        val_every_n_epochs = whole_number("val_every_n_epochs", val_every_n_epochs, 1)
+        validation = None if validation_data is None else Validation(validation_data, recipe)
         if unfinished := self._iterator():
             unfinished.close()
         optimizers = Optimizers(self.optimizer)
+        schedule = Schedule(self.scheduler, *self._scheduling, optimizers)
+        schedule.begin(self._dir or Settings.load().dir, resumes=bool(limits.origin))
+        follower = Follower(recipe, Callbacks(callbacks, self), schedule, validation)
+        if agenda := follower.agenda(val_every_n_epochs):
+            limits.agenda.CopyFrom(agenda)
         replica = Replica(self.model, optimizers)
         spec = job_pb2.Spec(
             data=source.described,
@@ -154,17 +284,19 @@ class Trainer:
             groups=optimizers.groups,
             batches_per_step=self._batches_per_step,
             seed=self._seed,
+            averaging=self._averaging,
         )
-        self._loop = Loop(
-            spec, limits, replica, optimizers, source, self._dir, self._skip_nonfinite
-        )
+        embeddings = embedding_names(self.model)
+        join = master_pb2.JoinRequest(spec=spec, limits=limits, embeddings=embeddings)
+        self._state = follower.state
+        self._loop = Loop(join, recipe, replica, optimizers, source, follower, self._dir)
         batches = self._loop.batches()
         # Weak, so that leaving the `for` loop closes the generator at once.
         self._iterator = weakref.ref(batches)
         seat.open_loops.add(batches)
-        return self._loop, batches
+        return batches
 
-    def _running(self, verb: str) -> Loop:
+    def _with_batch(self, verb: str) -> Loop:
         iterator: Any = self._iterator()
         if not self._loop or not iterator or not iterator.gi_suspended:
             raise ShoalError(
@@ -172,27 +304,20 @@ class Trainer:
             )
         return self._loop
 
-    def _train_on(self, batch: Any, loop: Loop) -> None:
-        if self._step_fn is not None:
-            loss = self._step_fn(self.model, batch)
-            if loss is None:
-                loop.skip_batch("step_fn returned None")
-                return
-        elif self._loss is not None and isinstance(batch, tuple | list) and len(batch) == 2:
-            loss = self._loss(self.model(batch[0]), batch[1])
-        else:
-            raise ShoalError(
-                f"loss= needs batches of (inputs, targets), but this one is a {type(batch).__name__}. "
-                "Have decode return that pair, or pass step_fn=."
-            )
-        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-            what = f"of shape {list(loss.shape)}" if torch.is_tensor(loss) else type(loss).__name__
-            raise ShoalError(
-                f"The loss must be a tensor of one number, not {what}. Return its mean."
-            )
-        loss.backward()
-        loop.metrics["train_loss"] = loss.item()
-        loop.step_batch()
+
+def _limits(
+    max_epochs: int | None, max_steps: int | None, ckpt_path: str | os.PathLike[str] | None
+) -> master_pb2.Limits:
+    if max_epochs is None and max_steps is None:
+        raise ShoalError("The job has no end. Pass max_epochs or max_steps.")
+    limits = master_pb2.Limits()
+    if max_epochs is not None:
+        limits.max_epochs = whole_number("max_epochs", max_epochs, 0)
+    if max_steps is not None:
+        limits.max_steps = whole_number("max_steps", max_steps, 0, _MOST_STEPS)
+    if ckpt_path is not None:
+        limits.origin = str(Path(ckpt_path).expanduser().resolve())
+    return limits
 
 
 def _check_mode(

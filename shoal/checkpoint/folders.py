@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from shoal.checkpoint.manifest import MANIFEST
 
+CHECKPOINTS = "checkpoints"
 _NAME = re.compile(r"step-([0-9]+)\.t([0-9]+)\.a([0-9]+)\.g([0-9]+)")
 
 
@@ -23,14 +24,18 @@ class Name(NamedTuple):
 
 
 def folder(job_dir: Path, name: Name | str) -> Path:
-    return job_dir / "checkpoints" / str(name)
+    return job_dir / CHECKPOINTS / str(name)
+
+
+def parse(text: str) -> Name | None:
+    match = _NAME.fullmatch(text)
+    return Name(int(match[2]), int(match[3]), int(match[4]), int(match[1])) if match else None
 
 
 def attempts(job_dir: Path) -> list[Name]:
     """Every checkpoint that was begun and is still there, newest first."""
-    matches = (_NAME.fullmatch(path.name) for path in (job_dir / "checkpoints").glob("step-*"))
-    names = (Name(int(m[2]), int(m[3]), int(m[4]), int(m[1])) for m in matches if m)
-    return sorted(names, reverse=True)
+    names = (parse(path.name) for path in (job_dir / CHECKPOINTS).glob("step-*"))
+    return sorted(filter(None, names), reverse=True)
 
 
 def whole(job_dir: Path) -> list[Name]:
@@ -38,7 +43,7 @@ def whole(job_dir: Path) -> list[Name]:
     return [name for name in attempts(job_dir) if (folder(job_dir, name) / MANIFEST).exists()]
 
 
-def remove(job_dir: Path, name: Name) -> None:
+def remove(job_dir: Path, name: Name | str) -> None:
     # The manifest goes first, so that what a crash leaves is not taken for a checkpoint.
     (folder(job_dir, name) / MANIFEST).unlink(missing_ok=True)
     shutil.rmtree(folder(job_dir, name), ignore_errors=True)
@@ -48,7 +53,9 @@ def prune(job_dir: Path, committed: Name, keep: int, damaged: set[Name]) -> None
     """Of what is older than one's own commit, keep the newest few. The rest may be a successor's."""
     older = [name for name in attempts(job_dir) if name < committed]
     sound = set(whole(job_dir)) - damaged
-    kept = [name for name in older if name in sound][: keep - 1]
+    # Checkpoints of one step share their files, so only the newest of them counts.
+    by_step = {name.step: name for name in [*reversed(older), committed] if name in sound}
+    kept = sorted(set(by_step.values()) - {committed}, reverse=True)[: keep - 1]
     for name in older:
         if name not in kept:
             remove(job_dir, name)

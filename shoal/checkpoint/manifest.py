@@ -10,7 +10,7 @@ from shoal.errors import ShoalError
 from shoal.files import replacing, sync
 from shoal.proto import job_pb2
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 
 

@@ -8,8 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from shoal.checkpoint.parts import Parts
-from shoal.checkpoint.tensor_file import Slot, widest_first, write_tensors
+from shoal.checkpoint.weights import Weights
 from shoal.cluster.job_dir import MODEL_FILE
 from shoal.data.catalog import Catalog
 from shoal.data.plan import Plan
@@ -46,12 +45,9 @@ def list_skipped(manifest: job_pb2.Manifest) -> Iterator[Skipped]:
 
 def write_outputs(job_dir: Path, checkpoint: Path, manifest: job_pb2.Manifest) -> None:
     """Drafts grow in the checkpoint's folder, where pruning finds what a crash leaves."""
-    parts = Parts(checkpoint, manifest)
-    # A tied weight is written under each of its names, as load_state_dict expects.
-    tensors = {name: t for t in manifest.spec.tensors for name in (t.name, *t.aliases)}
-    slots = sorted((Slot(name, t.dtype, t.shape) for name, t in tensors.items()), key=widest_first)
+    weights = Weights(checkpoint, manifest)
     with replacing(job_dir / MODEL_FILE, scratch=checkpoint) as file:
-        write_tensors(file, slots, (parts.tensor(tensors[slot.key]) for slot in slots))
+        weights.write_safetensors(file)
     if manifest.ledger.skips:
         with replacing(job_dir / SKIPPED_FILE, scratch=checkpoint) as file:
             for skipped in list_skipped(manifest):

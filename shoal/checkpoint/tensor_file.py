@@ -1,10 +1,15 @@
-"""Writes safetensors files a tensor at a time, with a checksum. The library needs all at once."""
+"""Writes and reads safetensors files a piece at a time.
+
+The library needs all tensors at once to write, and maps a file to read, which counts against the
+process's memory.
+"""
 
 import json
 import math
 import struct
 import zlib
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -29,9 +34,39 @@ class Slot(NamedTuple):
     shape: Sequence[int]
 
 
-def write_tensors(file: BinaryIO, slots: Sequence[Slot], arrays: Iterable[NDArray[Any]]) -> int:
+class Stored(NamedTuple):
+    """A tensor in a file."""
+
+    path: Path
+    offset: int
+    dtype: str
+    shape: Sequence[int]
+
+    def read(self, start: int, out: NDArray[Any]) -> None:
+        """Fill a contiguous array of the same dtype, from an element of the flattened tensor on."""
+        with self.path.open("rb") as file:
+            file.seek(self.offset + start * out.itemsize)
+            file.readinto(out.reshape(-1).view(np.uint8).data)
+
+
+def read_header(path: Path) -> dict[str, Stored]:
+    """The file must be known to be sound. Tensors of other dtypes than DTYPES are left out."""
+    with path.open("rb") as file:
+        (length,) = struct.unpack("<Q", file.read(8))
+        header = json.loads(file.read(length))
+    names = {code: name for name, code in DTYPES.items()}
+    return {
+        key: Stored(path, 8 + length + entry["data_offsets"][0], dtype, entry["shape"])
+        for key, entry in header.items()
+        if key != "__metadata__" and (dtype := names.get(entry["dtype"]))
+    }
+
+
+def write_tensors(
+    file: BinaryIO, slots: Sequence[Slot], arrays: Iterable[NDArray[Any]], **metadata: str
+) -> int:
     """Return the CRC-32 of all that was written. Wider dtypes must come first, for alignment."""
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, object] = {"__metadata__": {"format": "pt"} | metadata}
     end = 0
     for key, dtype, shape in slots:
         start, end = end, end + math.prod(shape) * np.dtype(dtype).itemsize

@@ -2,7 +2,7 @@
 
 import typer
 
-from shoal.cli import control, roles
+from shoal.cli import checkpoints, control, roles
 from shoal.cli.options import add_command
 from shoal.cluster import lifeline
 
@@ -27,6 +27,8 @@ add_command(app, roles.trainer, *_WHERE, *_TRAINER, "lease_ttl", script=True)
 add_command(app, control.status, *_WHERE, "json")
 add_command(app, control.scale, *_WHERE, "pservers")
 add_command(app, control.stop, *_WHERE)
+app.command()(checkpoints.checkpoints)
+app.command()(checkpoints.export)
 
 
 def main() -> None:

@@ -3,7 +3,8 @@
 import inspect
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import fields
 from typing import Annotated, Any
 
@@ -21,13 +22,25 @@ _CONFIG = typer.Option(metavar="FILE.yaml", help="A file of settings. Variable: 
 _SCRIPT = typer.Argument(help="A Python script and its arguments.")
 
 
+@contextmanager
+def refusing(command: str) -> Iterator[None]:
+    """Turn bad input into a message and an exit status."""
+    try:
+        yield
+    except ShoalError as error:
+        typer.echo(f"shoal {command}: {error}", err=True)
+        raise typer.Exit(REFUSED) from None
+    except KeyboardInterrupt:
+        raise typer.Exit(INTERRUPTED) from None
+
+
 def add_command(
     app: typer.Typer, function: Callable[..., int], *names: str, script: bool = False
 ) -> None:
     """`function` gets the settings, and the script if it takes one, and returns an exit status."""
 
     def command(config: str | None, script: list[str] | None = None, **flags: Any) -> None:
-        try:
+        with refusing(function.__name__):
             settings = Settings.load(flags, config)
             logs.configure(function.__name__, settings.log_level)
             if script and not os.path.isfile(script[0]):
@@ -35,11 +48,6 @@ def add_command(
                     f"There is no script {script[0]!r}. Name a Python file after the flags."
                 )
             status = function(settings, script) if script else function(settings)
-        except ShoalError as error:
-            typer.echo(f"shoal {function.__name__}: {error}", err=True)
-            status = REFUSED
-        except KeyboardInterrupt:
-            status = INTERRUPTED
         raise typer.Exit(status)
 
     annotations: dict[str, Any] = {"script": Annotated[list[str], _SCRIPT]} if script else {}

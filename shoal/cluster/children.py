@@ -15,12 +15,15 @@ from shoal.cluster import lifeline
 from shoal.cluster.settings import Settings
 from shoal.cluster.view import TRAINER
 
+LOCAL_RANK = "SHOAL_LOCAL_RANK"  # tells a trainer which of the host's GPUs is its own
+
 
 @dataclass(eq=False)
 class Child:
     """A role that the launcher keeps filled, by one process after another."""
 
     role: str
+    rank: int = 0
     process: subprocess.Popen[bytes] | None = None
     start_at: float = 0.0
     deaths: int = 0  # since the job last made progress
@@ -41,16 +44,16 @@ class Spawner:
         self._settings, self._script, self._on_exit = settings, script, on_exit
         self._lifeline = os.pipe()
 
-    def start(self, role: str) -> subprocess.Popen[bytes]:
+    def start(self, child: Child) -> subprocess.Popen[bytes]:
         # -P keeps the current folder's modules from shadowing the ones that Shoal imports.
-        command = [sys.executable, "-P", "-m", "shoal", role]
-        trainer = role == TRAINER
+        command = [sys.executable, "-P", "-m", "shoal", child.role]
+        trainer = child.role == TRAINER
         # A child inherits the mask, so Ctrl-C cannot hit it before it has chosen to ignore that.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
         try:
             process = subprocess.Popen(
                 [*command, "--", *self._script] if trainer else command,
-                env=self._environment(trainer),
+                env=self._environment(trainer) | {LOCAL_RANK: str(child.rank)},
                 stdin=None if trainer else subprocess.DEVNULL,
                 pass_fds=self._lifeline[:1],
             )

@@ -75,7 +75,7 @@ class Launcher:
             cleanup.callback(self._end_children)
             trainers = self.settings.trainers if self._script else 0
             roles = [TRAINER] * trainers + [MASTER] + [PSERVER] * self.settings.shards
-            self._children = [Child(role) for role in roles]
+            self._children = [Child(role, rank) for rank, role in enumerate(roles)]
             self._cleanup = cleanup.pop_all()
         return self
 
@@ -151,7 +151,7 @@ class Launcher:
                 self._children.remove(child)
             elif not (child.idle and watcher.found_ended and not watcher.view.staying(TRAINER)):
                 try:
-                    child.process = self._spawner.start(child.role)
+                    child.process = self._spawner.start(child)
                     self._dead.discard(child.process.pid)
                     self._ended_at = None
                 except OSError as error:

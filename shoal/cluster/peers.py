@@ -38,21 +38,26 @@ class Peers:
         return self._stub(member, pserver_pb2_grpc.ShardStub)  # type: ignore[no-any-return]
 
     def gather(
-        self, calls: Sequence["grpc._CallFuture[_Reply]"], wanted: Callable[[View], bool]
+        self,
+        calls: Sequence[tuple[job_pb2.Member, "grpc._CallFuture[_Reply]"]],
+        wanted: Callable[[View], bool],
     ) -> list[_Reply]:
         """Wait for calls, but only while the store shows a reason to: a paused peer never answers."""
-        watcher = self._watcher
-        for call in calls:
+        watcher, replies = self._watcher, []
+        for _, call in calls:
             call.add_done_callback(lambda _: watcher.wake())
         try:
-            watcher.wait_for(lambda: all(c.done() for c in calls) or not wanted(watcher.view))
-            if not all(call.done() for call in calls):
-                raise rpc.CallError("it is no longer part of the job")
-            return [call.result() for call in calls]
+            watcher.wait_for(lambda: all(c.done() for _, c in calls) or not wanted(watcher.view))
+            for member, call in calls:
+                if not call.done():
+                    raise rpc.CallError(f"{whereabouts(member)}: it is no longer part of the job")
+                replies.append(call.result())
+            return replies
         except grpc.RpcError as error:
-            raise rpc.CallError(rpc.explain(error), error.code()) from None
+            message = f"{whereabouts(member)}: {rpc.explain(error)}"
+            raise rpc.CallError(message, error.code()) from None
         finally:
-            for call in calls:
+            for _, call in calls:
                 call.cancel()
 
     def close(self) -> None:

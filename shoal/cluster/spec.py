@@ -1,7 +1,9 @@
 """Comparing specs, and what each optimizer's share of one means."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from shoal.errors import JobMismatchError
 from shoal.proto import job_pb2
@@ -32,11 +34,26 @@ RULES = {
 }
 
 
+OPTION_COLUMNS = max(len(rule.options) for rule in RULES.values())
+
+
+def pack_options(groups: Sequence[job_pb2.Group]) -> bytes:
+    """A row of float64 for each group: its rule's options, and then zeros."""
+    table = np.zeros((len(groups), OPTION_COLUMNS), "<f8")
+    for row, group in zip(table, groups, strict=True):
+        values = [group.options[name] for name in RULES[group.optimizer].options]
+        row[: len(values)] = values
+    return table.tobytes()
+
+
 def state_names(spec: job_pb2.Spec, tensor: job_pb2.Tensor) -> list[str]:
     """The optimizer state that a tensor has, each of the tensor's own size."""
     if not tensor.HasField("group"):
         return []
-    group = spec.groups[tensor.group]
+    return group_state(spec.groups[tensor.group])
+
+
+def group_state(group: job_pb2.Group) -> list[str]:
     return [name for name, on in RULES[group.optimizer].state if not on or group.options[on]]
 
 
@@ -63,6 +80,9 @@ def _facts(spec: job_pb2.Spec) -> Iterator[tuple[str, str]]:
         yield "batches_per_step", str(spec.batches_per_step)
         yield "threads", str(spec.threads)
     yield "seed", str(spec.seed)
+    if spec.HasField("averaging"):
+        options = (f"{field.name}={value}" for field, value in spec.averaging.ListFields())
+        yield "averaging", f"ModelAverage({', '.join(options)})"
     for name in ("format", "length", "batch_size", "shuffle", "drop_last"):
         yield name, repr(getattr(spec.data, name))
     for name, value in sorted(spec.data.format_options.items()):

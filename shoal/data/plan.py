@@ -69,6 +69,10 @@ class Plan:
         count = min(self.width, self.batches - within * self.width)
         return [BatchId(epoch, wave * self.width + column, index) for column in range(count)]
 
+    def number(self, batch: BatchId) -> int:
+        """The batch's place in its epoch, from 0."""
+        return self._first(batch.task) + self.width * batch.index
+
     def seed(self, batch: BatchId) -> int:
         return derive(self._seed, _BATCH, *batch)
 

@@ -1,4 +1,4 @@
-"""Runs jobs under SIGKILL, SIGSTOP and partitions. Even seeds are sync, and odd ones async."""
+"""Runs jobs under SIGKILL, SIGSTOP and partitions. Even seeds are sync; most have hooks."""
 
 import argparse
 import os
@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack, closing
+from functools import cache
 from pathlib import Path
 
 from tests.chaos.hosts import HUB, isolated, make_hosts
@@ -15,19 +16,27 @@ from tests.support.etcd import Etcd
 from tests.support.job import Job
 
 
-def calm_bytes(folder):
-    with closing(Job(folder)) as job:
-        job.options = {"epochs": EPOCHS, "sync": SYNC}
+@cache
+def calm(folder, sync, hooks):
+    """The model's bytes and the job's story, from a run with no fault."""
+    with closing(Job(folder / f"calm-{sync}-{hooks}")) as job:
+        job.options = {"epochs": EPOCHS, "sync": SYNC if sync else None, "hooks": hooks}
         job.start(1, 1)
-        return job.finish()
+        return job.finish(), job.story() if hooks else None
 
 
-def check(run, calm):
+def check(run, folder):
     """What went wrong, or None."""
     try:
         model = run.play()
         assert run.job.counts() == {EPOCHS}, f"records counted {run.job.counts()} times"
-        assert not run.sync or model == calm, "the bytes differ from the calm run's"
+        calm_model, calm_story = calm(folder, run.sync, run.hooks)
+        assert not run.sync or model == calm_model, "the bytes differ from the calm run's"
+        if run.hooks:
+            story = run.job.story()
+            # The order of async batches shows in the losses, and in checkpoints within an epoch.
+            for key in story if run.sync else ("history", "validation.log"):
+                assert story[key] == calm_story[key], f"{key} differs from the calm run's"
     except AssertionError as error:
         return f"{error}; its logs are in {run.job.folder}"
     finally:
@@ -54,10 +63,9 @@ def main():
     with ExitStack() as cleanup:
         hosts = [cleanup.enter_context(closing(host)) for host in make_hosts(3)]
         etcd = cleanup.enter_context(closing(Etcd(folder / "etcd", host=HUB))).start()
-        calm = calm_bytes(folder / "calm")
         for seed in range(args.first, args.first + args.runs):
             run, start = Run(seed, folder / f"seed-{seed}", etcd, hosts), time.monotonic()
-            failure = check(run, calm)
+            failure = check(run, folder)
             failures += bool(failure)
             verdict = "same bytes" if run.sync else "each record once an epoch"
             print(

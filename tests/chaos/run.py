@@ -20,13 +20,14 @@ class Run:
     def __init__(self, seed, folder, etcd, hosts):
         self._random, self._hosts = Random(seed), hosts
         self.sync = seed % 2 == 0
+        self.hooks = seed % 8 < 6
         self.fired = []
         self._pservers = self._random.randint(1, 3)
         # The job cannot end before the last fault: its trainers wait some steps short of the end.
         self._gate = 130 if self.sync else 520
         job = self.job = Job(folder, etcd)
         job.options = {"epochs": EPOCHS, "gates": [self._gate], "batch_seconds": 0.06}
-        job.options["sync"] = SYNC if self.sync else None
+        job.options |= {"sync": SYNC if self.sync else None, "hooks": self.hooks}
         job.environment |= {"SHOAL_CHECKPOINT_INTERVAL": 0.5, "SHOAL_TASK_TIMEOUT": 5}
 
     def play(self):

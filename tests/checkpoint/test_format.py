@@ -15,8 +15,8 @@ from shoal.checkpoint import manifest
 FIXTURES = Path(__file__).with_name("fixtures")
 
 
-def train(folder, steps):
-    """Each fixture is the last checkpoint of train(folder, 7) on two shards."""
+def train(folder, steps, version):
+    """Each fixture is the last checkpoint of 7 steps on two shards, with what its version can hold."""
     model = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3), nn.Linear(3, 1))
     for parameter in model.parameters():
         parameter.data = torch.linspace(-1, 1, parameter.numel()).view_as(parameter)
@@ -27,15 +27,21 @@ def train(folder, steps):
         return None if trainer.global_step == 2 else (model(batch) - batch[:, :1]).square().mean()
 
     optimizer = torch.optim.Adam(model.parameters(), 0.05, amsgrad=True)
-    trainer = shoal.Trainer(model, optimizer, step_fn=step_fn, dir=folder)
-    return trainer.fit(DataLoader(rows, 4, shuffle=True), max_steps=steps), model.state_dict()
+    data, options, hooks = DataLoader(rows, 4, shuffle=True), {}, {}
+    if version >= 2:
+        options = {"averaging": shoal.ModelAverage(0.5, 3)}
+        stopping = shoal.EarlyStopping("val_loss", min_delta=100, patience=2)
+        hooks = {"validation": data, "callbacks": [stopping, shoal.Logger(2)]}
+    trainer = shoal.Trainer(model, optimizer, step_fn=step_fn, dir=folder, **options)
+    return trainer.fit(data, max_steps=steps, **hooks), model.state_dict()
 
 
 @pytest.mark.parametrize("version", range(1, manifest.FORMAT_VERSION + 1))
 def test_a_job_goes_on_from_each_format_version(version):
     shutil.copytree(FIXTURES / f"v{version}", "old")
-    (resumed, weights), (unbroken, expected) = train("old", 12), train("new", 12)
-    assert (resumed.steps, resumed.skipped) == (12, unbroken.skipped)
+    (resumed, weights), (unbroken, expected) = train("old", 17, version), train("new", 17, version)
+    assert (resumed.steps, resumed.skipped) == (17 if version == 1 else 15, unbroken.skipped)
+    assert resumed.metrics == pytest.approx(unbroken.metrics, abs=1e-4)
     torch.testing.assert_close(weights, expected, rtol=0, atol=1e-4)
     assert not list(Path("old/checkpoints").glob("step-00000000*")), "it started afresh"
 

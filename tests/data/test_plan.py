@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from shoal.data.permutation import derive, permute, scramble
 from shoal.data.plan import BatchId, Plan
-from shoal.master.plan import make_plan
+from shoal.data.sizes import make_plan
 from shoal.proto import job_pb2
 
 

@@ -96,7 +96,7 @@ def test_a_sync_step_is_summed_in_task_order_and_waits_for_its_commit():
 def test_a_past_generations_memory_is_freed_without_the_collector():
     rig = Rig()
     rig.push(0, 0)
-    blocks = weakref.ref(rig.shard._loaded.blocks)
+    blocks = weakref.ref(rig.shard._holding.blocks)
     gc.disable()
     try:
         rig.load(generation=2)

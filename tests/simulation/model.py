@@ -11,6 +11,7 @@ from shoal.cluster.layout import Layout
 from shoal.data.formats import DATA_LOADER
 from shoal.data.plan import BatchId
 from shoal.proto import job_pb2, pserver_pb2
+from tests.simulation import hooks
 
 COPIES = 3  # the most shards that a run has
 SGD = {"lr": 1, "weight_decay": 0, "maximize": 1, "momentum": 0, "dampening": 0, "nesterov": 0}
@@ -44,8 +45,10 @@ def expected_counts(plan, ledger, records):
 
 
 class Model:
-    def __init__(self, spec):
+    def __init__(self, spec, stop=None, work=lambda: None):
+        """`stop` is who ends the job early, "hook" or "push". `work` takes the time of a call."""
         self._spec, self._layout = spec, Layout(spec.tensors)
+        self._stop, self._work = stop, work
 
     def write_initial(self, folder):
         zeros = np.zeros(self._spec.data.length, np.float32)
@@ -58,8 +61,19 @@ class Model:
         rows = np.frombuffer(memory, np.float32).reshape(2, 2 * COPIES, -1)
         self._weights, self._gradients = rows[:, :, : self._spec.data.length]
 
-    def on_reply(self, reply):
+    def on_weights(self, changed):
         pass
+
+    def on_reply(self, reply):
+        if reply.HasField("hooks"):
+            self._hooks = reply.hooks
+
+    def on_call(self, call):
+        self._work()
+        if not call.HasField("task"):
+            counts = expected_counts(self._plan, call.ledger, self._spec.data.length)
+            assert np.abs(self._weights[:COPIES] - counts).max() < 1e-3, "P1: a hook's weights"
+        return hooks.answer(call, self._hooks, self._weights, self._stop == "hook")
 
     def push(self, batch: BatchId):
         plan = self._plan
@@ -72,4 +86,5 @@ class Model:
         self._gradients[:COPIES, records] = share
         self._gradients[COPIES:] = np.cos(self._weights.sum(0) + records.sum())
         present = bytes([1] * 2 * COPIES)
-        return pserver_pb2.Push(**batch._asdict(), records=records.size, present=present)
+        stop = self._stop == "push" and plan.step_of(batch) + 1 == hooks.STOP_STEP
+        return pserver_pb2.Push(**batch._asdict(), records=records.size, present=present, stop=stop)

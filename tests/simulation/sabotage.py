@@ -20,7 +20,7 @@ def _wrap(owner, name, wrapper):
 def load_once():
     def load(original, shard, request):
         if request.fence.generation == shard._generation:
-            shard._loaded = None
+            shard._holding = None
         return original(shard, request)
 
     return _wrap(Shard, "load", load)
@@ -29,12 +29,12 @@ def load_once():
 @contextmanager
 def refuse_old_requests():
     def admit(shard, generation, term):
-        if not shard._loaded:
+        if not shard._holding:
             raise RefusedError
-        return shard._loaded
+        return shard._holding
 
     def exchange(original, shard, lane, request):
-        if shard._loaded and len(lane.outlet.seen) != len(shard._loaded.blocks.pieces):
+        if shard._holding and len(lane.outlet.seen) != len(shard._holding.blocks.pieces):
             raise RefusedError  # the kernels would write out of bounds
         return original(shard, lane, request)
 

@@ -6,6 +6,7 @@ from tests.simulation.sabotage import SABOTAGE
 from tests.simulation.world import simulate
 
 FAULTS = [f"{how} {role}" for how in ("kill", "pause") for role in ("master", "pserver", "trainer")]
+FAULTS += [f"{how} in a hook or validation" for how in ("kill", "pause")]
 
 
 @pytest.mark.parametrize("first", range(0, 300, 100))

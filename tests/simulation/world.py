@@ -14,7 +14,7 @@ from unittest.mock import patch
 
 import numpy as np
 
-from shoal.checkpoint import folders, manifest
+from shoal.checkpoint import folders, kept, manifest
 from shoal.checkpoint.parts import Parts
 from shoal.cluster import job_dir, membership, peers, rpc, watcher
 from shoal.cluster.membership import Membership
@@ -27,6 +27,7 @@ from shoal.master.process import campaign
 from shoal.master.service import MasterService
 from shoal.proto import job_pb2, master_pb2
 from shoal.proto.job_pb2 import Job
+from shoal.pserver import holding
 from shoal.pserver import process as pserver_process
 from shoal.pserver import shard as shard_module
 from shoal.pserver.lanes import serve_stream
@@ -34,12 +35,22 @@ from shoal.pserver.service import ShardService
 from shoal.trainer import lanes
 from shoal.trainer.ending import final_checkpoint
 from shoal.trainer.session import Session
-from tests.simulation import store
+from tests.simulation import hooks, store
 from tests.simulation.model import COPIES, Model, expected_counts, make_spec
 from tests.simulation.network import Network
 from tests.simulation.scheduler import Process, Scheduler
 
-_SIMULATED = (checkpoints, dispatcher, lanes, membership, peers, shard_module, supervisor, watcher)
+_SIMULATED = (
+    checkpoints,
+    dispatcher,
+    holding,
+    lanes,
+    membership,
+    peers,
+    shard_module,
+    supervisor,
+    watcher,
+)
 _MEMORY_DISK = "/dev/shm" if os.path.isdir("/dev/shm") else None
 _LEASE = 2.0
 _CALM_SECONDS = 200.0  # a job that has not ended this long after its last fault hangs
@@ -53,12 +64,14 @@ class Work:
     batch_size: int
     batches_per_step: int
     steps: int
+    hooks: bool = False
+    stop: str | None = None
 
 
 class CheckedShard(shard_module.Shard):
     def load(self, request):
         with self._lock:
-            before = self._generation, self._loaded.ledger.steps if self._loaded else 0
+            before = self._generation, self._holding.ledger.steps if self._holding else 0
             reply = super().load(request)
             assert (self._generation, reply.ledger.steps) >= before, "P1: applied work was lost"
             return reply
@@ -73,6 +86,8 @@ class World:
             *random.choice([(7, 2), (23, 3), (40, 1)]),
             batches_per_step=random.choice([0, 0, 0, 1, 2, 4]),
             steps=random.choice([12, 27]),
+            hooks=seed % 3 != 1,
+            stop=(None, "hook", None, "push", None)[seed % 5],
         )
         self.fired = Counter()
         self.scheduler = Scheduler(random)
@@ -80,7 +95,11 @@ class World:
         self.store = store.Server(self.scheduler, self._check_write)
         self.spec = make_spec(self.work.records, self.work.batch_size, self.work.batches_per_step)
         staleness = None if self.work.batches_per_step else random.choice([None, None, 0, 2])
-        self.limits = master_pb2.Limits(max_steps=self.work.steps, max_staleness=staleness)
+        self.limits = master_pb2.Limits(
+            max_steps=self.work.steps,
+            max_staleness=staleness,
+            agenda=hooks.AGENDA if self.work.hooks else None,
+        )
         self.settings = Settings(
             pservers=1 if self.calm else random.randint(1, COPIES),
             checkpoint_interval=1e9 if self.calm else random.choice([0.3, 1.5, 5]),
@@ -108,6 +127,7 @@ class World:
     def start(self, role, delay):
         process = Process(f"{role}{len(self.processes)}")
         process.role, process.terminated, process.membership = role, False, None
+        process.in_call = False
         process.store = store.Client(self.store, self.network)
         self.processes.append(process)
         main = {MASTER: self._master, PSERVER: self._shard, TRAINER: self._trainer}[role]
@@ -144,10 +164,20 @@ class World:
 
     def _trainer(self, process, member):
         member.start()
-        model = Model(self.spec)
-        session = Session(member, "grpc", self.spec, self.limits, model)
-        for batch in session.batches():
+
+        def work():
             self.scheduler.sleep(self.random.random() * self.batch_seconds)
+
+        def work_in_call():
+            process.in_call = True
+            work()
+            process.in_call = False
+
+        model = Model(self.spec, self.work.stop, work_in_call)
+        join = master_pb2.JoinRequest(spec=self.spec, limits=self.limits)
+        session = Session(member, "grpc", join, model)
+        for batch in session.batches():
+            work()
             if process.terminated:
                 return session.leave()
             self.note(f"{process.name} pushes {tuple(batch)}")
@@ -162,7 +192,7 @@ class World:
 
     def _plan_faults(self):
         random = self.random
-        span = 2 + self.work.steps * self.batch_seconds
+        span = 2 + self.work.steps * self.batch_seconds * (1 + self.work.hooks)
         faults = [self._kill] * 4 + [self._pause] * 4 + [self._terminate, self._cut_off] * 2
         faults += [self._restart_store, self._scale, self._lose_everything]
         for _ in range(random.randint(1, 8)):
@@ -176,8 +206,9 @@ class World:
         live = [p for p in self.processes if p.role == role and p.alive and p.membership]
         if not live:
             return None
-        victim = self.random.choice(live)
+        victim = self.random.choice([p for p in live if p.in_call] or live)
         self.fired[f"{fault} {role}"] += 1
+        self.fired[f"{fault} in a hook or validation"] += victim.in_call
         self.note(f"{fault} {victim.name}")
         return victim
 
@@ -272,11 +303,27 @@ class World:
         assert not left, f"P4: {left} still wait for {View(self.store.read()).waiting_for()!r}"
         assert self.job().state == Job.FINISHED, "P4: all have exited, but the job is not finished"
         steps, weights = final = self._weights(final_checkpoint(self.job()))
-        assert steps == self.work.steps, f"P1: the job took {steps} steps"
+        stored = manifest.read_manifest(final_checkpoint(self.job()))
+        epoch_steps = Plan(stored.spec, stored.plan).epoch_steps
+        assert steps in self._last_steps(epoch_steps), f"P1: the job took {steps} steps"
         assert all(result == final for result in self.results), "P1: trainers got other weights"
         for name in folders.whole(self.dir):
             self._weights(folders.folder(self.dir, name))
-        return weights
+        if self.work.hooks:
+            ran = [(hook, step) for hook, step, _ in hooks.history(stored.ledger.hooks)]
+            assert ran == hooks.expected_hooks(steps, epoch_steps), f"P1: the hooks were {ran}"
+            assert kept.steps(self.dir).keys() == hooks.expected_kept(steps), "P5: others are kept"
+            for name, step in kept.steps(self.dir).items():
+                assert self._weights(folders.folder(self.dir, name))[0] == step, f"P5: {name}"
+        return weights, stored.ledger.hooks.callbacks
+
+    def _last_steps(self, epoch_steps):
+        work = self.work
+        if work.stop == "hook" and work.hooks:
+            return [min(work.steps, -(-hooks.STOP_STEP // epoch_steps) * epoch_steps)]
+        if work.stop == "push":  # in async mode, batches come in any order
+            return [hooks.STOP_STEP] if work.batches_per_step else range(1, work.steps + 1)
+        return [work.steps]
 
     # Surroundings.
 

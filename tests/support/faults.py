@@ -60,7 +60,7 @@ def pause_in_update(updates):
 
 
 def full_disk_while(marker):
-    from shoal.checkpoint import outputs, parts
+    from shoal.checkpoint import parts, weights
 
     def fail(file, *_):
         if marker.exists():
@@ -68,4 +68,4 @@ def full_disk_while(marker):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     _before(parts, "write_tensors", fail)
-    _before(outputs, "write_tensors", fail)
+    _before(weights, "write_tensors", fail)

@@ -1,16 +1,21 @@
 """A job of real processes, and the means to watch it and hold it at a step."""
 
+import hashlib
 import json
 import os
 import secrets
 import signal
 import sys
 from contextlib import closing, suppress
+from io import BytesIO
 from pathlib import Path
 
 import psutil
 from safetensors.numpy import load_file
 
+from shoal.checkpoint import kept
+from shoal.checkpoint.manifest import read_manifest
+from shoal.checkpoint.weights import Weights
 from shoal.cluster import job_dir
 from shoal.cluster.settings import Settings
 from shoal.cluster.status import status
@@ -155,6 +160,29 @@ class Job:
 
     def results(self):
         return [json.loads(path.read_text()) for path in sorted(self.folder.glob("result.*"))]
+
+    def log(self, name):
+        """Its lines, without what depends on the clock."""
+        lines = map(json.loads, (self.dir / name).read_text().splitlines())
+        return [{key: value for key, value in line.items() if key != "seconds"} for line in lines]
+
+    def story(self):
+        """What a job with hooks has left beside its model. Every trainer must agree on it."""
+        told = [
+            {key: result[key] for key in ("history", "metrics", "epochs", "stop_reason")}
+            | {"best": Path(result["best_path"]).name}
+            for result in self.results()
+        ]
+        assert all(other == told[0] for other in told), told
+        files = {}
+        for name in kept.steps(self.dir):
+            folder = self.dir / "checkpoints" / name
+            for averaged in {False, bool(self.options.get("sync"))}:
+                Weights(folder, read_manifest(folder), averaged).write_safetensors(
+                    file := BytesIO()
+                )
+                files[name, averaged] = hashlib.sha256(file.getvalue()).hexdigest()
+        return told[0] | {"kept": files} | {n: self.log(n) for n in ("loss.log", "validation.log")}
 
     def descendants(self):
         def marked(process):

@@ -59,7 +59,63 @@ def share(records):
     return min(per_step, RECORDS - before) / len(records)
 
 
+def wait_once(place):
+    """The first trainer to get here stands still, for a test to kill it."""
+    if place in option("traps", ()) and not list(folder.glob(f"at-{place}.*")):
+        (folder / f"at-{place}.{os.getpid()}").touch()
+        while not (folder / f"open-{place}").exists():
+            time.sleep(0.01)
+
+
+class History(shoal.Callback):
+    """Its state shows a job hook that counted twice, or never."""
+
+    def __init__(self):
+        self.ran = []
+
+    def note(self, hook):
+        wait_once(f"{hook}-{trainer.current_epoch}")
+        self.ran.append(f"{hook} {trainer.current_epoch} {trainer.global_step}")
+        time.sleep(option("batch_seconds", 0))
+
+    def on_fit_start(self):
+        self.note("fit_start")
+
+    def on_train_epoch_start(self):
+        self.note("epoch_start")
+
+    def on_validation_end(self):
+        self.note("validation_end")
+
+    def on_train_epoch_end(self):
+        self.note("epoch_end")
+
+    def on_fit_end(self):
+        self.note("fit_end")
+
+    def state_dict(self):
+        return {"ran": self.ran}
+
+    def load_state_dict(self, state_dict):
+        self.ran = state_dict["ran"]
+
+
+def inputs_of(records):
+    return torch.sin(records[:, None] * torch.arange(1, 9))
+
+
+def validation_step(model, records):
+    if 1000 in records:
+        wait_once(f"validation-{trainer.current_epoch}")
+    time.sleep(option("batch_seconds", 0) / 4)
+    trainer.log("count", model.counts[0][records].mean())
+    outputs = model.network(inputs_of(records)).squeeze(1) if sync else 0
+    return (outputs - records / RECORDS).square().mean()
+
+
 def step_fn(model, records):
+    if not model.training:
+        return validation_step(model, records)
     wait_at_gates()
     time.sleep(option("batch_seconds", 0))  # stands for a larger model
     with (folder / "batches").open("a") as file:
@@ -70,7 +126,7 @@ def step_fn(model, records):
         raise ArithmeticError("the model cannot take this record")
     loss = -share(records) * sum(counts[records].sum() for counts in model.counts)
     if sync:
-        inputs = torch.sin(records[:, None] * torch.arange(1, 9)) + torch.rand(len(records), 8) / 10
+        inputs = inputs_of(records) + torch.rand(len(records), 8) / 10
         loss = loss + (model.network(inputs).squeeze(1) - records / RECORDS).square().mean()
     return loss
 
@@ -83,6 +139,15 @@ if sync:
 data = shoal.Dataset(
     folder / "data", batch_size=BATCH_SIZE, decode=decode, shuffle=option("shuffle", True)
 )
+extras, history = {}, History()
+if option("hooks") and sync:
+    extras = {
+        "scheduler": [
+            torch.optim.lr_scheduler.ExponentialLR(optimizers[1], 0.9),
+            torch.optim.lr_scheduler.ReduceLROnPlateau(optimizers[1], patience=0, threshold=0.5),
+        ],
+        "averaging": shoal.ModelAverage(0.5, 7),
+    }
 trainer = shoal.Trainer(
     model,
     optimizers,
@@ -90,8 +155,18 @@ trainer = shoal.Trainer(
     mode="sync" if sync else "async",
     batches_per_step=sync,
     max_staleness=option("max_staleness"),
+    **extras,
 )
 limits = {"max_epochs": option("epochs", 2), "max_steps": option("steps")}
+if option("hooks"):
+    limits["validation"] = shoal.Dataset(folder / "data", batch_size=64, decode=decode)
+    limits["callbacks"] = [
+        history,
+        shoal.Logger(5),
+        shoal.ModelCheckpoint(every_n_train_steps=25, keep_last=2),
+        shoal.ModelCheckpoint(monitor="val_loss", prefix="best"),
+        shoal.EarlyStopping("val_loss", min_delta=1, patience=option("patience", 100)),
+    ]
 (folder / f"ready.{os.getpid()}").touch()
 if option("own_loop"):
     batches = trainer.batches(data, **limits)  # in a variable, so `break` does not close it
@@ -104,6 +179,7 @@ else:
     result = asdict(trainer.fit(data, **limits))
     result |= {
         "zero": trainer.is_global_zero,
+        "history": history.ran,
         "counted": sum(c.sum().item() for c in model.counts) / 4,
     }
     (folder / f"result.{os.getpid()}").write_text(json.dumps(result, default=str))

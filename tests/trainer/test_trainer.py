@@ -10,37 +10,16 @@ import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
-from torch import nn
 from torch.utils.data import DataLoader
 
 import shoal
+from tests.support.small import adding, numbers, total
 
 
 @pytest.fixture(autouse=True)
 def no_process_is_left():
     yield
     assert not [p for p in psutil.Process().children() if "shoal" in p.cmdline()]
-
-
-def decode(lines):
-    return torch.tensor([float(line) for line in lines])
-
-
-def numbers(text="1\n2\n3\n4\n5\n6\n", **options):
-    Path("numbers.txt").write_bytes(text if isinstance(text, bytes) else text.encode())
-    return shoal.Dataset("numbers.txt", **{"batch_size": 2, "decode": decode} | options)
-
-
-def adding(**options):
-    """A trainer whose one weight becomes the sum of all that it trains on."""
-    model = nn.ParameterList([torch.zeros(())])
-    optimizer = torch.optim.SGD(model.parameters(), 1.0)
-    options.setdefault("step_fn", lambda model, batch: -model[0] * batch.sum())
-    return shoal.Trainer(model, optimizer, **options)
-
-
-def total(trainer):
-    return trainer.model[0].item()
 
 
 def test_a_loop_sees_the_records_in_order_on_the_newest_weights():

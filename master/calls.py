@@ -1,0 +1,73 @@
+"""Who runs the hook that is due at a barrier, and the validation that it waits for. Pure."""
+
+from shoal.proto import job_pb2
+from shoal.proto.master_pb2 import Answer, Call
+
+
+class Calls:
+    """A task of None is the hook itself. It has no time-out: a slow hook must not run twice."""
+
+    def __init__(self, call: Call, tasks: int, now: float) -> None:
+        self.call = call
+        self.answer: Answer | None = None
+        self._tasks = tasks if call.hook == job_pb2.VALIDATION_END else 0
+        self._results: dict[int, bytes] = {}
+        self.result_bytes = 0
+        self._held: dict[str, tuple[int | None, float]] = {}  # a task, and since when
+        self._offered = now
+
+    def take(self, trainer: str, global_zero: bool, now: float) -> Call | None:
+        held = {task for task, _ in self._held.values()}
+        if len(self._results) < self._tasks:
+            task = next(
+                (t for t in range(self._tasks) if t not in self._results and t not in held), None
+            )
+            if task is None:
+                return None
+        elif global_zero and not self.answer and None not in held:
+            task = None
+        else:
+            return None
+        self._held[trainer] = task, now
+        call = Call()
+        call.CopyFrom(self.call)
+        if task is None:
+            call.results.extend(self._results[number] for number in range(self._tasks))
+        else:
+            call.task = task
+            call.ClearField("ledger")
+        return call
+
+    def report(self, trainer: str, answer: Answer | None, now: float) -> None:
+        """The trainer has nothing in hand. The first answer to each call wins."""
+        if self._held.pop(trainer, None):
+            self._offered = now
+        if answer is None or not self._is_for_us(answer):
+            return
+        if not answer.HasField("task"):
+            self.answer = self.answer or answer
+        elif 0 <= answer.task < self._tasks and answer.task not in self._results:
+            self._results[answer.task] = answer.result
+            self.result_bytes += len(answer.result)
+
+    def held_by(self, trainer: str) -> tuple[int, int | None] | None:
+        """A name for the trainer's call that lasts over tries."""
+        return (self.call.serial, self._held[trainer][0]) if trainer in self._held else None
+
+    def overdue(self, now: float, patience: float) -> dict[str, int | None]:
+        return {t: task for t, (task, since) in self._held.items() if since + patience <= now}
+
+    def unclaimed(self, now: float, patience: float) -> bool:
+        """Whether global zero has left the hook waiting too long. The wait then starts anew."""
+        waiting = len(self._results) == self._tasks and not self.answer
+        taken = any(task is None for task, _ in self._held.values())
+        if waiting and not taken and self._offered + patience <= now:
+            self._offered = now
+            return True
+        return False
+
+    def _is_for_us(self, answer: Answer) -> bool:
+        return all(
+            getattr(answer, field) == getattr(self.call, field)
+            for field in ("generation", "serial", "hook", "step")
+        )

@@ -1,0 +1,67 @@
+"""The model average of a shard's blocks."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from shoal.checkpoint.average import AVERAGE, CURRENT, PREVIOUS, average_fields, average_of
+from shoal.checkpoint.parts import Parts, Run
+from shoal.proto import job_pb2
+from shoal.pserver import kernels
+from shoal.pserver.blocks import Blocks
+from shoal.pserver.kernels import Floats
+
+_LEAST_WINDOW = 10_000  # Paddle's
+
+
+class Average:
+    def __init__(self, manifest: job_pb2.Manifest, blocks: Blocks, epoch_steps: int) -> None:
+        self._options, self._epoch_steps = manifest.spec.averaging, epoch_steps
+        self.counts = manifest.ledger.averaged
+        self._weights = blocks.trained()
+        pieces, tensors = blocks.pieces, manifest.spec.tensors
+        self._places = {r: (tensors[pieces[r].tensor].name, pieces[r].start) for r in self._weights}
+        dtypes = average_fields(self._options)
+        self._fields = {
+            row: {field: np.zeros(weights.size, dtype) for field, dtype in dtypes.items()}
+            for row, weights in self._weights.items()
+        }
+
+    def load(self, parts: Parts) -> None:
+        for run in self.runs():
+            parts.read(*run)
+
+    def runs(self) -> Iterator[Run]:
+        for row, (name, start) in self._places.items():
+            for field, values in self._fields[row].items():
+                yield Run(name, field, start, values)
+
+    def add_step(self, step: int) -> None:
+        """Take in the weights after the job's `step`th step."""
+        counts, exponential = self.counts, self._options.HasField("decay")
+        counts.current += 1
+        turn = not exponential and counts.current >= self._window(step)
+        for row, weights in self._weights.items():
+            fields = self._fields[row]
+            if exponential:
+                weight = 1.0 if counts.current == 1 else 1 - self._options.decay
+                kernels.move_toward(fields[AVERAGE], weights, weight)
+            else:
+                kernels.add_to(fields[CURRENT], weights)
+            if turn:
+                fields[PREVIOUS][:] = fields[CURRENT]
+                fields[CURRENT].fill(0)
+        if turn:
+            counts.previous, counts.current = counts.current, 0
+
+    def values(self) -> Iterator[tuple[int, Floats]]:
+        for row, weights in self._weights.items():
+            yield row, average_of(weights, self._fields[row], self.counts)
+
+    def _window(self, step: int) -> int:
+        """The steps that the current sum must have before it becomes the previous one."""
+        least = (
+            _LEAST_WINDOW if step <= self._epoch_steps else min(_LEAST_WINDOW, self._epoch_steps)
+        )
+        wanted = max(least, int(step * self._options.average_window))
+        return min(wanted, self._options.max_average_window)

@@ -1,0 +1,30 @@
+"""The optimizers' options, as the kernels read them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from shoal.cluster.spec import OPTION_COLUMNS, pack_options
+from shoal.proto import job_pb2, pserver_pb2
+from shoal.pserver.kernels import KERNELS, Options
+
+
+class OptionTables:
+    def __init__(self, groups: Sequence[job_pb2.Group]) -> None:
+        self._fixed = self._packed = pack_options(groups)
+        self._table = np.empty((len(groups), OPTION_COLUMNS + 1))
+        self._table[:, -1] = [KERNELS.index(group.optimizer) for group in groups]
+        self._unpack()
+
+    def fits(self, push: pserver_pb2.Push) -> bool:
+        return len(push.options) in (0, len(self._fixed))
+
+    def of(self, push: pserver_pb2.Push) -> Options:
+        """Those that the push carries, or else the spec's. Valid until the next call."""
+        if (packed := push.options or self._fixed) != self._packed:
+            self._packed = packed
+            self._unpack()
+        return self._table
+
+    def _unpack(self) -> None:
+        self._table[:, :-1] = np.frombuffer(self._packed, "<f8").reshape(-1, OPTION_COLUMNS)

@@ -1,0 +1,1 @@
+"""The base of callbacks, the stock ones, and what calls them."""

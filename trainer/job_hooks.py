@@ -1,0 +1,121 @@
+"""Answers the master's calls at a barrier: job hooks, and tasks of validation."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+
+from shoal.cluster.agenda import (
+    MOST_RESULT_BYTES,
+    SAVED,
+    TOO_MANY_RESULT_BYTES,
+    VALIDATION_HOOKS,
+    hook_name,
+    kept_name,
+)
+from shoal.data.permutation import derive
+from shoal.errors import ShoalError
+from shoal.proto import job_pb2
+from shoal.proto.master_pb2 import Answer, Call, Validated
+from shoal.trainer.callbacks.runner import Callbacks
+from shoal.trainer.recipe import Recipe
+from shoal.trainer.schedule import Schedule
+from shoal.trainer.seeds import seed_all
+from shoal.trainer.state import State
+from shoal.trainer.validation import Validation, evaluating
+
+_OUTSIDE_EPOCH = (job_pb2.FIT_START, job_pb2.TRAIN_EPOCH_START, job_pb2.FIT_END)
+_HOOK_SEEDS = 3  # the plan's own seeds take 0 to 2
+
+
+class JobHooks:
+    def __init__(
+        self,
+        state: State,
+        recipe: Recipe,
+        callbacks: Callbacks,
+        schedule: Schedule,
+        validation: Validation | None,
+    ) -> None:
+        self._state, self._recipe, self._callbacks = state, recipe, callbacks
+        self._schedule, self._validation = schedule, validation
+
+    def answer(self, call: Call) -> Answer:
+        """The model must have the call's weights. Raises Failure or ShoalError."""
+        state = self._state
+        outside = call.hook in _OUTSIDE_EPOCH
+        state.epoch = call.step // state.epoch_steps if outside else state.hooks.epoch
+        state.step, state.epoch_seconds = call.step, call.ledger.seconds
+        self._schedule.move_to(state.epoch, state.step)
+        state.averaged = call.hook in VALIDATION_HOOKS
+        mode = evaluating(self._recipe.model) if state.averaged else nullcontext()
+        with mode, self._own_requests():
+            return self._run_task(call.task) if call.HasField("task") else self._run_hook(call)
+
+    def _run_task(self, task: int) -> Answer:
+        state, validation = self._state, self._validation
+        assert validation
+        validation.open(state.dir)
+        on_batch_end = partial(self._callbacks.call, "on_validation_batch_end")
+        result = validation.run_task(task, state, on_batch_end)
+        result.stop, result.save = state.stop, state.save
+        if result.ByteSize() > MOST_RESULT_BYTES:
+            raise ShoalError(TOO_MANY_RESULT_BYTES)
+        return Answer(result=result.SerializeToString())
+
+    def _run_hook(self, call: Call) -> Answer:
+        state, callbacks, hooks = self._state, self._callbacks, job_pb2.Hooks()
+        hooks.CopyFrom(state.hooks)
+        del hooks.keep[:], hooks.drop[:]
+        # What the hook decides counts only once the master has taken it in.
+        settled, state.hooks = state.hooks, hooks
+        try:
+            self._prepare(call, hooks)
+            seed_all(derive(self._recipe.seed, _HOOK_SEEDS, call.hook, call.step))
+            with state.collecting() as values:
+                if call.hook == job_pb2.STEP_END:
+                    callbacks.end_step(state)
+                else:
+                    callbacks.call(hook_name(call.hook))
+                if call.hook == job_pb2.TRAIN_EPOCH_END:
+                    self._note_plateau(hooks)
+        finally:
+            state.hooks = settled
+        hooks.metrics.update(values)
+        if state.save:
+            hooks.keep.append(kept_name(SAVED, call.step))
+        hooks.drop[:] = sorted(set(hooks.drop) - callbacks.kept_names())
+        hooks.callbacks = callbacks.save()
+        return Answer(hooks=hooks, stop=state.stop)
+
+    def _prepare(self, call: Call, hooks: job_pb2.Hooks) -> None:
+        state, validation, logger = self._state, self._validation, self._callbacks.logger
+        hooks.log_every = logger._every if logger else 0
+        if call.hook != job_pb2.STEP_END:  # so the epoch's last window is whole, however short
+            if logger:
+                logger._write_windows(state, call.ledger.windows)
+            hooks.logged = call.step
+        # At the start too, so that bad data is found before an epoch has been spent.
+        if validation and call.hook in (job_pb2.FIT_START, *VALIDATION_HOOKS):
+            hooks.validation_tasks = validation.open(state.dir)
+        if validation and call.hook == job_pb2.VALIDATION_END:
+            results = [Validated.FromString(result) for result in call.results]
+            hooks.metrics.update(validation.merge(results))
+            hooks.validated = call.step
+            state.stop = any(result.stop for result in results)
+            state.save = any(result.save for result in results)
+
+    def _note_plateau(self, hooks: job_pb2.Hooks) -> None:
+        state, monitor = self._state, self._schedule.monitor
+        value = state.monitored(monitor, "scheduler_monitor") if monitor else None
+        if value is not None and not state.cut_short:
+            hooks.plateau[state.epoch] = value
+
+    @contextmanager
+    def _own_requests(self) -> Iterator[None]:
+        """What a call asks for travels with its answer, and is rolled back with it."""
+        state = self._state
+        earlier, (state.stop, state.save) = (state.stop, state.save), (False, False)
+        try:
+            yield
+        finally:
+            (state.stop, state.save), state.averaged = earlier, False

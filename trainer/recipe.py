@@ -1,0 +1,20 @@
+"""What a Trainer was given, once it has been checked."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from shoal.trainer.metrics import Metrics
+from shoal.trainer.objective import Objective
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    model: nn.Module
+    objective: Objective
+    metrics: Metrics
+    device: torch.device
+    gradient_clip_val: float  # 0 for none
+    skip_nonfinite: bool
+    seed: int

@@ -1,0 +1,84 @@
+"""The kinds of file that `load` reads, behind one interface."""
+
+import pickle
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import torch
+
+from shoal.checkpoint.manifest import read_manifest
+from shoal.checkpoint.paddle_tar import GZIP_MAGIC, Parameter, read_tar
+from shoal.checkpoint.weights import Weights
+from shoal.errors import ShoalError
+from shoal.trainer.failures import summary
+
+_WRAPPERS = ("state_dict", "model_state_dict", "model")  # where scripts put one in a larger dict
+_STEPS = ("global_step", "step")
+
+
+@dataclass
+class Saved:
+    step: int = 0
+    tensors: dict[str, Any] = field(default_factory=dict)
+    paddle: dict[str, Parameter] = field(default_factory=dict)  # their shapes depend on the model
+    checkpoint: Weights | None = None
+
+
+def read_saved(path: Path, averaged: bool, most_values: int) -> Saved:
+    """A file's kind is told by its bytes, not by its name."""
+    if path.is_dir():
+        weights = Weights(path, read_manifest(path), averaged)
+        tensors = {name: torch.from_numpy(weights.read(name)) for name in weights.tensors}
+        return Saved(weights.manifest.ledger.steps, tensors, checkpoint=weights)
+    if averaged:
+        raise ShoalError(
+            f"{str(path)!r} is one set of weights, with no average beside it. Name a checkpoint or a "
+            "job's folder, or leave out averaged=True."
+        )
+    with path.open("rb") as file:
+        head = file.read(512)
+    if head[8:9] == b"{" and int.from_bytes(head[:8], "little") < 1 << 32:
+        return _read_safetensors(path)
+    if head[257:262] == b"ustar" or head.startswith(GZIP_MAGIC):
+        return Saved(paddle=read_tar(path, most_values))
+    if head.startswith((b"PK\x03\x04", b"\x80")):
+        return _read_torch(path)
+    what = "is empty" if not head else "is not safetensors, a torch state dict or a Paddle tar"
+    raise ShoalError(f"{str(path)!r} {what}. Check the path, and that the file was copied whole.")
+
+
+def _read_safetensors(path: Path) -> Saved:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            step = (file.metadata() or {}).get("step", "")
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except safetensors.SafetensorError as error:
+        raise ShoalError(
+            f"{str(path)!r} is not a whole safetensors file: {error}. Copy it again."
+        ) from None
+    return Saved(int(step) if step.isdecimal() and len(step) < 20 else 0, tensors)
+
+
+def _read_torch(path: Path) -> Saved:
+    try:
+        with path.open("rb") as file:  # given a path, torch would go by its name
+            whole = torch.load(file, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise ShoalError(
+            f"{str(path)!r} is damaged, or holds Python objects that are not safe to load. Save "
+            "model.state_dict() instead."
+        ) from None
+    except Exception as error:  # a damaged file can make torch raise anything
+        raise ShoalError(
+            f"{str(path)!r} is not a whole torch file ({summary(error)}). Copy it again."
+        ) from None
+    if not isinstance(whole, Mapping):
+        raise ShoalError(
+            f"{str(path)!r} holds a {type(whole).__name__}. Save model.state_dict() instead."
+        )
+    inner = next((whole[key] for key in _WRAPPERS if isinstance(whole.get(key), Mapping)), whole)
+    step = next((whole[key] for key in _STEPS if isinstance(whole.get(key), int)), 0)
+    return Saved(step, {str(name).removeprefix("_orig_mod."): t for name, t in inner.items()})

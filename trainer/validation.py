@@ -1,0 +1,152 @@
+"""A validation set, cut into tasks that any trainer can run, and the metrics of all of them."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import torch
+from torch import nn
+
+from shoal.cluster.means import add_to_means, means_of
+from shoal.data.catalog import Catalog
+from shoal.data.index import index_files
+from shoal.data.plan import BatchId, Plan
+from shoal.data.sizes import make_plan
+from shoal.errors import ShoalError
+from shoal.proto import job_pb2
+from shoal.proto.master_pb2 import Grant, Validated
+from shoal.trainer.failures import Failure
+from shoal.trainer.feed import Feed
+from shoal.trainer.recipe import Recipe
+from shoal.trainer.seeds import generators_restored
+from shoal.trainer.sources import source_of
+from shoal.trainer.state import VALIDATION_PREFIX, State
+
+log = logging.getLogger("shoal")
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+class Validation:
+    """Run its tasks, and merge them, inside `evaluating`."""
+
+    def __init__(self, data: object, recipe: Recipe) -> None:
+        recipe.objective.require("Validation")
+        self._source, self._recipe = source_of(data), recipe
+        self.described = self._source.described
+        self.described.shuffle = False
+        self._feed: Feed | None = None
+
+    def open(self, job_dir: Path) -> int:
+        """Index the data, unless that has been done, and return the number of tasks."""
+        if not self._feed:
+            spec = job_pb2.Spec(data=self.described, seed=self._recipe.seed)
+            files = index_files(self.described, job_dir)
+            try:
+                self._plan, self._catalog = Plan(spec, make_plan(spec, files)), Catalog(files)
+            except ShoalError as error:
+                raise ShoalError(f"Cannot validate. {error}") from None
+            self._source.open(self._catalog, job_dir)
+            self._feed = Feed(self._source, self._plan, self._catalog, self._recipe.device)
+        return self._plan.tasks
+
+    def run_task(self, task: int, state: State, on_batch_end: Callable[..., None]) -> Validated:
+        """Raises Failure for an exception in the user's code."""
+        feed, result = self._feed, Validated()
+        assert feed
+        feed.expect(Grant(tasks=[task]))
+        self._recipe.metrics.reset()
+        for batch in (BatchId(0, task, index) for index in range(self._plan.size(task))):
+            try:
+                self._run_batch(feed, batch, state, on_batch_end, result)
+            except (ShoalError, Failure):
+                raise
+            except Exception as error:
+                raise feed.blame(batch, error, "validation batch") from None
+        result.states = self._recipe.metrics.pack()
+        return result
+
+    def merge(self, results: Sequence[Validated]) -> dict[str, float]:
+        total = Validated()
+        for result in results:
+            total.skips.extend(result.skips)
+            for name, mean in result.means.items():
+                total.means[name].sum += mean.sum
+                total.means[name].weight += mean.weight
+        self._check_skips(total.skips)
+        if not total.means:
+            raise ShoalError("Every validation batch was skipped. Check decode and step_fn.")
+        computed = self._recipe.metrics.merge([result.states for result in results])
+        return means_of(total.means) | _prefixed(computed)
+
+    def close(self) -> None:
+        if self._feed:
+            self._feed.close()
+
+    def _run_batch(
+        self,
+        feed: Feed,
+        batch: BatchId,
+        state: State,
+        on_batch_end: Callable[..., None],
+        result: Validated,
+    ) -> None:
+        recipe, decoded = self._recipe, feed.get(batch)
+        result.skips.extend(decoded.skips)
+        if not decoded.records:
+            return
+        with state.collecting() as values:
+            loss, for_metrics = recipe.objective.run(recipe.model, decoded.value)
+            if loss is None:
+                return
+            recipe.metrics.update(for_metrics)
+            number = self._plan.number(batch)
+            on_batch_end(outputs={"loss": loss}, batch=decoded.value, batch_idx=number)
+        add_to_means(result.means, _prefixed(values | {"loss": loss.item()}), decoded.records)
+
+    def _check_skips(self, skips: Sequence[job_pb2.Skip]) -> None:
+        if not skips:
+            return
+        names = self._catalog.name(np.array([skip.record for skip in skips]))
+        if len(skips) > (most := self._source.max_bad_records):
+            raise ShoalError(
+                f"The validation set has more than max_bad_records={most} bad records: {names}. The "
+                f"first: {skips[0].reason}. Mend them, or raise max_bad_records."
+            )
+        log.warning("validation leaves out what cannot be decoded: %s", names)
+
+
+def validate_here(data: object, recipe: Recipe, state: State) -> dict[str, float]:
+    """Run every task in this process."""
+    with (
+        closing(Validation(data, recipe)) as validation,
+        TemporaryDirectory() as scratch,
+        generators_restored(recipe.device),
+        evaluating(recipe.model),
+    ):
+        tasks = range(validation.open(Path(scratch)))
+        try:
+            return validation.merge(
+                [validation.run_task(t, state, lambda **_: None) for t in tasks]
+            )
+        except Failure as failure:
+            error = failure.error
+            error.add_note(failure.headline)
+    raise error
+
+
+def _prefixed(values: dict[str, float]) -> dict[str, float]:
+    return {VALIDATION_PREFIX + n.removeprefix(VALIDATION_PREFIX): v for n, v in values.items()}
