@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test lint proto proto-check bench bench-footprint bench-recovery sim chaos etcd
+.PHONY: demo test lint proto proto-check bench bench-footprint bench-recovery bench-table bench-quality sim chaos etcd
 
 demo: $(READY)
 	$(BIN)/shoal run --trainers 2 --pservers 2 examples/digits.py
@@ -31,6 +31,12 @@ bench-footprint: $(READY)
 
 bench-recovery: $(READY) etcd
 	$(BIN)/python -m benchmarks.recovery $(ARGS)
+
+bench-table: $(READY)
+	$(BIN)/python -m benchmarks.large_table $(ARGS)
+
+bench-quality: $(READY)
+	$(BIN)/python -m benchmarks.quality $(ARGS)
 
 sim: $(READY)
 	$(BIN)/python -m tests.simulation $(ARGS)

@@ -26,6 +26,9 @@ class Repeated:
 def build(workload, sync=False):
     model = w.dense_part(workload)
     optimizer = torch.optim.Adam(model.parameters(), 1e-3)
+    if workload == "sparse":
+        model = torch.nn.Sequential(table := shoal.Embedding(w.DIM), model)
+        optimizer = [optimizer, torch.optim.SparseAdam(table.parameters(), 1e-3)]
     mode = {"mode": "sync", "batches_per_step": 2} if sync else {}
     data = DataLoader(Repeated(workload), batch_size=None, collate_fn=lambda batch: batch)
     return shoal.Trainer(model, optimizer, loss=w.LOSS[workload], **mode), data

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from collections import defaultdict
 
-WORKLOADS = ("tiny", "dense")
+WORKLOADS = ("tiny", "dense", "sparse")
 
 
 def peer(name):

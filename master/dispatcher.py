@@ -42,6 +42,7 @@ class Dispatcher:
         # The shards' common ledger, from when they are sealed until training goes on.
         self.sealed: job_pb2.Ledger | None = None
         self.halted = False  # a shard has a request that only a barrier can answer
+        self.full = ""  # why a shard can take no more, so that the job must be saved and fail
         self._kept = -1  # the serial of the last state whose checkpoint has been kept
         self.bad_records_reported = False
         self.failure = ""
@@ -121,7 +122,7 @@ class Dispatcher:
     def install(self, generation: int, queue: Queue | None) -> None:
         with self._watcher.changed:
             self.generation, self.queue = generation, queue
-            self.sealed, self._calls, self._kept = None, None, -1
+            self.sealed, self._calls, self._kept, self.full = None, None, -1, ""
             self._watcher.changed.notify_all()
 
     def note_kept(self) -> None:
@@ -243,7 +244,7 @@ class Dispatcher:
         assert roster.agenda
         queue.limit = queue.step if self.keep_due else roster.agenda.limit(self.hooks, queue.step)
         queue.max_staleness = roster.max_staleness
-        queue.held |= self.halted or queue.limit <= queue.step
+        queue.held |= self.halted or bool(self.full) or queue.limit <= queue.step
         if grant := queue.take(trainer, now):
             self.sealed = None
         return grant

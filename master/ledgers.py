@@ -51,10 +51,11 @@ class Ledgers:
         """Void every grant, and give the shards this state. The queue must be held."""
         dispatcher, queue = self._dispatcher, self._queue()
         try:
-            ledgers = [reply.ledger for reply in self._shards.seal(queue.step, hooks)]
+            replies = self._shards.seal(queue.step, hooks)
         except CallError:
             dispatcher.install(dispatcher.generation, None)  # only the shards know what they have
             raise
+        ledgers = [reply.ledger for reply in replies]
         common, agenda = common_ledger(ledgers), dispatcher.roster.agenda
         if common and agenda and _asks_for_barrier(ledgers):
             self.seal(agenda.after_requests(common))
@@ -62,6 +63,7 @@ class Ledgers:
         with self._changed:
             queue.observe(ledgers)
             dispatcher.sealed = common
+            dispatcher.full = next((reply.full for reply in replies if reply.full), "")
             self._take_in(hooks, ledgers)
 
     def _take_in(self, hooks: job_pb2.Hooks, ledgers: Sequence[job_pb2.Ledger]) -> None:

@@ -27,6 +27,7 @@ class Barrier(Enum):
     FINISH = auto()
     STOP = auto()
     RELEASE = auto()  # a shard is leaving, or the job is resized
+    FULL = auto()  # a shard has no room for more rows, so the job fails
     RESIGN = auto()  # with no successor: the shards may be about to go too
     INTERVAL = auto()
     HOOKS = auto()  # the only one without a checkpoint
@@ -54,6 +55,7 @@ class Situation:
     sealed: bool = False
     answered: bool = False  # a hook has returned
     done: bool = False
+    full: bool = False
     interval_over: bool = False
     backing_off: bool = False  # a checkpoint has just failed
     busy: bool = False  # a grant is out
@@ -66,6 +68,7 @@ def barrier(now: Situation) -> Barrier | None:
         Barrier.FINISH: now.done,
         Barrier.STOP: now.stop,
         Barrier.RELEASE: now.shard_leaving or (now.resized and now.enough_shards),
+        Barrier.FULL: now.full and not now.hooks_due,
         Barrier.RESIGN: now.leaving,
         Barrier.INTERVAL: now.interval_over,
     }

@@ -150,6 +150,7 @@ class Supervisor:
             done=bool(
                 queue and agenda and not halted and agenda.done(dispatcher.hooks, queue.step)
             ),
+            full=bool(dispatcher.full),
             interval_over=bool(
                 queue and queue.step > job.step and now >= self._saved_at + interval
             ),
@@ -238,6 +239,8 @@ class Supervisor:
         if self._cuts.cut(reason, ledger, lambda: self._hold(reason is not Barrier.INTERVAL)):
             self._saved_at, self._back_off = time.monotonic(), 0.0
             self._resigned = reason is Barrier.RESIGN
+            if reason is Barrier.FULL:
+                raise ShoalError(self._dispatcher.full)
 
     def _setback(self, action: Action, error: CallError | OSError) -> None:
         """A shard or the disk failed. Training goes on if it can, and the action is tried again."""

@@ -62,6 +62,7 @@ class Spec(_message.Message):
     SEED_FIELD_NUMBER: _builtins.int
     THREADS_FIELD_NUMBER: _builtins.int
     AVERAGING_FIELD_NUMBER: _builtins.int
+    TABLES_FIELD_NUMBER: _builtins.int
     batches_per_step: _builtins.int
     """0 in async mode"""
     seed: _builtins.int
@@ -75,6 +76,8 @@ class Spec(_message.Message):
     def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___Group]: ...
     @_builtins.property
     def averaging(self) -> Global___Averaging: ...
+    @_builtins.property
+    def tables(self) -> _containers.RepeatedCompositeFieldContainer[Global___Table]: ...
     def __init__(
         self,
         *,
@@ -85,14 +88,51 @@ class Spec(_message.Message):
         seed: _builtins.int = ...,
         threads: _builtins.int = ...,
         averaging: Global___Averaging | None = ...,
+        tables: _abc.Iterable[Global___Table] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["averaging", b"averaging", "data", b"data"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["averaging", b"averaging", "batches_per_step", b"batches_per_step", "data", b"data", "groups", b"groups", "seed", b"seed", "tensors", b"tensors", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["averaging", b"averaging", "batches_per_step", b"batches_per_step", "data", b"data", "groups", b"groups", "seed", b"seed", "tables", b"tables", "tensors", b"tensors", "threads", b"threads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Spec: _TypeAlias = Spec  # noqa: Y015
+
+@_typing.final
+class Table(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    ALIASES_FIELD_NUMBER: _builtins.int
+    DIM_FIELD_NUMBER: _builtins.int
+    INIT_STD_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """of its placeholder weight"""
+    dim: _builtins.int
+    init_std: _builtins.float
+    group: _builtins.int
+    """absent if it is not trained"""
+    @_builtins.property
+    def aliases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        aliases: _abc.Iterable[_builtins.str] | None = ...,
+        dim: _builtins.int = ...,
+        init_std: _builtins.float = ...,
+        group: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_group", b"_group", "group", b"group"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_group", b"_group", "aliases", b"aliases", "dim", b"dim", "group", b"group", "init_std", b"init_std", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__group: _TypeAlias = _typing.Literal["group"]  # noqa: Y015
+    _WhichOneofArgType__group: _TypeAlias = _typing.Literal["_group", b"_group"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__group) -> _WhichOneofReturnType__group | None: ...
+
+Global___Table: _TypeAlias = Table  # noqa: Y015
 
 @_typing.final
 class Averaging(_message.Message):
@@ -511,6 +551,26 @@ class Hooks(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class MetricStepsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     SERIAL_FIELD_NUMBER: _builtins.int
     STEP_FIELD_NUMBER: _builtins.int
     BEGUN_FIELD_NUMBER: _builtins.int
@@ -528,6 +588,7 @@ class Hooks(_message.Message):
     BEST_FIELD_NUMBER: _builtins.int
     KEEP_FIELD_NUMBER: _builtins.int
     DROP_FIELD_NUMBER: _builtins.int
+    METRIC_STEPS_FIELD_NUMBER: _builtins.int
     serial: _builtins.int
     """raised by each change"""
     step: _builtins.int
@@ -565,6 +626,10 @@ class Hooks(_message.Message):
 
     @_builtins.property
     def drop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def metric_steps(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """when each of `metrics` was set"""
+
     def __init__(
         self,
         *,
@@ -585,10 +650,11 @@ class Hooks(_message.Message):
         best: _builtins.str = ...,
         keep: _abc.Iterable[_builtins.str] | None = ...,
         drop: _abc.Iterable[_builtins.str] | None = ...,
+        metric_steps: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_stopped_short_of", b"_stopped_short_of", "_validated", b"_validated", "stopped_short_of", b"stopped_short_of", "validated", b"validated"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_stopped_short_of", b"_stopped_short_of", "_validated", b"_validated", "begun", b"begun", "best", b"best", "callbacks", b"callbacks", "drop", b"drop", "epoch", b"epoch", "keep", b"keep", "last", b"last", "last_step", b"last_step", "log_every", b"log_every", "logged", b"logged", "metrics", b"metrics", "plateau", b"plateau", "serial", b"serial", "step", b"step", "stopped_short_of", b"stopped_short_of", "validated", b"validated", "validation_tasks", b"validation_tasks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_stopped_short_of", b"_stopped_short_of", "_validated", b"_validated", "begun", b"begun", "best", b"best", "callbacks", b"callbacks", "drop", b"drop", "epoch", b"epoch", "keep", b"keep", "last", b"last", "last_step", b"last_step", "log_every", b"log_every", "logged", b"logged", "metric_steps", b"metric_steps", "metrics", b"metrics", "plateau", b"plateau", "serial", b"serial", "step", b"step", "stopped_short_of", b"stopped_short_of", "validated", b"validated", "validation_tasks", b"validation_tasks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__stopped_short_of: _TypeAlias = _typing.Literal["stopped_short_of"]  # noqa: Y015
     _WhichOneofArgType__stopped_short_of: _TypeAlias = _typing.Literal["_stopped_short_of", b"_stopped_short_of"]  # noqa: Y015
@@ -746,23 +812,55 @@ class Part(_message.Message):
     FILE_FIELD_NUMBER: _builtins.int
     SIZE_FIELD_NUMBER: _builtins.int
     CRC32_FIELD_NUMBER: _builtins.int
+    TABLES_FIELD_NUMBER: _builtins.int
     file: _builtins.str
     size: _builtins.int
     crc32: _builtins.int
+    @_builtins.property
+    def tables(self) -> _containers.RepeatedCompositeFieldContainer[Global___TableSize]:
+        """of the shard that wrote it"""
+
     def __init__(
         self,
         *,
         file: _builtins.str = ...,
         size: _builtins.int = ...,
         crc32: _builtins.int = ...,
+        tables: _abc.Iterable[Global___TableSize] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["crc32", b"crc32", "file", b"file", "size", b"size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["crc32", b"crc32", "file", b"file", "size", b"size", "tables", b"tables"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Part: _TypeAlias = Part  # noqa: Y015
+
+@_typing.final
+class TableSize(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    ROWS_FIELD_NUMBER: _builtins.int
+    BYTES_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    rows: _builtins.int
+    bytes: _builtins.int
+    """of memory, with the optimizer's state and the index"""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        rows: _builtins.int = ...,
+        bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes", b"bytes", "name", b"name", "rows", b"rows"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TableSize: _TypeAlias = TableSize  # noqa: Y015
 
 @_typing.final
 class Manifest(_message.Message):

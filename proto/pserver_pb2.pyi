@@ -136,6 +136,9 @@ class LedgerReply(_message.Message):
 
     LEDGER_FIELD_NUMBER: _builtins.int
     STAGED_FIELD_NUMBER: _builtins.int
+    FULL_FIELD_NUMBER: _builtins.int
+    full: _builtins.str
+    """why the shard has no room for more rows"""
     @_builtins.property
     def ledger(self) -> _job_pb2.Ledger: ...
     @_builtins.property
@@ -147,10 +150,11 @@ class LedgerReply(_message.Message):
         *,
         ledger: _job_pb2.Ledger | None = ...,
         staged: _abc.Iterable[_builtins.int] | None = ...,
+        full: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["ledger", b"ledger"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ledger", b"ledger", "staged", b"staged"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["full", b"full", "ledger", b"ledger", "staged", b"staged"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -238,9 +242,61 @@ class DoorbellReply(_message.Message):
 Global___DoorbellReply: _TypeAlias = DoorbellReply  # noqa: Y015
 
 @_typing.final
-class Push(_message.Message):
-    """---- Headers on a lane. The first request is a Fence; all later ones are Exchanges."""
+class MeasureReply(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
+    TABLES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def tables(self) -> _containers.RepeatedCompositeFieldContainer[_job_pb2.TableSize]: ...
+    def __init__(
+        self,
+        *,
+        tables: _abc.Iterable[_job_pb2.TableSize] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["tables", b"tables"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MeasureReply: _TypeAlias = MeasureReply  # noqa: Y015
+
+@_typing.final
+class Rows(_message.Message):
+    """---- Headers on a lane. The first request is a Fence; all later ones are Exchanges.
+
+    After the header and its tensors come `count` ids, and then a row of `width` for each.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TABLE_FIELD_NUMBER: _builtins.int
+    NUMBER_FIELD_NUMBER: _builtins.int
+    COUNT_FIELD_NUMBER: _builtins.int
+    WIDTH_FIELD_NUMBER: _builtins.int
+    table: _builtins.bool
+    """or else a dense tensor"""
+    number: _builtins.int
+    count: _builtins.int
+    width: _builtins.int
+    def __init__(
+        self,
+        *,
+        table: _builtins.bool = ...,
+        number: _builtins.int = ...,
+        count: _builtins.int = ...,
+        width: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "number", b"number", "table", b"table", "width", b"width"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Rows: _TypeAlias = Rows  # noqa: Y015
+
+@_typing.final
+class Push(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     @_typing.final
@@ -324,6 +380,7 @@ class Exchange(_message.Message):
     STOP_FIELD_NUMBER: _builtins.int
     SAVE_FIELD_NUMBER: _builtins.int
     LOGGED_FIELD_NUMBER: _builtins.int
+    ROWS_FIELD_NUMBER: _builtins.int
     term: _builtins.int
     step: _builtins.int
     """Sync: the step that the trainer is at. The one before is complete on every shard, so a shard
@@ -343,6 +400,12 @@ class Exchange(_message.Message):
     def push(self) -> Global___Push:
         """absent in a plain pull"""
 
+    @_builtins.property
+    def rows(self) -> _containers.RepeatedCompositeFieldContainer[Global___Rows]:
+        """The push's gradients of single rows or, without a push, a lookup: one table's ids. Its reply
+        is followed by their rows alone.
+        """
+
     def __init__(
         self,
         *,
@@ -355,10 +418,11 @@ class Exchange(_message.Message):
         stop: _builtins.bool = ...,
         save: _builtins.bool = ...,
         logged: _builtins.int | None = ...,
+        rows: _abc.Iterable[Global___Rows] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logged", b"_logged", "logged", b"logged", "push", b"push"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logged", b"_logged", "averaged", b"averaged", "barrier", b"barrier", "logged", b"logged", "push", b"push", "save", b"save", "step", b"step", "stop", b"stop", "term", b"term", "wait", b"wait"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logged", b"_logged", "averaged", b"averaged", "barrier", b"barrier", "logged", b"logged", "push", b"push", "rows", b"rows", "save", b"save", "step", b"step", "stop", b"stop", "term", b"term", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logged: _TypeAlias = _typing.Literal["logged"]  # noqa: Y015
     _WhichOneofArgType__logged: _TypeAlias = _typing.Literal["_logged", b"_logged"]  # noqa: Y015
@@ -397,6 +461,7 @@ class Reply(_message.Message):
     HALT_FIELD_NUMBER: _builtins.int
     MEANS_FIELD_NUMBER: _builtins.int
     WINDOWS_FIELD_NUMBER: _builtins.int
+    ROWS_FIELD_NUMBER: _builtins.int
     refusal: _builtins.str
     step: _builtins.int
     complete: _builtins.bool
@@ -415,6 +480,10 @@ class Reply(_message.Message):
     def windows(self) -> _containers.RepeatedCompositeFieldContainer[_job_pb2.Window]:
         """the whole ones after `logged`"""
 
+    @_builtins.property
+    def rows(self) -> _containers.RepeatedCompositeFieldContainer[Global___Rows]:
+        """of dense tensors that have changed only there"""
+
     def __init__(
         self,
         *,
@@ -425,10 +494,11 @@ class Reply(_message.Message):
         halt: _builtins.bool = ...,
         means: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         windows: _abc.Iterable[_job_pb2.Window] | None = ...,
+        rows: _abc.Iterable[Global___Rows] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed", b"changed", "complete", b"complete", "halt", b"halt", "means", b"means", "refusal", b"refusal", "step", b"step", "windows", b"windows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed", b"changed", "complete", b"complete", "halt", b"halt", "means", b"means", "refusal", b"refusal", "rows", b"rows", "step", b"step", "windows", b"windows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

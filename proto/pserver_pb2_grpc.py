@@ -65,6 +65,11 @@ class ShardStub(object):
                 request_serializer=shoal_dot_proto_dot_pserver__pb2.Fence.SerializeToString,
                 response_deserializer=shoal_dot_proto_dot_pserver__pb2.DoorbellReply.FromString,
                 _registered_method=True)
+        self.Measure = channel.unary_unary(
+                '/shoal.Shard/Measure',
+                request_serializer=shoal_dot_proto_dot_pserver__pb2.Fence.SerializeToString,
+                response_deserializer=shoal_dot_proto_dot_pserver__pb2.MeasureReply.FromString,
+                _registered_method=True)
 
 
 class ShardServicer(object):
@@ -111,6 +116,12 @@ class ShardServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Measure(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ShardServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -143,6 +154,11 @@ def add_ShardServicer_to_server(servicer, server):
                     servicer.Doorbell,
                     request_deserializer=shoal_dot_proto_dot_pserver__pb2.Fence.FromString,
                     response_serializer=shoal_dot_proto_dot_pserver__pb2.DoorbellReply.SerializeToString,
+            ),
+            'Measure': grpc.unary_unary_rpc_method_handler(
+                    servicer.Measure,
+                    request_deserializer=shoal_dot_proto_dot_pserver__pb2.Fence.FromString,
+                    response_serializer=shoal_dot_proto_dot_pserver__pb2.MeasureReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -308,6 +324,33 @@ class Shard(object):
             '/shoal.Shard/Doorbell',
             shoal_dot_proto_dot_pserver__pb2.Fence.SerializeToString,
             shoal_dot_proto_dot_pserver__pb2.DoorbellReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Measure(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shoal.Shard/Measure',
+            shoal_dot_proto_dot_pserver__pb2.Fence.SerializeToString,
+            shoal_dot_proto_dot_pserver__pb2.MeasureReply.FromString,
             options,
             channel_credentials,
             insecure,

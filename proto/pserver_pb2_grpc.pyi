@@ -43,6 +43,7 @@ class ShardStub:
     Flush: _grpc.UnaryUnaryMultiCallable[_pserver_pb2.SaveRequest, _pserver_pb2.FlushReply]
     Doorbell: _grpc.UnaryUnaryMultiCallable[_pserver_pb2.Fence, _pserver_pb2.DoorbellReply]
     """Names the Unix socket of the shared-memory lane."""
+    Measure: _grpc.UnaryUnaryMultiCallable[_pserver_pb2.Fence, _pserver_pb2.MeasureReply]
 
 @_typing.type_check_only
 class ShardAsyncStub(ShardStub):
@@ -59,6 +60,7 @@ class ShardAsyncStub(ShardStub):
     Flush: _aio.UnaryUnaryMultiCallable[_pserver_pb2.SaveRequest, _pserver_pb2.FlushReply]  # type: ignore[assignment]
     Doorbell: _aio.UnaryUnaryMultiCallable[_pserver_pb2.Fence, _pserver_pb2.DoorbellReply]  # type: ignore[assignment]
     """Names the Unix socket of the shared-memory lane."""
+    Measure: _aio.UnaryUnaryMultiCallable[_pserver_pb2.Fence, _pserver_pb2.MeasureReply]  # type: ignore[assignment]
 
 class ShardServicer(metaclass=_abc_1.ABCMeta):
     """Tensors do not pass through this service but through lanes: see shoal/cluster/frames.py."""
@@ -108,5 +110,12 @@ class ShardServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_pserver_pb2.DoorbellReply, _abc.Awaitable[_pserver_pb2.DoorbellReply]]:
         """Names the Unix socket of the shared-memory lane."""
+
+    @_abc_1.abstractmethod
+    def Measure(
+        self,
+        request: _pserver_pb2.Fence,
+        context: _ServicerContext,
+    ) -> _typing.Union[_pserver_pb2.MeasureReply, _abc.Awaitable[_pserver_pb2.MeasureReply]]: ...
 
 def add_ShardServicer_to_server(servicer: ShardServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -28,8 +28,9 @@ class Average:
         }
 
     def load(self, parts: Parts) -> None:
-        for run in self.runs():
-            parts.read(*run)
+        for row, (name, start) in self._places.items():
+            for field, values in self._fields[row].items():
+                parts.read(name, field, start, values)
 
     def runs(self) -> Iterator[Run]:
         for row, (name, start) in self._places.items():

@@ -41,14 +41,14 @@ class Blocks:
         self.pieces = self.layout.pieces(slots)[slot]
         self._table = np.full((len(self.pieces), kernels.COLUMNS), -1, np.int64)
         # Updates of each piece. They also tell which pieces a lane has not seen yet.
-        self._steps = np.zeros(len(self.pieces), np.int64)
+        self.steps = np.zeros(len(self.pieces), np.int64)
 
         names = [state_names(spec, spec.tensors[piece.tensor]) for piece in self.pieces]
         words = [aligned(piece.size) // 4 for piece in self.pieces]
         self._weights = floats(lazy_memory(4 * sum(words), huge_pages=True))
         state_words = int(np.dot(words, [len(fields) for fields in names]))
         self._state = floats(lazy_memory(4 * state_words, huge_pages=True))
-        self._fields: list[dict[str, NDArray[Any]]] = []
+        self.fields: list[dict[str, NDArray[Any]]] = []
         home = place = 0
         for row, piece in enumerate(self.pieces):
             tensor, length = spec.tensors[piece.tensor], -(-piece.size // 4)
@@ -63,7 +63,7 @@ class Blocks:
                 self._table[row, kernels.STATE + column] = place
                 fields[name] = self._state[place : place + length]
                 place += words[row]
-            self._fields.append(fields)
+            self.fields.append(fields)
         # Not a cached method: its reference cycle would keep a past generation's memory alive.
         buffers = [
             (row, p.tensor) for row, p in enumerate(self.pieces) if spec.tensors[p.tensor].buffer
@@ -73,8 +73,8 @@ class Blocks:
     def load(self, parts: Parts) -> None:
         for row, piece in enumerate(self.pieces):
             name = self._tensors[piece.tensor].name
-            self._steps[row] = parts.steps(name)
-            for field, values in self._fields[row].items():
+            self.steps[row] = parts.steps(name)
+            for field, values in self.fields[row].items():
                 parts.read(name, field, piece.start, values)
 
     def runs(self) -> Iterator[Run]:
@@ -82,15 +82,15 @@ class Blocks:
         for row, piece in enumerate(self.pieces):
             name = self._tensors[piece.tensor].name
             if self._table[row, kernels.GROUP] >= 0:
-                yield Run(name, STEP, piece.start, self._steps[row : row + 1])
-            for field, values in self._fields[row].items():
-                if field == WEIGHT or self._steps[row] or values.any():
+                yield Run(name, STEP, piece.start, self.steps[row : row + 1])
+            for field, values in self.fields[row].items():
+                if field == WEIGHT or self.steps[row] or values.any():
                     yield Run(name, field, piece.start, values)
 
     def trained(self) -> dict[int, Floats]:
         """The weights of the pieces that have an optimizer, by row."""
         rows = np.flatnonzero(self._table[:, kernels.GROUP] >= 0).tolist()
-        return {row: self._fields[row][WEIGHT] for row in rows}
+        return {row: self.fields[row][WEIGHT] for row in rows}
 
     def mask(self, present: bytes) -> Mask:
         return self._select(present)[0]
@@ -102,7 +102,7 @@ class Blocks:
             self._table,
             present,
             options,
-            self._steps,
+            self.steps,
             self._weights,
             self._state,
             gradients,
@@ -130,7 +130,7 @@ class Blocks:
         """
         total = sum(records for records, _ in batches)
         for row in {row for _, values in batches for row in values}:
-            current = self._fields[row][WEIGHT]
+            current = self.fields[row][WEIGHT]
             sent = [values[row] for _, values in batches if row in values]
             if current.dtype.kind in "iu":
                 current += sum(sent)
@@ -139,7 +139,7 @@ class Blocks:
                 current[:] = sum(terms) / total
             else:
                 current[:] = sent[-1]
-            self._steps[row] += 1
+            self.steps[row] += 1
 
     def outlet(self, memory: memoryview) -> Outlet:
         unseen = np.full(len(self.pieces), -1, np.int64)
@@ -148,7 +148,7 @@ class Blocks:
     def refresh(self, outlet: Outlet) -> bytes:
         """Bring a lane's weights up to date, and return the mask of those that are new to it."""
         kernels.refresh(
-            self._table, self._steps, outlet.seen, self._weights, outlet.weights, outlet.sent
+            self._table, self.steps, outlet.seen, self._weights, outlet.weights, outlet.sent
         )
         changed = outlet.sent.tobytes()
         outlet.sent.fill(0)

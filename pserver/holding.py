@@ -1,5 +1,7 @@
 """All that a shard holds in one generation, and how a step changes it."""
 
+import logging
+import os
 import time
 from collections.abc import Sequence
 from itertools import chain
@@ -7,19 +9,23 @@ from pathlib import Path
 
 from shoal.checkpoint.manifest import read_manifest
 from shoal.checkpoint.parts import Parts, write_part
+from shoal.cluster.exits import FAILED
+from shoal.cluster.rows import Rows
 from shoal.data.plan import Plan
 from shoal.proto import job_pb2
 from shoal.proto import pserver_pb2 as pb
 from shoal.pserver.average import Average
 from shoal.pserver.blocks import Blocks, Outlet
-from shoal.pserver.kernels import Floats
+from shoal.pserver.kernels import Floats, Options
 from shoal.pserver.ledger import Ledger
 from shoal.pserver.options import OptionTables
+from shoal.pserver.sparse import SparseUpdates
 from shoal.pserver.staging import Staging
+from shoal.pserver.tables import Tables
 
 
 class Holding:
-    def __init__(self, checkpoint: Path, slot: int, slots: int) -> None:
+    def __init__(self, checkpoint: Path, slot: int, slots: int, max_memory: int | None) -> None:
         manifest = read_manifest(checkpoint)
         spec, parts = manifest.spec, Parts(checkpoint, manifest)
         self.slot, self.slots = slot, slots
@@ -27,6 +33,9 @@ class Holding:
         self._options = OptionTables(spec.groups)
         self.blocks = Blocks(spec, slot, slots)
         self.blocks.load(parts)
+        self.sparse = SparseUpdates(spec, self.blocks)
+        self.tables = Tables(spec, slot, slots, max_memory)
+        self.tables.load(parts)
         self._average: Average | None = None
         if spec.HasField("averaging"):
             self._average = Average(manifest, self.blocks, plan.epoch_steps)
@@ -36,20 +45,40 @@ class Holding:
         batches = plan.batches_of(self.ledger.steps)
         self.staging = Staging(self.blocks, batches) if plan.sync else None
 
-    def fits(self, push: pb.Push) -> bool:
+    def fits(self, push: pb.Push, rows: Sequence[Rows]) -> bool:
+        if rows and not all((self.tables if r.table else self.sparse).fits(r) for r in rows):
+            return False
         return len(push.present) == len(self.blocks.layout.counts) and self._options.fits(push)
 
-    def apply_push(self, push: pb.Push, gradients: Floats, outlet: Outlet) -> None:
-        blocks, present = self.blocks, push.present
-        blocks.update(blocks.mask(present), gradients, 1.0, self._options.of(push), outlet)
+    def apply_push(
+        self, push: pb.Push, gradients: Floats, rows: Sequence[Rows], outlet: Outlet
+    ) -> None:
+        blocks, present, options = self.blocks, push.present, self._options.of(push)
+        blocks.update(blocks.mask(present), gradients, 1.0, options, outlet)
+        if rows:
+            self._update_rows(rows, 1.0, options)
         if buffers := blocks.buffer_values(present, gradients):
             blocks.merge_buffers([(push.records, buffers)])
         self._end_step((push,))
 
     def apply_staged(self, outlet: Outlet) -> None:
-        assert self.staging
-        self._end_step(self.staging.apply(self._options, outlet))
-        self.staging.begin(self._plan.batches_of(self.ledger.steps))
+        staging, blocks = self.staging, self.blocks
+        assert staging
+        arrived = staging.arrived()
+        if records := float(sum(batch.push.records for batch in arrived)):
+            options = self._options.of(next(batch.push for batch in arrived if batch.push.records))
+            rows = []
+            for gradient in staging.summed_rows():
+                if not gradient.table and staging.begun[gradient.number]:
+                    self.sparse.add_to(staging.total, gradient)
+                else:
+                    rows.append(gradient)
+            blocks.update(staging.begun, staging.total, records, options, outlet)
+            if rows:
+                self._update_rows(rows, records, options)
+            blocks.merge_buffers([(batch.push.records, batch.buffers) for batch in arrived])
+        self._end_step([batch.push for batch in arrived])
+        staging.begin(self._plan.batches_of(self.ledger.steps))
 
     def refresh(self, outlet: Outlet, averaged: bool) -> bytes:
         if averaged and self._average:
@@ -63,8 +92,23 @@ class Holding:
         return state
 
     def write(self, folder: Path) -> job_pb2.Part:
-        runs = chain(self.blocks.runs(), self._average.runs() if self._average else ())
-        return write_part(folder, self.slot, runs)
+        runs = chain(
+            self.blocks.runs(), self.tables.runs(), self._average.runs() if self._average else ()
+        )
+        part = write_part(folder, self.slot, runs)
+        part.tables.extend(self.tables.sizes())
+        return part
+
+    def _update_rows(self, rows: Sequence[Rows], divisor: float, options: Options) -> None:
+        try:
+            self.tables.update([gradient for gradient in rows if gradient.table], divisor, options)
+            for gradient in rows:
+                if not gradient.table:
+                    self.sparse.update(gradient, divisor, options)
+        except Exception:
+            # Rows take memory, which may run out. Half a step can be neither kept nor undone.
+            logging.getLogger("shoal").exception("cannot apply a step, and exits")
+            os._exit(FAILED)
 
     def _end_step(self, pushes: Sequence[pb.Push]) -> None:
         self.ledger.add_step(pushes, time.monotonic())

@@ -17,7 +17,7 @@ Options = NDArray[np.float64]
 TENSOR, GROUP, LANE, HOME, LENGTH, STATE = range(6)
 COLUMNS = STATE + 3
 # A row of options is that of cluster.spec.pack_options, and last the rule's position in this list.
-KERNELS = ("SGD", "Adam", "Adagrad", "RMSprop")
+KERNELS = ("SGD", "Adam", "Adagrad", "RMSprop", "SparseAdam")
 
 f32 = np.float32
 _inline = numba.njit(error_model="numpy", inline="always")
@@ -146,7 +146,7 @@ def update(
             _adam(p, g, out, first, second, third, o, step, n)
         elif o[-1] == 2:
             _adagrad(p, g, out, first, o, step, n)
-        else:
+        elif o[-1] == 3:
             _rmsprop(p, g, out, first, second, third, o, n)
 
 

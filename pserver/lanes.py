@@ -8,7 +8,7 @@ import socket
 import struct
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 import grpc
@@ -16,8 +16,9 @@ from google.protobuf.message import DecodeError
 
 from shoal.cluster import frames
 from shoal.cluster.layout import lazy_memory, selector
+from shoal.cluster.rows import headers, payload, raw, read_rows
 from shoal.proto import pserver_pb2 as pb
-from shoal.pserver.shard import RefusedError, Shard
+from shoal.pserver.shard import LaneState, RefusedError, Shard
 
 _OPENED = pb.Reply().SerializeToString()
 
@@ -53,8 +54,24 @@ def _exchange_chunks(shard: Shard, reader: frames.ChunkReader) -> Iterator[bytes
         request = pb.Exchange.FromString(reader.header())
         if len(present := request.push.present) == len(layout.counts):
             reader.fill(gradients(present))
-        reply = shard.exchange(lane, request)
-        yield from frames.chunks(reply.SerializeToString(), weights(reply.changed))
+        reply, rows = _answer(shard, lane, request, reader)
+        yield from frames.chunks(reply.SerializeToString(), [*weights(reply.changed), *rows])
+
+
+def _answer(
+    shard: Shard,
+    lane: LaneState,
+    request: pb.Exchange,
+    reader: frames.ChunkReader | frames.SocketReader,
+) -> tuple[pb.Reply, Sequence[memoryview]]:
+    rows = read_rows(request.rows, reader.fill) if request.rows else []
+    if rows and not request.HasField("push"):
+        return pb.Reply(), [raw(shard.look_up(lane, rows[0]))]
+    reply, changed = shard.exchange(lane, request, rows)
+    if not changed:
+        return reply, ()
+    reply.rows.extend(headers(changed))
+    return reply, payload(changed)
 
 
 class Doorbell:
@@ -87,17 +104,19 @@ class Doorbell:
         if struct.unpack("iII", credentials)[1] != os.geteuid():
             raise RefusedError("shared memory is only for the shard's own user")
         data, descriptors, _, _ = socket.recv_fds(connection, 1 << 16, 1)
+        reader = frames.SocketReader(connection, data)
         try:
-            fence = pb.Fence.FromString(frames.receive(connection, data))
+            fence = pb.Fence.FromString(reader.header())
             memory = _map(descriptors, 2 * self._shard.share(fence)[0].size)
         finally:
             for descriptor in descriptors:
                 os.close(descriptor)
-        lane, exchange = self._shard.open_lane(fence, memory), self._shard.exchange
+        shard, lane = self._shard, self._shard.open_lane(fence, memory)
+        frames.widen(connection)
         connection.sendall(frames.frame(_OPENED))
         while True:
-            reply = exchange(lane, pb.Exchange.FromString(frames.receive(connection)))
-            connection.sendall(frames.frame(reply.SerializeToString()))
+            reply, rows = _answer(shard, lane, pb.Exchange.FromString(reader.header()), reader)
+            frames.send(connection, reply.SerializeToString(), rows)
 
 
 def _map(descriptors: list[int], size: int) -> memoryview:

@@ -38,6 +38,10 @@ class ShardService(pserver_pb2_grpc.ShardServicer):
         with _as_status(context):
             return self._shard.flush(request)
 
+    def Measure(self, request: pb.Fence, context: grpc.ServicerContext) -> pb.MeasureReply:
+        with _as_status(context):
+            return self._shard.measure(request)
+
     def Doorbell(self, request: pb.Fence, context: grpc.ServicerContext) -> pb.DoorbellReply:
         with _as_status(context):
             self._shard.share(request)

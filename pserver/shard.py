@@ -3,11 +3,13 @@
 import logging
 import threading
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from shoal.checkpoint.parts import part_path
 from shoal.cluster.layout import Layout, Piece, lazy_memory
+from shoal.cluster.rows import Rows, Values
 from shoal.files import sync
 from shoal.proto import pserver_pb2 as pb
 from shoal.pserver.blocks import Outlet, floats
@@ -35,8 +37,8 @@ class LaneState:
 
 
 class Shard:
-    def __init__(self, id: str) -> None:
-        self._id = id
+    def __init__(self, id: str, max_memory: int | None = None) -> None:
+        self._id, self._max_memory = id, max_memory
         self._generation = self._term = self._barrier = 0
         self._holding: Holding | None = None
         self._lock = threading.Condition()
@@ -55,7 +57,7 @@ class Shard:
             # Loading twice would undo what trainers have been told is applied.
             if not self._holding:
                 slot, slots = request.slot, request.slots
-                self._holding = Holding(Path(request.checkpoint), slot, slots)
+                self._holding = Holding(Path(request.checkpoint), slot, slots, self._max_memory)
                 step = self._holding.ledger.steps
                 log.info("holds slot %d of %d from step %d", slot + 1, slots, step)
             return _ledger_reply(self._holding)
@@ -102,33 +104,52 @@ class Shard:
             size = blocks.layout.size
             return LaneState(fence.generation, blocks.outlet(memory[:size]), floats(memory[size:]))
 
-    def exchange(self, lane: LaneState, request: pb.Exchange) -> pb.Reply:
-        """Take a push, all of which has arrived, and bring the lane's weights up to date."""
+    def measure(self, fence: pb.Fence) -> pb.MeasureReply:
+        """Without the lock, which a checkpoint may hold for long."""
+        self._check_addressee(fence)
+        return pb.MeasureReply(tables=self._admit(fence.generation, self._term).tables.sizes())
+
+    def look_up(self, lane: LaneState, asked: Rows) -> Values:
+        """It changes nothing, so work that has been voided may do it too."""
+        with self._lock:
+            tables = self._admit(lane.generation, self._term).tables.all
+            if not asked.table or asked.number >= len(tables):
+                raise RefusedError("the lookup is for a model with other tables")
+            return tables[asked.number].look_up(asked.ids)
+
+    def exchange(
+        self, lane: LaneState, request: pb.Exchange, rows: Sequence[Rows] = ()
+    ) -> tuple[pb.Reply, list[Rows]]:
+        """Take a push, all of which has arrived, and bring the lane's weights up to date.
+
+        Where only some rows of a tensor have changed, those are returned instead.
+        """
         with self._lock:
             holding = self._admit_trainer(lane, request)
             ledger, staging = holding.ledger, holding.staging
             push = request.push if request.HasField("push") else None
-            if push and not holding.fits(push):
+            if push and not holding.fits(push, rows):
                 raise RefusedError("the push is for a model with other tensors")
             ledger.stop |= request.stop
             ledger.save |= request.save
             if staging:
-                self._sync_exchange(holding, staging, lane, request, push)
+                self._sync_exchange(holding, staging, lane, request, push, rows)
             elif push and not ledger.has(push):
                 if not ledger.is_next(push):
                     raise RefusedError("the batch is out of order")
-                holding.apply_push(push, lane.gradients, lane.outlet)
+                holding.apply_push(push, lane.gradients, rows, lane.outlet)
+            changed_rows = holding.sparse.refresh(lane.outlet)
             reply = pb.Reply(
                 step=ledger.steps,
                 complete=staging is not None and staging.complete,
                 changed=holding.refresh(lane.outlet, request.averaged),
-                halt=ledger.stop or ledger.save,
+                halt=ledger.stop or ledger.save or bool(holding.tables.full),
                 means=None if holding.slot else ledger.means(),
             )
             if request.HasField("logged"):
                 ledger.windows.forget(request.logged)
                 reply.windows.extend(() if holding.slot else ledger.windows.whole())
-            return reply
+            return reply, changed_rows
 
     def _sync_exchange(
         self,
@@ -137,13 +158,14 @@ class Shard:
         lane: LaneState,
         request: pb.Exchange,
         push: pb.Push | None,
+        rows: Sequence[Rows],
     ) -> None:
         ledger, step = holding.ledger, request.step
         _catch_up(holding, step, lane.outlet)
         if push and not ledger.has(push):
             if (push.epoch, push.task, push.index) not in staging.batches:
                 raise RefusedError(f"the batch is not part of step {ledger.steps}")
-            staging.add(push, lane.gradients)
+            staging.add(push, lane.gradients, rows)
             if staging.complete:
                 self._lock.notify_all()
                 if holding.slots == 1:  # so it is complete everywhere
@@ -188,4 +210,4 @@ def _catch_up(holding: Holding, step: int, outlet: Outlet | None) -> None:
 
 def _ledger_reply(holding: Holding) -> pb.LedgerReply:
     staged = holding.staging.tasks if holding.staging else []
-    return pb.LedgerReply(ledger=holding.state(), staged=staged)
+    return pb.LedgerReply(ledger=holding.state(), staged=staged, full=holding.tables.full)

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from shoal.trainer.callbacks.early_stopping import EarlyStopping
     from shoal.trainer.callbacks.logger import Logger
     from shoal.trainer.callbacks.model_checkpoint import ModelCheckpoint
+    from shoal.trainer.embedding import Embedding, EmbeddingBag
+    from shoal.trainer.hashing import hash_ids
     from shoal.trainer.loading import load
     from shoal.trainer.result import Result
     from shoal.trainer.trainer import Trainer
@@ -24,6 +26,8 @@ __all__ = [
     "Callback",
     "Dataset",
     "EarlyStopping",
+    "Embedding",
+    "EmbeddingBag",
     "JobFailedError",
     "JobMismatchError",
     "Logger",
@@ -32,6 +36,7 @@ __all__ = [
     "Result",
     "ShoalError",
     "Trainer",
+    "hash_ids",
     "load",
 ]
 
@@ -40,11 +45,14 @@ _HOMES = {
     "Callback": "shoal.trainer.callbacks.base",
     "Dataset": "shoal.data.dataset",
     "EarlyStopping": "shoal.trainer.callbacks.early_stopping",
+    "Embedding": "shoal.trainer.embedding",
+    "EmbeddingBag": "shoal.trainer.embedding",
     "Logger": "shoal.trainer.callbacks.logger",
     "ModelAverage": "shoal.trainer.averaging",
     "ModelCheckpoint": "shoal.trainer.callbacks.model_checkpoint",
     "Result": "shoal.trainer.result",
     "Trainer": "shoal.trainer.trainer",
+    "hash_ids": "shoal.trainer.hashing",
     "load": "shoal.trainer.loading",
 }
 

@@ -11,6 +11,10 @@ _OURS = (str(Path(__file__).parent.parent) + "/", "<frozen runpy>")
 _MOST_SUMMARY_CHARACTERS = 300
 
 
+class NonFiniteError(Exception):
+    """Its argument says which tensor."""
+
+
 class Failure(Exception):
     """What the master is told of an exception. A final one is not tried again."""
 

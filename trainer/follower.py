@@ -1,5 +1,6 @@
 """Keeps one trainer's callbacks, schedule and log in step with the job."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 
 from shoal.cluster.agenda import SHOULD_STOP, hook_name
 from shoal.cluster.means import means_of
+from shoal.cluster.rows import Rows
 from shoal.data.plan import BatchId, Plan
 from shoal.proto import job_pb2, master_pb2, pserver_pb2
 from shoal.trainer.callbacks.runner import Callbacks
@@ -80,13 +82,13 @@ class Follower:
             )
         return wanted
 
-    def submit(self, push: pserver_pb2.Push, session: Session) -> None:
+    def submit(self, push: pserver_pb2.Push, rows: Sequence[Rows], session: Session) -> None:
         state = self.state
         if options := self.schedule.options:
             push.options = options
         if state.stop or state.save:
             push.stop, push.save = self._stops_at(session.step), state.save
-        session.submit(push)
+        session.submit(push, rows)
         state.step, state.save = session.step, state.save and not session.connected
         if session.logged is not None and session.windows:
             if logger := self.callbacks.logger:

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 
+from torch import nn
+
 from shoal.cluster.agenda import (
     MOST_RESULT_BYTES,
     SAVED,
@@ -48,8 +50,15 @@ class JobHooks:
         self._schedule.move_to(state.epoch, state.step)
         state.averaged = call.hook in VALIDATION_HOOKS
         mode = evaluating(self._recipe.model) if state.averaged else nullcontext()
+        before = _switches(self._recipe.model)
         with mode, self._own_requests():
-            return self._run_task(call.task) if call.HasField("task") else self._run_hook(call)
+            answer = self._run_task(call.task) if call.HasField("task") else self._run_hook(call)
+        if call.hook != job_pb2.FIT_END and _switches(self._recipe.model) != before:
+            raise ShoalError(
+                f"{hook_name(call.hook)} changed requires_grad or left a module in another mode, but "
+                "it runs in only one trainer. Put that back, or set it in on_train_batch_start."
+            )
+        return answer
 
     def _run_task(self, task: int) -> Answer:
         state, validation = self._state, self._validation
@@ -71,7 +80,7 @@ class JobHooks:
         try:
             self._prepare(call, hooks)
             seed_all(derive(self._recipe.seed, _HOOK_SEEDS, call.hook, call.step))
-            with state.collecting() as values:
+            with state.collecting(shown=True) as values:
                 if call.hook == job_pb2.STEP_END:
                     callbacks.end_step(state)
                 else:
@@ -80,10 +89,10 @@ class JobHooks:
                     self._note_plateau(hooks)
         finally:
             state.hooks = settled
-        hooks.metrics.update(values)
+        _set_metrics(hooks, values, call.step)
         if state.save:
             hooks.keep.append(kept_name(SAVED, call.step))
-        hooks.drop[:] = sorted(set(hooks.drop) - callbacks.kept_names())
+        hooks.drop[:] = sorted(name for name in set(hooks.drop) if not callbacks.keeps(name, state))
         hooks.callbacks = callbacks.save()
         return Answer(hooks=hooks, stop=state.stop)
 
@@ -99,7 +108,7 @@ class JobHooks:
             hooks.validation_tasks = validation.open(state.dir)
         if validation and call.hook == job_pb2.VALIDATION_END:
             results = [Validated.FromString(result) for result in call.results]
-            hooks.metrics.update(validation.merge(results))
+            _set_metrics(hooks, validation.merge(results), call.step)
             hooks.validated = call.step
             state.stop = any(result.stop for result in results)
             state.save = any(result.save for result in results)
@@ -115,7 +124,18 @@ class JobHooks:
         """What a call asks for travels with its answer, and is rolled back with it."""
         state = self._state
         earlier, (state.stop, state.save) = (state.stop, state.save), (False, False)
+        state.in_call = True
         try:
             yield
         finally:
-            (state.stop, state.save), state.averaged = earlier, False
+            state.stop, state.save = earlier
+            state.in_call = state.averaged = False
+
+
+def _set_metrics(hooks: job_pb2.Hooks, values: dict[str, float], step: int) -> None:
+    hooks.metrics.update(values)
+    hooks.metric_steps.update(dict.fromkeys(values, step))
+
+
+def _switches(model: nn.Module) -> list[bool]:
+    return [*(p.requires_grad for p in model.parameters()), *(m.training for m in model.modules())]

@@ -16,9 +16,11 @@ import grpc
 from shoal.cluster import frames, rpc
 from shoal.cluster.layout import Layout, Piece, lazy_memory, selector
 from shoal.cluster.peers import Peers, whereabouts
+from shoal.cluster.rows import Rows, Values, headers, payload, raw, read_rows
 from shoal.cluster.rpc import CallError
 from shoal.proto import job_pb2
 from shoal.proto import pserver_pb2 as pb
+from shoal.trainer.routing import Routing
 
 _OPEN_SECONDS = 10.0
 # A last resort: the end of a shard's lease, or a missed ping, ends a call much sooner.
@@ -28,10 +30,12 @@ _REPLY_SECONDS = 600
 class Lane(Protocol):
     """One request at a time. Raises OSError, EOFError or grpc.RpcError when it is broken."""
 
-    def send(self, header: bytes, present: bytes) -> None: ...
+    reader: frames.ChunkReader | frames.SocketReader
+
+    def send(self, header: bytes, present: bytes, rows: Sequence[memoryview] = ()) -> None: ...
 
     def receive(self) -> pb.Reply:
-        """By the time this returns, the changed weights are in the lane's memory."""
+        """By the time this returns, the changed weights are in the lane's memory. Rows follow."""
 
     def close(self) -> None:
         """May be called from any thread, and ends a `receive`."""
@@ -40,7 +44,9 @@ class Lane(Protocol):
 class SharedLane:
     def __init__(self, name: str, fence: pb.Fence, descriptor: int) -> None:
         self._socket = socket.socket(socket.AF_UNIX)
+        self.reader: frames.ChunkReader | frames.SocketReader = frames.SocketReader(self._socket)
         try:
+            frames.widen(self._socket)
             # Unlike settimeout, this adds no system call to each exchange.
             timeout = struct.pack("ll", _REPLY_SECONDS, 0)
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeout)
@@ -50,11 +56,11 @@ class SharedLane:
             self._socket.close()
             raise
 
-    def send(self, header: bytes, present: bytes) -> None:
-        self._socket.sendall(frames.frame(header), socket.MSG_NOSIGNAL)
+    def send(self, header: bytes, present: bytes, rows: Sequence[memoryview] = ()) -> None:
+        frames.send(self._socket, header, rows)
 
     def receive(self) -> pb.Reply:
-        return pb.Reply.FromString(frames.receive(self._socket))
+        return pb.Reply.FromString(self.reader.header())
 
     def close(self) -> None:
         with suppress(OSError):
@@ -74,15 +80,15 @@ class StreamLane:
         self._channel = rpc.open_channel(address, frames.CHUNK_BYTES)
         chunks = (chunk for frame in iter(self._outbox.get, None) for chunk in frame)
         method: Any = self._channel.stream_stream(f"/{frames.LANE_SERVICE}/{frames.LANE_METHOD}")
-        self._reader = frames.ChunkReader(method(chunks))
+        self.reader: frames.ChunkReader | frames.SocketReader = frames.ChunkReader(method(chunks))
         self.send(fence.SerializeToString(), b"")
 
-    def send(self, header: bytes, present: bytes) -> None:
-        self._outbox.put(frames.chunks(header, self._gradients(present)))
+    def send(self, header: bytes, present: bytes, rows: Sequence[memoryview] = ()) -> None:
+        self._outbox.put(frames.chunks(header, [*self._gradients(present), *rows]))
 
     def receive(self) -> pb.Reply:
-        reply = pb.Reply.FromString(self._reader.header())
-        self._reader.fill(self._weights(reply.changed))
+        reply = pb.Reply.FromString(self.reader.header())
+        self.reader.fill(self._weights(reply.changed))
         return reply
 
     def close(self) -> None:
@@ -101,6 +107,8 @@ class Lanes:
         self.generation = job.generation
         self.memory = memoryview(b"")  # the weights, and then the gradients
         self._shards, self._layout = list(job.shards), layout
+        self._pieces = layout.pieces(len(self._shards))
+        self._routing = Routing(self._pieces)
         self._lanes: list[Lane] = []
         self._closed = False
 
@@ -115,26 +123,32 @@ class Lanes:
             self.memory = (
                 memoryview(mmap.mmap(descriptor or 0, size)) if shared else lazy_memory(size)
             )
-            for shard, pieces in zip(
-                self._shards, self._layout.pieces(len(self._shards)), strict=True
-            ):
+            for shard, pieces in zip(self._shards, self._pieces, strict=True):
                 fence = pb.Fence(shard=shard.id, generation=self.generation)
                 if descriptor is None or not self._share(peers, shard, fence, descriptor):
                     self._add(StreamLane(shard.address, fence, self.memory, pieces))
-                    _receive(self._lanes[-1], shard)
+                    self._receive(len(self._lanes) - 1)
         finally:
             if descriptor is not None:
                 os.close(descriptor)
 
-    def exchange(self, request: pb.Exchange) -> list[pb.Reply]:
+    def exchange(self, request: pb.Exchange, rows: Sequence[Rows] = ()) -> list[pb.Reply]:
         """Send a request to every shard, and wait for all. Raises CallError."""
         header, present = request.SerializeToString(), request.push.present
-        try:
-            for lane in self._lanes:
-                lane.send(header, present)
-        except OSError as error:
-            raise CallError(f"a shard does not answer ({error})") from None
-        return list(map(_receive, self._lanes, self._shards))
+        slots, shares = range(len(self._lanes)), list(map(self._routing.split, rows))
+        for slot in slots:
+            self._send(slot, header, present, [share[slot] for share in shares if slot in share])
+        return list(map(self._receive, slots))
+
+    def look_up(self, rows: Rows) -> None:
+        """Fill in the values, asking each shard that holds any of the ids. Raises CallError."""
+        shares = {
+            slot: share for slot, share in self._routing.split(rows).items() if share.ids.size
+        }
+        for slot, share in shares.items():
+            self._send(slot, b"", b"", [share._replace(values=share.values[:, :0])])
+        for slot, share in shares.items():
+            self._receive(slot, share.values)
 
     def close(self) -> None:
         self._closed = True
@@ -153,7 +167,7 @@ class Lanes:
             return False
         self._add(lane)
         try:
-            _receive(lane, shard)
+            self._receive(len(self._lanes) - 1)
         except CallError:
             self._lanes.pop().close()
             return False
@@ -164,16 +178,34 @@ class Lanes:
         if self._closed:
             lane.close()
 
+    def _send(self, slot: int, header: bytes, present: bytes, rows: Sequence[Rows]) -> None:
+        if rows:  # protobuf merges messages that are joined
+            header += pb.Exchange(rows=headers(rows)).SerializeToString()
+        try:
+            self._lanes[slot].send(header, present, payload(rows) if rows else ())
+        except OSError as error:
+            raise CallError(f"a shard does not answer ({error})") from None
 
-def _receive(lane: Lane, shard: job_pb2.Member) -> pb.Reply:
-    try:
-        reply = lane.receive()
-    except grpc.RpcError as error:
-        trouble = f"does not answer ({rpc.explain(error)})"
-    except (OSError, EOFError, ValueError) as error:  # ValueError: the channel was closed
-        trouble = f"does not answer ({error})"
-    else:
-        if not reply.refusal:
-            return reply
-        trouble = f"refuses ({reply.refusal})"
-    raise CallError(f"{whereabouts(shard)}: the shard {trouble}")
+    def _receive(self, slot: int, looked_up: Values | None = None) -> pb.Reply:
+        lane = self._lanes[slot]
+        try:
+            reply = lane.receive()
+            if not reply.refusal:
+                if looked_up is not None:
+                    lane.reader.fill([raw(looked_up)])
+                elif reply.rows:
+                    self._take_rows(slot, reply)
+                return reply
+            trouble = f"refuses ({reply.refusal})"
+        except grpc.RpcError as error:
+            trouble = f"does not answer ({rpc.explain(error)})"
+        except (OSError, EOFError, ValueError) as error:  # ValueError: the channel was closed
+            trouble = f"does not answer ({error})"
+        raise CallError(f"{whereabouts(self._shards[slot])}: the shard {trouble}")
+
+    def _take_rows(self, slot: int, reply: pb.Reply) -> None:
+        changed = bytearray(reply.changed)
+        for rows in read_rows(reply.rows, self._lanes[slot].reader.fill):
+            self._routing.write(slot, rows, self.memory)
+            changed[rows.number] = 1
+        reply.changed = bytes(changed)

@@ -13,12 +13,16 @@ from torch.optim import Optimizer
 
 from shoal.checkpoint.listing import find_checkpoint
 from shoal.checkpoint.paddle_tar import Parameter
+from shoal.checkpoint.parts import WEIGHT
+from shoal.checkpoint.tables import IDS, SEED, sibling
 from shoal.checkpoint.weights import Weights
 from shoal.cluster.spec import group_state, state_names
 from shoal.errors import ShoalError, whole_number
+from shoal.proto import job_pb2
 from shoal.trainer.optimizers import Optimizers
 from shoal.trainer.saved import Saved, read_saved
-from shoal.trainer.tensors import embedding_names, unwrapped
+from shoal.trainer.table import Contents
+from shoal.trainer.tensors import embedding_names, named_tables, unwrapped
 
 log = logging.getLogger("shoal")
 
@@ -64,11 +68,34 @@ def load(
     if saved.paddle:
         sources = _from_paddle(saved, sources, ours, embedding_names(model))
     theirs = {name: saved.tensors[source] for name, source in sources.items()}
+    tables = named_tables(model)
+    beside = {name: _take_fields(name, theirs) for name in tables if name in theirs}
     _check_fit(found, ours, theirs, strict)
     set_state = _optimizer_state(found, saved.checkpoint, optimizer, ours, sources)
-    model.load_state_dict({name: theirs[name] for name in ours if name in theirs}, strict=False)
+    contents = {}
+    for name, given in beside.items():
+        table = tables[name]
+        table._check_outside_job()
+        if saved.checkpoint and (stored := saved.checkpoint.tables.get(sources[name])):
+            owner = Optimizers(optimizer).owner_of(table.weight) if optimizer else None
+            contents[table] = Contents.mapped(stored, owner)
+        else:
+            contents[table] = table._contents_of(given, repr(name), copy=False)
+    dense = {name: theirs[name] for name in ours if name in theirs and name not in tables}
+    model.load_state_dict(dense, strict=False)
+    for table, rows in contents.items():
+        table._take(rows)
     set_state()
     return saved.step
+
+
+def _take_fields(name: str, theirs: dict[str, Any]) -> dict[str, Any]:
+    """Take out a table's rows, ids and seed, and leave what compares with its placeholder."""
+    given = {f: theirs.pop(key) for f in (IDS, SEED) if (key := sibling(name, f)) in theirs}
+    given[WEIGHT] = weight = theirs[name]
+    if torch.is_tensor(weight) and weight.dim() == 2:
+        theirs[name] = weight[:0]
+    return given
 
 
 def _is_lazy(tensor: Any) -> bool:
@@ -164,8 +191,10 @@ def _optimizer_state(
     optimizers, spec, states = Optimizers(optimizer), checkpoint.manifest.spec, []
     if not {id(p) for p in optimizers.parameters()} & {id(tensor) for tensor in ours.values()}:
         raise ShoalError("The optimizer has none of the model's parameters. Create it from those.")
+    described: dict[str, job_pb2.Tensor | job_pb2.Table] = dict(checkpoint.tensors)
+    described |= {name: table for table in spec.tables for name in (table.name, *table.aliases)}
     for name in ours.keys() & sources.keys():
-        stored, group = checkpoint.tensors[sources[name]], optimizers.group_of(ours[name])
+        stored, group = described[sources[name]], optimizers.group_of(ours[name])
         if group is None or not stored.HasField("group"):
             continue
         then = spec.groups[stored.group].optimizer, state_names(spec, stored)
@@ -175,7 +204,8 @@ def _optimizer_state(
                 f"{name!r} was trained by {then[0]} with the state {then[1]}, but this optimizer is "
                 f"{now[0]} with {now[1]}. Nothing is changed. Pass one like the first, or none."
             )
-        states.append((ours[name], *checkpoint.optimizer_state(stored)))
+        if isinstance(stored, job_pb2.Tensor):
+            states.append((ours[name], *checkpoint.optimizer_state(stored)))
 
     def set_state() -> None:
         for parameter, steps, state in states:

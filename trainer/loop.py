@@ -11,6 +11,7 @@ import torch
 from shoal.checkpoint.manifest import read_manifest
 from shoal.checkpoint.weights import Weights
 from shoal.cluster import lifeline
+from shoal.cluster.rows import Rows
 from shoal.cluster.spec import check_same
 from shoal.data.catalog import Catalog
 from shoal.data.plan import BatchId, Plan
@@ -18,13 +19,13 @@ from shoal.errors import JobFailedError, ShoalError
 from shoal.proto import job_pb2, master_pb2, pserver_pb2
 from shoal.trainer.allocator import keep_freed_memory
 from shoal.trainer.ending import final_checkpoint
-from shoal.trainer.failures import Failure, blamed, summary
+from shoal.trainer.failures import Failure, NonFiniteError, blamed, summary
 from shoal.trainer.feed import Decoded, Feed
 from shoal.trainer.follower import Follower
 from shoal.trainer.optimizers import Optimizers
 from shoal.trainer.progress import Progress
 from shoal.trainer.recipe import Recipe
-from shoal.trainer.replica import NonFiniteError, Replica
+from shoal.trainer.replica import Replica
 from shoal.trainer.result import Result, result_of
 from shoal.trainer.seat import Seat, take_seat
 from shoal.trainer.seeds import generators_restored
@@ -62,6 +63,7 @@ class Loop:
         self._failure: Failure | None = None  # the last one reported
         self._termination = Termination()
         self._misused = False
+        self._void = False  # a lookup has failed, so what is computed here counts for nothing
         self.result: Result | None = None
         self.checkpoint: Path | None = None  # the final one
 
@@ -86,7 +88,7 @@ class Loop:
         if self._recipe.gradient_clip_val:
             self._replica.clip(self._recipe.gradient_clip_val)
         try:
-            present = self._replica.collect()
+            present, rows = (self._replica.nothing, []) if self._void else self._replica.collect()
         except NonFiniteError as error:
             if not self._recipe.skip_nonfinite:
                 raise ShoalError(
@@ -98,9 +100,8 @@ class Loop:
         else:
             if loss is not None:
                 values["train_loss"] = loss.item()
-            self._end_batch(
-                decoded, self._new_push(decoded, decoded.records, present, values), loss
-            )
+            push = self._new_push(decoded, decoded.records, present, values)
+            self._end_batch(decoded, push, loss, rows)
 
     def skip_batch(self, reason: str) -> None:
         decoded = self._checked_batch("skip")
@@ -110,7 +111,10 @@ class Loop:
 
     def refuse_log(self) -> ShoalError:
         self._misused = True
-        return ShoalError("trainer.log() was called after the batch's step(). Call it before.")
+        return ShoalError(
+            "trainer.log() was called after the batch's step() or in on_train_batch_end, when the "
+            "batch is over. Call it before: in step_fn, or in on_train_batch_start."
+        )
 
     def fail_batch(self, error: BaseException) -> None:
         """Report an exception from the user's code. The batch is tried again, up to a point."""
@@ -137,6 +141,8 @@ class Loop:
 
     def on_memory(self, memory: memoryview) -> None:
         self._replica.bind(memory)
+        self._replica.tables.link(self._look_up)
+        self._void = False
 
     def on_weights(self, changed: Sequence[bytes]) -> None:
         self._replica.take_weights(changed)
@@ -176,7 +182,7 @@ class Loop:
         cleanup.enter_context(generators_restored(self._recipe.device))
         cleanup.enter_context(self._optimizers.guarded())
         cleanup.enter_context(self._termination)
-        cleanup.callback(self._replica.release)
+        cleanup.callback(self._release)
         cleanup.callback(self._follower.close)
         self._session = Session(
             seat.membership,
@@ -188,6 +194,18 @@ class Loop:
         )
         cleanup.callback(self._session.close)
         self._replica.clear()
+
+    def _release(self) -> None:
+        self._replica.release()
+        self._replica.tables.release(trained=self._state.step > 0)
+
+    def _look_up(self, rows: Rows) -> bool:
+        self._void = not self._session.look_up(rows)
+        if (
+            self._void and self._state.in_call
+        ):  # a batch goes on, since it may be in the user's loop
+            raise ShoalError("The shards were lost. This hook or validation will be run again.")
+        return not self._void
 
     def _batches(self) -> Iterator[Any]:
         session, follower = self._session, self._follower
@@ -248,39 +266,49 @@ class Loop:
         return push
 
     def _end_batch(
-        self, decoded: Decoded, push: pserver_pb2.Push, loss: torch.Tensor | None
+        self,
+        decoded: Decoded,
+        push: pserver_pb2.Push,
+        loss: torch.Tensor | None,
+        rows: Sequence[Rows] = (),
     ) -> None:
         self._in_hand = self._state.values = None
         try:
             # In sync mode the hook comes first, so that what it asks for is part of this step.
             if self._plan.sync:
                 self._state.step += 1
+                self._state.means = self._state.means or push.metrics
                 if self._follower.end_batch(loss, decoded.value, self._batch, self._plan):
                     self._replica.check_untouched()
-                self._push(push)
+                self._push(push, rows)
             else:
-                self._push(push)
+                self._push(push, rows)
                 self._follower.end_batch(loss, decoded.value, self._batch, self._plan)
         except Failure as failure:
             self._report(failure, self._batch)
 
-    def _push(self, push: pserver_pb2.Push) -> None:
+    def _push(self, push: pserver_pb2.Push, rows: Sequence[Rows] = ()) -> None:
         self._replica.clear()
         self._termination.deferred = True
-        self._follower.submit(push, self._session)
+        self._follower.submit(push, rows, self._session)
         self._replica.after_push(connected=self._session.connected)
         self._termination.resume()
 
     def _report(self, failure: Failure, batch: BatchId | None) -> None:
+        self._in_hand = self._state.values = None
+        self._replica.clear()
+        if self._void:
+            return
         if not failure.final and (not self._failure or self._failure.headline != failure.headline):
             log.info("a batch raised %s; it is tried again", summary(failure.error))
-        self._failure, self._in_hand, self._state.values = failure, None, None
-        self._replica.clear()
+        self._failure = failure
         self._session.fail(batch, failure.report, final=failure.final)
 
     def _leave_early(self, seat: Seat) -> None:
         """The user's loop ended by `break` or an exception; a generator cannot tell which."""
         session, batch = self._session, self._batch
+        if self._state.save and not self._in_hand:
+            session.request(stop=False, save=True)
         session.leave()
         if self._termination.requested:
             return
@@ -309,7 +337,7 @@ class Loop:
         job, membership = self._session.end, seat.membership
         assert job
         self._session.close()
-        self._replica.release()
+        self._release()
         zero = seat.is_oldest() if membership.found_ended else job.global_zero == membership.id
         self._state.global_zero = zero
         membership.announce_leaving()

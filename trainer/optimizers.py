@@ -15,7 +15,7 @@ from shoal.errors import ShoalError
 from shoal.proto import job_pb2
 
 # AdamW comes first: it is a subclass of Adam.
-_SUPPORTED = ("AdamW", "Adam", "SGD", "Adagrad", "RMSprop")
+_SUPPORTED = ("AdamW", "Adam", "SGD", "Adagrad", "RMSprop", "SparseAdam")
 # These choose among torch's implementations of the same update.
 _SAME_MATHS = ("foreach", "fused", "capturable")
 
@@ -65,6 +65,9 @@ class Optimizers:
     def group_of(self, parameter: torch.Tensor) -> int | None:
         return self._homes[id(parameter)][0] if id(parameter) in self._homes else None
 
+    def owner_of(self, parameter: torch.Tensor) -> Optimizer | None:
+        return self._homes[id(parameter)][1] if id(parameter) in self._homes else None
+
     def state_of(self, parameter: torch.Tensor) -> tuple[int, dict[str, torch.Tensor]]:
         """The steps that the optimizer has already taken, and the state that it holds."""
         optimizer = self._homes[id(parameter)][1]
@@ -85,8 +88,9 @@ class Optimizers:
         if not arrays or not (steps or kind == "Adagrad"):
             optimizer.state.pop(parameter, None)
             return
-        state = {name: torch.from_numpy(a).to(parameter.device) for name, a in arrays.items()}
-        counted = {} if kind == "SGD" else {"step": torch.tensor(float(steps))}
+        state = {name: torch.from_numpy(a).to(parameter) for name, a in arrays.items()}
+        count = steps if kind == "SparseAdam" else torch.tensor(float(steps))
+        counted = {} if kind == "SGD" else {"step": count}
         optimizer.state[parameter] = state | counted
 
     def check_unchanged(self) -> None:
@@ -175,6 +179,7 @@ def _describe(kind: str, group: dict[str, Any], defaults: dict[str, Any]) -> job
     if "betas" in options:
         options["beta1"], options["beta2"] = options.pop("betas")
         options.setdefault("decoupled_weight_decay", kind == "AdamW")
+    options.setdefault("weight_decay", 0)  # SparseAdam has none
     rule = "Adam" if kind == "AdamW" else kind
     for key, value in options.items():
         if key not in RULES[rule].options and value:

@@ -13,16 +13,16 @@ from torch import nn
 from shoal.checkpoint.parts import STEP, WEIGHT, Run, write_part
 from shoal.checkpoint.weights import Weights
 from shoal.cluster.layout import Layout
+from shoal.cluster.rows import Rows
 from shoal.errors import ShoalError
 from shoal.files import sync
 from shoal.proto import job_pb2
 from shoal.trainer import devices
+from shoal.trainer.failures import NonFiniteError
 from shoal.trainer.optimizers import Optimizers
+from shoal.trainer.sparse import as_rows
+from shoal.trainer.tables import Tables
 from shoal.trainer.tensors import list_tensors
-
-
-class NonFiniteError(Exception):
-    """Its argument says which tensor."""
 
 
 class Replica:
@@ -30,6 +30,7 @@ class Replica:
         self._optimizers = optimizers
         self._places = list_tensors(model, optimizers)
         self.tensors = [place.described for place in self._places]
+        self.tables = Tables(model, optimizers)
         self._layout = Layout(self.tensors)
         numbered = list(enumerate(self._places))
         self._buffers = [(n, place) for n, place in numbered if place.described.buffer]
@@ -37,6 +38,7 @@ class Replica:
         self._trained = [
             (n, p) for n, p in self._parameters.items() if self.tensors[n].HasField("group")
         ]
+        self._rows_only = {n for n, _ in self._trained if self._group(n).optimizer == "SparseAdam"}
         self._copied = {
             n: p for n, p in self._parameters.items() if not devices.computes_in_place(p.device)
         }
@@ -108,32 +110,49 @@ class Replica:
                 "undo. Change weights before the job, or through their gradients."
             )
 
-    def clip(self, norm: float) -> None:
-        torch.nn.utils.clip_grad_norm_([parameter for _, parameter in self._trained], norm)
-
-    def collect(self) -> bytes:
-        """Put the batch's gradients and changed buffers in the lanes, and say which there are."""
-        present = bytearray(self.nothing)
-        for number, parameter in self._trained:
+    def clip(self, most: float) -> None:
+        """As clip_grad_norm_, which cannot take sparse gradients."""
+        gradients = self.tables.gradients()
+        for _, parameter in self._trained:
             if (gradient := parameter.grad) is not None:
                 if gradient.is_sparse:
-                    raise ShoalError(
-                        f"{self.tensors[number].name!r} has a sparse gradient, which the shards cannot "
-                        "apply. Create its embedding with sparse=False."
-                    )
+                    parameter.grad = gradient = gradient.coalesce()
+                gradients.append(gradient.values() if gradient.is_sparse else gradient)
+        if gradients:
+            norms = [torch.linalg.vector_norm(g).to(gradients[0].device) for g in gradients]
+            scale = (most / (torch.linalg.vector_norm(torch.stack(norms)) + 1e-6)).clamp(max=1.0)
+            for gradient in gradients:
+                gradient.detach().mul_(scale.to(gradient.device))
+
+    def collect(self) -> tuple[bytes, list[Rows]]:
+        """Put the batch's gradients and changed buffers in the lanes, and say which there are.
+
+        Gradients of single rows are returned instead.
+        """
+        present, sparse = bytearray(self.nothing), []
+        for number, parameter in self._trained:
+            if (gradient := parameter.grad) is not None:
+                if gradient.is_sparse or number in self._rows_only:
+                    name = self.tensors[number].name
+                    if rows := as_rows(name, number, gradient, self._group(number)):
+                        sparse.append(rows)
+                        continue
+                    gradient = gradient.to_dense()
                 self._outgoing[number].copy_(
                     gradient.detach() if gradient.requires_grad else gradient
                 )
                 present[number] = 1
-        if not math.isfinite(self._gradients.sum()):
-            self._find_non_finite()
+        # One pass over all gradients is quickest, unless most of that memory is never used.
+        if sparse or not math.isfinite(self._gradients.sum()):
+            self._find_non_finite(present)
         for number, place in self._buffers:
             present[number] = self._collect_buffer(number, place.get().detach().cpu())
-        return bytes(present)
+        return bytes(present), sparse + self.tables.collect()
 
     def clear(self) -> None:
         for parameter in self._parameters.values():
             parameter.grad = None
+        self.tables.clear()
 
     def release(self) -> None:
         """Give the parameters memory of their own again."""
@@ -145,11 +164,15 @@ class Replica:
             self._weights, self._outgoing, self._gradients = [], [], torch.empty(0)
 
     def load(self, weights: Weights, *, optimizer_state: bool) -> None:
+        self.tables.load(weights)
         for place in self._places:
             described, tensor = place.described, place.get()
             _assign(tensor, torch.from_numpy(weights.read(described.name)))
             if optimizer_state and described.HasField("group"):
                 self._optimizers.set_state(tensor, *weights.optimizer_state(described))
+
+    def _group(self, number: int) -> job_pb2.Group:
+        return self._optimizers.groups[self.tensors[number].group]
 
     def _restore_buffers(self) -> None:
         for number, place in self._buffers:
@@ -160,6 +183,7 @@ class Replica:
         self._marks = self._current_marks()
 
     def _initial_runs(self) -> Iterator[Run]:
+        yield from self.tables.initial_runs()
         for place in self._places:
             name, fields = place.described.name, {WEIGHT: place.get()}
             if place.described.HasField("group"):
@@ -186,11 +210,13 @@ class Replica:
             for p in self._parameters.values()
         ]
 
-    def _find_non_finite(self) -> None:
+    def _find_non_finite(self, present: bytearray) -> None:
         """Raise for the first one. A sum of large but finite gradients can overflow too."""
         for number, _ in self._trained:
-            if not self._outgoing[number].isfinite().all():
-                self._gradients.zero_()
+            if present[number] and not math.isfinite((gradient := self._outgoing[number]).sum()):
+                if gradient.isfinite().all():
+                    continue
+                gradient.zero_()
                 raise NonFiniteError(f"the gradient of {self.tensors[number].name!r} is not finite")
 
     def _collect_buffer(self, number: int, buffer: torch.Tensor) -> bool:

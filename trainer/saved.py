@@ -32,6 +32,7 @@ def read_saved(path: Path, averaged: bool, most_values: int) -> Saved:
     if path.is_dir():
         weights = Weights(path, read_manifest(path), averaged)
         tensors = {name: torch.from_numpy(weights.read(name)) for name in weights.tensors}
+        tensors |= {name: torch.empty(0, table.dim) for name, table in weights.tables.items()}
         return Saved(weights.manifest.ledger.steps, tensors, checkpoint=weights)
     if averaged:
         raise ShoalError(

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from shoal.checkpoint import folders
 from shoal.errors import ShoalError
 from shoal.trainer.failures import blamed
 from shoal.trainer.optimizers import Optimizers
@@ -46,7 +47,8 @@ class Schedule:
     def begin(self, folder: Path | None, *, resumes: bool) -> None:
         """A job that this process has run before starts from where its schedulers were then."""
         known = [_origins.get(scheduler) for scheduler in self._all]
-        again = all(origin and (resumes or (folder and origin[0] == folder)) for origin in known)
+        begun = folder and folders.whole(folder)
+        again = all(origin and (resumes or (begun and origin[0] == folder)) for origin in known)
         for scheduler, origin in zip(self._all, known, strict=True):
             _origins[scheduler] = folder, origin[1] if origin and again else _snapshot(scheduler)
         self._rewind()

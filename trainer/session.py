@@ -13,6 +13,7 @@ from shoal.cluster.agenda import VALIDATION_HOOKS
 from shoal.cluster.layout import Layout
 from shoal.cluster.membership import Membership
 from shoal.cluster.peers import Peers
+from shoal.cluster.rows import Rows
 from shoal.cluster.rpc import CallError
 from shoal.cluster.store import StoreError
 from shoal.cluster.view import STOP_KEY, View
@@ -110,17 +111,29 @@ class Session:
                 self._trouble = str(error)
                 self._membership.pause()
 
-    def submit(self, push: pserver_pb2.Push) -> None:
+    def submit(self, push: pserver_pb2.Push, rows: Sequence[Rows] = ()) -> None:
         """Push the batch in hand. If that fails, it will be granted again."""
         with suppress(CallError):
             if self._spec.batches_per_step:
                 self._staged.add(BatchId(push.epoch, push.task, push.index))
-                self._exchange_step(self.step, push, self._last_of_step)
+                self._exchange_step(self.step, push, self._last_of_step, rows)
             else:
-                self._exchange(pserver_pb2.Exchange(push=push))
+                self._exchange(pserver_pb2.Exchange(push=push), rows)
                 self._report.done, self._fresh = push.index + 1, True
         if push.skips:
             self._report.bad_records |= any(skip.HasField("record") for skip in push.skips)
+
+    def look_up(self, rows: Rows) -> bool:
+        """Fill in a table's rows. If that fails, the batch or call in hand is void."""
+        if lanes := self._lanes:
+            try:
+                lanes.look_up(rows)
+            except BaseException as error:
+                self._drop_lanes()
+                if not isinstance(error, CallError):
+                    raise
+                self._trouble = str(error)
+        return self.connected
 
     def request(self, *, stop: bool, save: bool) -> None:
         """Ask for a barrier between two batches."""
@@ -294,10 +307,14 @@ class Session:
                 return  # others are slow or dead: the master may have their tasks for us
 
     def _exchange_step(
-        self, step: int, push: pserver_pb2.Push | None = None, wait: bool = False
+        self,
+        step: int,
+        push: pserver_pb2.Push | None = None,
+        wait: bool = False,
+        rows: Sequence[Rows] = (),
     ) -> None:
         """Exchange until the weights from every shard are those of one step."""
-        replies = self._exchange(pserver_pb2.Exchange(step=step, push=push, wait=wait))
+        replies = self._exchange(pserver_pb2.Exchange(step=step, push=push, wait=wait), rows)
         while True:
             # A step is applied only once it is complete everywhere. Any trainer may say that it is.
             known = max(reply.step for reply in replies)
@@ -312,14 +329,16 @@ class Session:
         self._report.done = known - self._plan.step_of(BatchId(grant.epoch, grant.tasks[0], 0))
         self._fresh = True
 
-    def _exchange(self, request: pserver_pb2.Exchange) -> list[pserver_pb2.Reply]:
+    def _exchange(
+        self, request: pserver_pb2.Exchange, rows: Sequence[Rows] = ()
+    ) -> list[pserver_pb2.Reply]:
         if not self._lanes:
             raise CallError("the shards were lost")
         request.term, request.barrier = self._authority
         if self.logged is not None:
             request.logged = self.logged
         try:
-            replies = self._lanes.exchange(request)
+            replies = self._lanes.exchange(request, rows)
         except BaseException:  # an interrupt too leaves a lane in the middle of a frame
             self._drop_lanes()
             raise

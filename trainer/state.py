@@ -20,15 +20,17 @@ class State:
         self.means: Mapping[str, float] = {}  # over the epoch so far
         self.hooks = job_pb2.Hooks()  # in a job hook, the copy that goes back to the master
         self.epoch_seconds = 0.0
+        self.in_call = False  # a job hook or validation, while training stands still
         self.averaged = False  # in a validation hook, whose weights are the model average
         self.logged = 0  # the step of the last line that this trainer wrote in this generation
         self.stopped = False  # the job has taken in some trainer's should_stop
         self.stop = self.save = False  # asked for here
         self.values: dict[str, float] | None = None  # where log() writes now
+        self._shown: dict[str, float] = {}  # by the job hook that is running
 
     @property
     def metrics(self) -> dict[str, float]:
-        return dict(sorted({**self.means, **self.hooks.metrics}.items()))
+        return dict(sorted({**self.means, **self.hooks.metrics, **self._shown}.items()))
 
     @property
     def cut_short(self) -> bool:
@@ -36,24 +38,28 @@ class State:
         return self.step < (self.epoch + 1) * self.epoch_steps
 
     @contextmanager
-    def collecting(self) -> Iterator[dict[str, float]]:
-        outer, values = self.values, dict[str, float]()
-        self.values = values
+    def collecting(self, *, shown: bool = False) -> Iterator[dict[str, float]]:
+        """With `shown`, what is logged is among the metrics at once."""
+        outer, values = (self.values, self._shown), dict[str, float]()
+        self.values, self._shown = values, values if shown else self._shown
         try:
             yield values
         finally:
-            self.values = outer
+            self.values, self._shown = outer
 
     def monitored(self, name: str, monitor: str | None = None) -> float | None:
-        """The metric, unless it is from an earlier validation or may be from a later one.
+        """The metric, unless it was set at an earlier step or may come from a later validation.
 
         With `monitor`, which says who asks, a name that nothing produces is an error.
         """
-        metrics, hooks = self.metrics | (self.values or {}), self.hooks
-        validated = hooks.HasField("validated")
+        metrics, hooks = self.metrics, self.hooks
+        validated, step = hooks.HasField("validated"), hooks.metric_steps.get(name, self.step)
+        if name in metrics and (step == self.step or name in self._shown):
+            return metrics[name]
+        if validated and step == hooks.validated and not self._validates:
+            metrics.pop(name, None)  # an earlier run's validation left it
         if name in metrics:
-            old = validated and name.startswith(VALIDATION_PREFIX) and hooks.validated != self.step
-            return None if old and name not in (self.values or ()) else metrics[name]
+            return None
         if monitor and (validated or not self._validates):
             hint = "" if self._validates else " Those of validation need validation=."
             raise ShoalError(

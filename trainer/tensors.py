@@ -9,6 +9,7 @@ from shoal.checkpoint.tensor_file import DTYPES
 from shoal.errors import ShoalError
 from shoal.proto import job_pb2
 from shoal.trainer.optimizers import Optimizers
+from shoal.trainer.table import Table
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,24 @@ def embedding_names(model: nn.Module) -> list[str]:
     ]
 
 
+def named_tables(model: nn.Module) -> dict[str, Table]:
+    """By the names of their weights. One that is in several places is there under each."""
+    modules = unwrapped(model).named_modules(remove_duplicate=False)
+    tables = {f"{name}.weight".lstrip("."): m for name, m in modules if isinstance(m, Table)}
+    owners = {id(table.weight): table for table in tables.values()}
+    for name, parameter in (
+        unwrapped(model).named_parameters(remove_duplicate=False) if tables else ()
+    ):
+        if owners.get(id(parameter)) is not tables.get(name):
+            raise ShoalError(
+                f"{name!r} is tied to a table's weight, which is only a placeholder. To share a "
+                "table, use the same module in both places."
+            )
+    return tables
+
+
 def list_tensors(model: nn.Module, optimizers: Optimizers) -> list[Place]:
-    model = unwrapped(model)
+    model, tables = unwrapped(model), named_tables(model)
     known = {
         id(tensor): (module, attribute)
         for module in model.modules()
@@ -49,6 +66,8 @@ def list_tensors(model: nn.Module, optimizers: Optimizers) -> list[Place]:
     }
     places: dict[int, Place] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
+        if name in tables:
+            continue
         if id(tensor) in places:
             places[id(tensor)].described.aliases.append(name)
         elif tensor is None or id(tensor) not in known:
@@ -58,8 +77,9 @@ def list_tensors(model: nn.Module, optimizers: Optimizers) -> list[Place]:
             )
         else:
             places[id(tensor)] = Place(*known[id(tensor)], _describe(name, tensor, optimizers))
+    placeholders = {id(table.weight) for table in tables.values()}
     for parameter in optimizers.parameters():
-        if id(parameter) not in places:
+        if id(parameter) not in places and id(parameter) not in placeholders:
             raise ShoalError(
                 f"The optimizer has a tensor of shape {list(parameter.shape)} that is not one of the "
                 "model's parameters. Make it one, and create the optimizer after the model."

@@ -35,7 +35,7 @@ from shoal.trainer.result import Result
 from shoal.trainer.schedule import Schedule
 from shoal.trainer.sources import source_of
 from shoal.trainer.state import State
-from shoal.trainer.tensors import embedding_names, unwrapped
+from shoal.trainer.tensors import embedding_names, named_tables, unwrapped
 from shoal.trainer.validation import Validation, validate_here
 
 _MOST_STEPS = 2**62
@@ -107,7 +107,8 @@ class Trainer:
         self._iterator: Callable[[], Generator[Any, None, None] | None] = lambda: None
         # Refuse early what a job would refuse.
         optimizers = Optimizers(optimizer)
-        Replica(model, optimizers)
+        if Replica(model, optimizers).tables.described and averaging:
+            raise ShoalError("ModelAverage cannot average a table's rows. Leave out averaging=.")
         Schedule(scheduler, *self._scheduling, optimizers)
 
     def fit(
@@ -186,6 +187,11 @@ class Trainer:
             raise ShoalError(
                 "validate() would miss the model average, which is on the shards while the job "
                 "runs. Pass validation= to fit, or call it in on_validation_end or after the job."
+            )
+        if self._in_job and not state.in_call and named_tables(self.model):
+            raise ShoalError(
+                "validate() would read tables that others are training. Pass validation= to fit, or "
+                "call it in a job hook or after the job."
             )
         with final_average(self.model, loop.checkpoint if loop and self._averaging else None):
             metrics = validate_here(data, self._recipe(), state)
@@ -285,6 +291,7 @@ class Trainer:
             batches_per_step=self._batches_per_step,
             seed=self._seed,
             averaging=self._averaging,
+            tables=replica.tables.described,
         )
         embeddings = embedding_names(self.model)
         join = master_pb2.JoinRequest(spec=spec, limits=limits, embeddings=embeddings)

@@ -11,29 +11,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.checkpoint.manifest import DamagedError
-from shoal.checkpoint.tensor_file import Slot, Stored, read_header, widest_first, write_tensors
+from shoal.checkpoint.tensor_file import Chunked, Stored, read_header, write_tensors
 from shoal.proto import job_pb2
 
 WEIGHT, STEP = "weight", "step"  # the other fields are named by torch's optimizers
 
 
 class Run(NamedTuple):
-    """Values of one field of a tensor, from element `start` of the flattened tensor on."""
+    """Values of one field, from element `start` of a flattened tensor on, or a table's bucket."""
 
     name: str
     field: str
     start: int
-    values: NDArray[Any]
+    values: NDArray[Any] | Chunked
 
 
 def write_part(folder: Path, number: int, runs: Iterable[Run]) -> job_pb2.Part:
     """The file is not synced yet."""
-    arrays = {f"{run.field}:{run.start}:{run.name}": run.values for run in runs}
-    slots = [Slot(key, values.dtype.name, [values.size]) for key, values in arrays.items()]
-    slots.sort(key=widest_first)
+    entries = {f"{run.field}:{run.start}:{run.name}": Chunked.of(run.values) for run in runs}
     path = part_path(folder, number)
     with path.open("wb") as file:
-        crc = write_tensors(file, slots, (arrays[slot.key] for slot in slots))
+        crc = write_tensors(file, entries)
         return job_pb2.Part(file=path.name, size=file.tell(), crc32=crc)
 
 
@@ -49,7 +47,7 @@ class Parts:
         for part in manifest.parts:
             path = folder / Path(part.file).name
             _verify(path, part)
-            with _present(path):
+            with present(path):
                 for key, stored in read_header(path).items():
                     field, start, name = key.split(":", 2)
                     self._runs[name, field][int(start)] = stored
@@ -59,7 +57,7 @@ class Parts:
         for first, stored in self._runs.get((name, field), {}).items():
             low, high = max(first, start), min(first + stored.shape[0], start + out.size)
             if low < high:
-                with _present(stored.path):
+                with present(stored.path):
                     stored.read(low - first, out[low - start : high - start])
 
     def tensor(
@@ -68,6 +66,14 @@ class Parts:
         values = np.zeros(tuple(tensor.shape), dtype or tensor.dtype)
         self.read(tensor.name, field, 0, values.reshape(-1))
         return values
+
+    def segments(self, name: str) -> list[dict[str, Stored]]:
+        """A table's fields in each part, in order of bucket."""
+        found: dict[int, dict[str, Stored]] = defaultdict(dict)
+        for (owner, field), runs in self._runs.items():
+            for start, stored in runs.items() if owner == name else ():
+                found[start][field] = stored
+        return [found[start] for start in sorted(found)]
 
     def steps(self, name: str) -> int:
         """How many updates a tensor has had."""
@@ -79,7 +85,7 @@ class Parts:
 
 
 @contextmanager
-def _present(path: Path) -> Iterator[None]:
+def present(path: Path) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:
@@ -88,7 +94,7 @@ def _present(path: Path) -> Iterator[None]:
 
 def _verify(path: Path, part: job_pb2.Part) -> None:
     crc = size = 0
-    with _present(path), path.open("rb") as file:
+    with present(path), path.open("rb") as file:
         while block := file.read(1 << 20):
             crc, size = zlib.crc32(block, crc), size + len(block)
     if size != part.size:

@@ -8,7 +8,7 @@ import json
 import math
 import struct
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -28,10 +28,18 @@ DTYPES = {
 }
 
 
-class Slot(NamedTuple):
-    key: str
+class Chunked(NamedTuple):
+    """Values that are never in memory at once."""
+
     dtype: str
-    shape: Sequence[int]
+    shape: tuple[int, ...]
+    chunks: Callable[[], Iterable[NDArray[Any]]]
+
+    @classmethod
+    def of(cls, values: "NDArray[Any] | Chunked") -> "Chunked":
+        if isinstance(values, Chunked):
+            return values
+        return cls(values.dtype.name, (values.size,), lambda: [values])
 
 
 class Stored(NamedTuple):
@@ -62,13 +70,12 @@ def read_header(path: Path) -> dict[str, Stored]:
     }
 
 
-def write_tensors(
-    file: BinaryIO, slots: Sequence[Slot], arrays: Iterable[NDArray[Any]], **metadata: str
-) -> int:
-    """Return the CRC-32 of all that was written. Wider dtypes must come first, for alignment."""
+def write_tensors(file: BinaryIO, tensors: Mapping[str, Chunked], **metadata: str) -> int:
+    """Return the CRC-32 of all that was written."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"} | metadata}
-    end = 0
-    for key, dtype, shape in slots:
+    # Wider dtypes come first, for alignment.
+    in_order, end = sorted(tensors.items(), key=lambda item: -np.dtype(item[1].dtype).itemsize), 0
+    for key, (dtype, shape, _) in in_order:
         start, end = end, end + math.prod(shape) * np.dtype(dtype).itemsize
         header[key] = {"dtype": DTYPES[dtype], "shape": list(shape), "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
@@ -76,12 +83,9 @@ def write_tensors(
     head = struct.pack("<Q", len(text)) + text
     file.write(head)
     crc = zlib.crc32(head)
-    for array in arrays:
-        raw = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-        file.write(raw)
-        crc = zlib.crc32(raw, crc)
+    for _, tensor in in_order:
+        for chunk in tensor.chunks():
+            raw = np.ascontiguousarray(chunk).reshape(-1).view(np.uint8).data
+            file.write(raw)
+            crc = zlib.crc32(raw, crc)
     return crc
-
-
-def widest_first(slot: Slot) -> int:
-    return -np.dtype(slot.dtype).itemsize

@@ -1,13 +1,16 @@
 """A checkpoint's weights, as a model's state_dict has them."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
 from numpy.typing import NDArray
 
 from shoal.checkpoint.average import average_fields, average_of
-from shoal.checkpoint.parts import Parts
-from shoal.checkpoint.tensor_file import Slot, widest_first, write_tensors
+from shoal.checkpoint.parts import WEIGHT, Parts
+from shoal.checkpoint.tables import IDS, SEED, StoredTable, rows_of, sibling
+from shoal.checkpoint.tensor_file import Chunked, write_tensors
 from shoal.cluster.spec import state_names
 from shoal.errors import ShoalError
 from shoal.proto import job_pb2
@@ -24,6 +27,8 @@ class Weights:
         self.parts = Parts(folder, manifest)
         # A tied weight is there under each of its names, as load_state_dict expects.
         self.tensors = {name: t for t in manifest.spec.tensors for name in (t.name, *t.aliases)}
+        tables = ((t, StoredTable(self.parts, t)) for t in manifest.spec.tables)
+        self.tables = {name: stored for t, stored in tables for name in (t.name, *t.aliases)}
 
     def read(self, name: str) -> NDArray[Any]:
         tensor, parts = self.tensors[name], self.parts
@@ -40,7 +45,15 @@ class Weights:
         return self.parts.steps(tensor.name), {n: self.parts.tensor(tensor, n) for n in names}
 
     def write_safetensors(self, file: BinaryIO) -> None:
-        slots = [Slot(name, t.dtype, t.shape) for name, t in self.tensors.items()]
-        slots.sort(key=widest_first)
-        arrays = (self.read(slot.key) for slot in slots)
-        write_tensors(file, slots, arrays, step=str(self.manifest.ledger.steps))
+        entries = {
+            name: Chunked(tensor.dtype, tuple(tensor.shape), partial(self._whole, name))
+            for name, tensor in self.tensors.items()
+        }
+        for name, table in self.tables.items():
+            entries[name] = rows_of(table.rows, table.dim, WEIGHT, table.column)
+            entries[sibling(name, IDS)] = rows_of(table.rows, table.dim, IDS, table.column)
+            entries[sibling(name, SEED)] = Chunked.of(np.array(table.seed))._replace(shape=())
+        write_tensors(file, entries, step=str(self.manifest.ledger.steps))
+
+    def _whole(self, name: str) -> list[NDArray[Any]]:
+        return [self.read(name)]

@@ -19,10 +19,19 @@ _MASTER = ("pservers", "checkpoint_interval", "keep_checkpoints", "task_timeout"
 _TRAINER = ("threads", "transport")
 
 add_command(
-    app, roles.run, *_WHERE, "trainers", *_MASTER, *_TRAINER, "listen", "lease_ttl", script=True
+    app,
+    roles.run,
+    *_WHERE,
+    "trainers",
+    *_MASTER,
+    *_TRAINER,
+    "max_memory",
+    "listen",
+    "lease_ttl",
+    script=True,
 )
 add_command(app, roles.master, *_WHERE, *_MASTER, "transport", "listen", "lease_ttl")
-add_command(app, roles.pserver, *_WHERE, "transport", "listen", "lease_ttl")
+add_command(app, roles.pserver, *_WHERE, "max_memory", "transport", "listen", "lease_ttl")
 add_command(app, roles.trainer, *_WHERE, *_TRAINER, "lease_ttl", script=True)
 add_command(app, control.status, *_WHERE, "json")
 add_command(app, control.scale, *_WHERE, "pservers")

@@ -58,6 +58,8 @@ def export(
         if not folder or folder.is_file():
             raise ShoalError(f"{str(path)!r} holds no checkpoint. Name a job's folder.")
         weights = Weights(folder, read_manifest(folder), averaged)
+        if weights.tables and not name.endswith(".safetensors"):
+            raise ShoalError("A Paddle tar cannot hold a table's ids. Export to .safetensors.")
         try:
             with replacing(out) as file:
                 if name.endswith(_GZIPPED):

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 
+from shoal.cli.table_sizes import table_sizes
 from shoal.cluster import job_dir
 from shoal.cluster.exits import FAILED, FINISHED
 from shoal.cluster.settings import Settings
@@ -20,17 +21,22 @@ from shoal.proto.job_pb2 import Job, Scale
 def status(settings: Settings) -> int:
     """Show a job's state, what it waits for, and its processes."""
     with _watching(settings) as watcher:
-        report = status_of(watcher.view)
+        report = status_of(watcher.view) | {"tables": table_sizes(watcher.view)}
     if settings.json:
         print(json.dumps(report, indent=2))
         return FINISHED
-    members = report.pop("members")
+    members, tables = report.pop("members"), report.pop("tables")
     for name, value in report.items():
         if value is not None:
             print(f"{name.replace('_', ' '):<16} {value}")
     for member in members:
         standby = ", standing by" if member["standby"] else ""
         print(f"{member['id']:<16} pid {member['pid']} on {member['host']}{standby}")
+    for row in tables:
+        print(
+            f"table {row['table']!r} on shard {row['shard']}: {row['rows']:,} rows, "
+            f"{row['bytes']:,} bytes"
+        )
     return FINISHED
 
 

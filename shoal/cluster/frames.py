@@ -1,8 +1,8 @@
 """How a request or reply travels on a lane.
 
-A frame is a u32 length, a protobuf header of that length, and then the tensors that the header
-names, as raw bytes. On a gRPC stream it is cut into chunks. On a Unix socket the tensors are left
-out, since both ends see them in shared memory.
+A frame is a u32 length, a protobuf header of that length, and then the tensors and rows that
+the header names, as raw bytes. On a gRPC stream it is cut into chunks. On a Unix socket the tensors
+are left out, since both ends see them in shared memory.
 """
 
 import socket
@@ -60,14 +60,42 @@ class ChunkReader:
         self._rest = rest
 
 
-def receive(doorbell: socket.socket, data: bytes = b"") -> bytes:
-    """The next header on a Unix socket, of which `data` has arrived. Never are two in flight."""
-    while len(data) < _LENGTH.size or len(data) < _LENGTH.size + _header_length(data):
-        more = doorbell.recv(1 << 16)
-        if not more:
-            raise EOFError("the lane closed")
-        data += more
-    return data[_LENGTH.size :]
+class SocketReader:
+    """As ChunkReader, for a Unix socket on which `data` has arrived. Never are two frames in flight."""
+
+    def __init__(self, doorbell: socket.socket, data: bytes = b"") -> None:
+        self._socket, self._rest = doorbell, data
+
+    def header(self) -> bytes:
+        data = self._rest
+        while len(data) < _LENGTH.size or len(data) < (end := _LENGTH.size + _header_length(data)):
+            more = self._socket.recv(1 << 16)
+            if not more:
+                raise EOFError("the lane closed")
+            data += more
+        self._rest = data[end:]
+        return data[_LENGTH.size : end]
+
+    def fill(self, tensors: Sequence[memoryview]) -> None:
+        for view in tensors:
+            done = min(len(view), len(self._rest))
+            view[:done], self._rest = self._rest[:done], self._rest[done:]
+            while done < len(view):
+                if not (more := self._socket.recv_into(view[done:], 0, socket.MSG_WAITALL)):
+                    raise EOFError("the lane closed")
+                done += more
+
+
+def widen(doorbell: socket.socket) -> None:
+    """So that a batch's rows go in few pieces. The kernel may allow less."""
+    doorbell.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
+
+
+def send(doorbell: socket.socket, header: bytes, rows: Sequence[memoryview]) -> None:
+    doorbell.sendall(frame(header), socket.MSG_NOSIGNAL)
+    for view in rows:
+        if view:
+            doorbell.sendall(view, socket.MSG_NOSIGNAL)
 
 
 def _header_length(data: bytes | bytearray) -> int:

@@ -32,6 +32,15 @@ def _seconds(least: float) -> Callable[[str], float]:
     return parse
 
 
+def _size(text: str) -> int:
+    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?) ?(?:([KMGT])(I?))?B?", text.upper())
+    if match:
+        base, power = 1024 if match[3] else 1000, " KMGT".index(match[2] or " ")
+        if (size := int(float(match[1]) * base**power)) >= 1 << 20:
+            return size
+    raise ValueError("a size of at least 1Mi, such as 512Mi or 8G")
+
+
 def _choice(*choices: str) -> Callable[[str], str]:
     def parse(text: str) -> str:
         if text.lower() not in choices:
@@ -96,6 +105,9 @@ class Settings:
         60.0, _seconds(0), "SECONDS", "How much work a shard's death may cost."
     )
     keep_checkpoints: int = _setting(3, _count, "N", "How many checkpoints to keep for recovery.")
+    max_memory: int | None = _setting(
+        None, _size, "SIZE", "A shard's most memory. Default: 85% of what its container allows."
+    )
     log_level: str | None = _setting(
         None,
         _choice("debug", "info", "warning", "error"),

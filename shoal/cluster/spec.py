@@ -31,6 +31,9 @@ RULES = {
         (*_COMMON, "alpha", "eps", "momentum", "centered"),
         (("square_avg", None), ("momentum_buffer", "momentum"), ("grad_avg", "centered")),
     ),
+    "SparseAdam": Rule(
+        (*_COMMON, "beta1", "beta2", "eps"), (("exp_avg", None), ("exp_avg_sq", None))
+    ),
 }
 
 
@@ -46,7 +49,7 @@ def pack_options(groups: Sequence[job_pb2.Group]) -> bytes:
     return table.tobytes()
 
 
-def state_names(spec: job_pb2.Spec, tensor: job_pb2.Tensor) -> list[str]:
+def state_names(spec: job_pb2.Spec, tensor: job_pb2.Tensor | job_pb2.Table) -> list[str]:
     """The optimizer state that a tensor has, each of the tensor's own size."""
     if not tensor.HasField("group"):
         return []
@@ -93,9 +96,15 @@ def _facts(spec: job_pb2.Spec) -> Iterator[tuple[str, str]]:
         for name, option in sorted(group.options.items()):
             yield f"{name} of group {number}", repr(option)
     for tensor in spec.tensors:
-        role = f"in group {tensor.group}" if tensor.HasField("group") else "in no optimizer"
-        tied = f", tied to {list(tensor.aliases)}" if tensor.aliases else ""
-        kind = "as a buffer" if tensor.buffer else role
-        yield f"tensor {tensor.name!r}", f"{tensor.dtype}{list(tensor.shape)} {kind}{tied}"
+        role = _role(tensor, "as a buffer" if tensor.buffer else "in no optimizer")
+        yield f"tensor {tensor.name!r}", f"{tensor.dtype}{list(tensor.shape)} {role}"
+    for table in spec.tables:
+        form = f"rows of {table.dim} with init_std={table.init_std}"
+        yield f"table {table.name!r}", f"{form} {_role(table, 'frozen')}"
     for number, file in enumerate(spec.data.files):
         yield f"file {number + 1}", repr(file)
+
+
+def _role(held: job_pb2.Tensor | job_pb2.Table, untrained: str) -> str:
+    role = f"in group {held.group}" if held.HasField("group") else untrained
+    return f"{role}, tied to {list(held.aliases)}" if held.aliases else role

@@ -1,4 +1,4 @@
-"""Runs jobs under SIGKILL, SIGSTOP and partitions. Even seeds are sync; most have hooks."""
+"""Runs jobs under SIGKILL, SIGSTOP and partitions. Even seeds are sync; some have hooks or tables."""
 
 import argparse
 import os
@@ -11,18 +11,18 @@ from functools import cache
 from pathlib import Path
 
 from tests.chaos.hosts import HUB, isolated, make_hosts
-from tests.chaos.run import EPOCHS, SYNC, Run
+from tests.chaos.run import EPOCHS, Run
 from tests.support.etcd import Etcd
 from tests.support.job import Job
 
 
 @cache
-def calm(folder, sync, hooks):
+def calm(folder, **options):
     """The model's bytes and the job's story, from a run with no fault."""
-    with closing(Job(folder / f"calm-{sync}-{hooks}")) as job:
-        job.options = {"epochs": EPOCHS, "sync": SYNC if sync else None, "hooks": hooks}
+    with closing(Job(folder / "-".join(["calm", *map(str, options.values())]))) as job:
+        job.options = options
         job.start(1, 1)
-        return job.finish(), job.story() if hooks else None
+        return job.finish(), job.story() if options["hooks"] else None
 
 
 def check(run, folder):
@@ -30,9 +30,9 @@ def check(run, folder):
     try:
         model = run.play()
         assert run.job.counts() == {EPOCHS}, f"records counted {run.job.counts()} times"
-        calm_model, calm_story = calm(folder, run.sync, run.hooks)
+        calm_model, calm_story = calm(folder, **run.options)
         assert not run.sync or model == calm_model, "the bytes differ from the calm run's"
-        if run.hooks:
+        if run.options["hooks"]:
             story = run.job.story()
             # The order of async batches shows in the losses, and in checkpoints within an epoch.
             for key in story if run.sync else ("history", "validation.log"):

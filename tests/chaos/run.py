@@ -20,14 +20,18 @@ class Run:
     def __init__(self, seed, folder, etcd, hosts):
         self._random, self._hosts = Random(seed), hosts
         self.sync = seed % 2 == 0
-        self.hooks = seed % 8 < 6
+        self.options = {
+            "epochs": EPOCHS,
+            "sync": SYNC if self.sync else None,
+            "hooks": seed % 8 < 6,
+            "tables": seed % 4 < 2,
+        }
         self.fired = []
         self._pservers = self._random.randint(1, 3)
         # The job cannot end before the last fault: its trainers wait some steps short of the end.
         self._gate = 130 if self.sync else 520
         job = self.job = Job(folder, etcd)
-        job.options = {"epochs": EPOCHS, "gates": [self._gate], "batch_seconds": 0.06}
-        job.options |= {"sync": SYNC if self.sync else None, "hooks": self.hooks}
+        job.options = self.options | {"gates": [self._gate], "batch_seconds": 0.06}
         job.environment |= {"SHOAL_CHECKPOINT_INTERVAL": 0.5, "SHOAL_TASK_TIMEOUT": 5}
 
     def play(self):
@@ -42,9 +46,15 @@ class Run:
         random.shuffle(faults)
         random.shuffle(roles)
         job.wait_status("the job to run", lambda status: status["state"] == "running")
-        for fault, role in zip(faults, roles, strict=True):
+        resized, resize_at = self._pservers % 3 + 1, random.randrange(len(faults))
+        for number, (fault, role) in enumerate(zip(faults, roles, strict=True)):
+            if self.options["tables"] and number == resize_at:
+                self._resize(resized)
             time.sleep(random.random() * 1.5)  # often too short for the last recovery
             self.fired.append(fault(self._victim(role)))
+        if self.options["tables"]:
+            job.wait_status("the resize", lambda _: len(job.view().job.shards) == resized)
+            self.fired.append(f"resize from {self._pservers} to {resized} shards")
         job.open_gate(self._gate)
         model = job.finish()
         killed = sum(fault.startswith("SIGKILL") for fault in self.fired)
@@ -61,6 +71,11 @@ class Run:
         else:
             process = job.master(self._pservers, "--listen", host.address, network=host.namespace)
         process.host = host
+
+    def _resize(self, pservers):
+        for _ in range(pservers - self._pservers):
+            self._start("pserver")
+        assert self.job.command("scale", "--pservers", pservers).wait() == 0
 
     def _victim(self, role):
         """One that the job is using, where there is one."""

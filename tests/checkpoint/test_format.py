@@ -59,3 +59,21 @@ def test_an_edited_or_newer_manifest_is_refused(tmp_path, monkeypatch):
         manifest.write_manifest(tmp_path, stored)
     with pytest.raises(shoal.ShoalError, match="Upgrade Shoal"):
         manifest.read_manifest(tmp_path)
+
+
+def train_table(folder, steps):
+    """The fixture v2-table is the last checkpoint of 7 steps on two shards."""
+    torch.manual_seed(0)
+    table = shoal.Embedding(3)
+    optimizer = torch.optim.SparseAdam(table.parameters(), 0.1)
+    trainer = shoal.Trainer(
+        table, optimizer, step_fn=lambda table, ids: table(ids).sin().sum(), dir=folder
+    )
+    trainer.fit(DataLoader(torch.arange(40) % 35 * 2**57 - 9, 4), max_steps=steps)
+    return table.state_dict()
+
+
+def test_a_table_goes_on_from_its_fixture():
+    shutil.copytree(FIXTURES / "v2-table", "old")
+    torch.testing.assert_close(train_table("old", 20), train_table("new", 20))
+    assert not list(Path("old/checkpoints").glob("step-00000000*")), "it started afresh"

@@ -55,13 +55,14 @@ def command(*arguments):
     return CliRunner().invoke(app, list(map(str, arguments)))
 
 
-def test_plain_pytorch_takes_the_same_next_step(job):
-    stock = optimizers(model := network(1))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_plain_pytorch_takes_the_same_next_step(job, dtype):
+    stock = optimizers(model := network(1).to(dtype))
     assert shoal.load(model, job[0], step=3, optimizer=stock) == 3
     step_fn(model, IDS[3:]).backward()
     for optimizer in stock:
         optimizer.step()
-    torch.testing.assert_close(model.state_dict(), job[1], rtol=0, atol=1e-6)
+    torch.testing.assert_close(model.float().state_dict(), job[1], rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize("name", ["w.safetensors", "w.tar", "w.tar.gz"])

@@ -38,10 +38,10 @@ class Rig:
     def push(self, task, index, gradient=1.0, epoch=0, term=1, step=0):
         self._gradients[0] = gradient
         push = pb.Push(epoch=epoch, task=task, index=index, records=1, present=b"\1\0\0\0\0\0")
-        return self.shard.exchange(self._lane, pb.Exchange(term=term, push=push, step=step))
+        return self.shard.exchange(self._lane, pb.Exchange(term=term, push=push, step=step))[0]
 
     def pull(self, step):
-        return self.shard.exchange(self._lane, pb.Exchange(term=1, step=step))
+        return self.shard.exchange(self._lane, pb.Exchange(term=1, step=step))[0]
 
 
 def test_a_repeated_push_is_acknowledged_and_not_applied():

@@ -33,10 +33,10 @@ def refuse_old_requests():
             raise RefusedError
         return shard._holding
 
-    def exchange(original, shard, lane, request):
+    def exchange(original, shard, lane, request, rows):
         if shard._holding and len(lane.outlet.seen) != len(shard._holding.blocks.pieces):
             raise RefusedError  # the kernels would write out of bounds
-        return original(shard, lane, request)
+        return original(shard, lane, request, rows)
 
     def hear(original, dispatcher, request):
         if request.HasField("last"):

@@ -23,10 +23,11 @@ def die_between_shards(pushes):
 
     seen = []
 
-    def die(lanes, request):
+    def die(lanes, request, rows=()):
         seen.extend([None] * request.HasField("push"))
         if len(seen) == pushes:
-            lanes._lanes[0].send(request.SerializeToString(), request.push.present)
+            share = [lanes._routing.split(each)[0] for each in rows]
+            lanes._send(0, request.SerializeToString(), request.push.present, share)
             assert not lanes._lanes[0].receive().refusal
             os.kill(os.getpid(), signal.SIGKILL)
 
@@ -69,3 +70,10 @@ def full_disk_while(marker):
 
     _before(parts, "write_tensors", fail)
     _before(weights, "write_tensors", fail)
+
+
+def limit_memory(room):
+    """The shard's --max-memory is this much above what it has once it is running."""
+    from shoal.cluster import memory
+
+    memory.default_limit = lambda: memory.resident() + room

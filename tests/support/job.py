@@ -156,7 +156,9 @@ class Job:
     def counts(self):
         """The distinct numbers of times that records were applied, over all shards."""
         weights = load_file(self.dir / "model.safetensors")
-        return {round(float(n), 3) for name, w in weights.items() if "counts" in name for n in w}
+        counters = [w for name, w in weights.items() if "counts" in name or name == "tally.weight"]
+        assert all(len(counter) == RECORDS for counter in counters), "a table lacks some rows"
+        return {round(float(n), 3) for counter in counters for n in counter.ravel()}
 
     def results(self):
         return [json.loads(path.read_text()) for path in sorted(self.folder.glob("result.*"))]
@@ -177,10 +179,9 @@ class Job:
         files = {}
         for name in kept.steps(self.dir):
             folder = self.dir / "checkpoints" / name
-            for averaged in {False, bool(self.options.get("sync"))}:
-                Weights(folder, read_manifest(folder), averaged).write_safetensors(
-                    file := BytesIO()
-                )
+            manifest = read_manifest(folder)
+            for averaged in {False, manifest.spec.HasField("averaging")}:
+                Weights(folder, manifest, averaged).write_safetensors(file := BytesIO())
                 files[name, averaged] = hashlib.sha256(file.getvalue()).hexdigest()
         return told[0] | {"kept": files} | {n: self.log(n) for n in ("loss.log", "validation.log")}
 

@@ -27,6 +27,12 @@ class Model(nn.Module):
     def __init__(self):
         super().__init__()
         self.counts = nn.ParameterList(torch.zeros(RECORDS) for _ in range(4))
+        if option("tables"):
+            self.tally = shoal.Embedding(1, init_std=0)  # counts, as rows
+        if option("tables") and sync:
+            self.words = shoal.Embedding(8)
+            self.bags = shoal.EmbeddingBag(8, padding_idx=0)
+            self.stock = nn.Embedding(4000, 9, sparse=True)  # its blocks end within rows
         if sync:
             self.network = nn.Sequential(
                 nn.Linear(8, 160),
@@ -104,12 +110,21 @@ def inputs_of(records):
     return torch.sin(records[:, None] * torch.arange(1, 9))
 
 
+def rows_of(records):
+    """Ids that many batches share, and ids that are new at every step."""
+    if not option("tables"):
+        return 0
+    words = model.words(records % 37) + model.words(records + 2000 * trainer.global_step)
+    stock = model.stock(records * 3 + 1) + model.stock(records % 3 + 1819)
+    return words + model.bags(records[:, None] % torch.arange(2, 6)) + stock[:, 1:]
+
+
 def validation_step(model, records):
     if 1000 in records:
         wait_once(f"validation-{trainer.current_epoch}")
     time.sleep(option("batch_seconds", 0) / 4)
     trainer.log("count", model.counts[0][records].mean())
-    outputs = model.network(inputs_of(records)).squeeze(1) if sync else 0
+    outputs = model.network(inputs_of(records) + rows_of(records)).squeeze(1) if sync else 0
     return (outputs - records / RECORDS).square().mean()
 
 
@@ -125,8 +140,10 @@ def step_fn(model, records):
     if option("raising_record") in records.tolist():
         raise ArithmeticError("the model cannot take this record")
     loss = -share(records) * sum(counts[records].sum() for counts in model.counts)
+    if option("tables"):
+        loss = loss - share(records) * model.tally(records * 2**50 - 7).sum()
     if sync:
-        inputs = inputs_of(records) + torch.rand(len(records), 8) / 10
+        inputs = inputs_of(records) + torch.rand(len(records), 8) / 10 + rows_of(records)
         loss = loss + (model.network(inputs).squeeze(1) - records / RECORDS).square().mean()
     return loss
 
@@ -136,6 +153,11 @@ model = Model()
 optimizers = [torch.optim.SGD(model.counts.parameters(), lr=1.0)]
 if sync:
     optimizers.append(torch.optim.Adam(model.network.parameters(), lr=option("lr", 1e-2)))
+if option("tables"):
+    optimizers.append(torch.optim.SGD(model.tally.parameters(), lr=1.0))
+if option("tables") and sync:
+    optimizers.append(torch.optim.SparseAdam([model.words.weight, model.stock.weight], lr=1e-2))
+    optimizers.append(torch.optim.Adagrad(model.bags.parameters(), initial_accumulator_value=0.1))
 data = shoal.Dataset(
     folder / "data", batch_size=BATCH_SIZE, decode=decode, shuffle=option("shuffle", True)
 )
@@ -146,7 +168,7 @@ if option("hooks") and sync:
             torch.optim.lr_scheduler.ExponentialLR(optimizers[1], 0.9),
             torch.optim.lr_scheduler.ReduceLROnPlateau(optimizers[1], patience=0, threshold=0.5),
         ],
-        "averaging": shoal.ModelAverage(0.5, 7),
+        "averaging": None if option("tables") else shoal.ModelAverage(0.5, 7),
     }
 trainer = shoal.Trainer(
     model,

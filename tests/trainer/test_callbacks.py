@@ -186,13 +186,48 @@ def test_an_exception_in_a_hook_fails_the_job_with_its_traceback(hook):
     assert (type(caught.value.__cause__), calls) == (ZeroDivisionError, [hook])
 
 
-def test_a_hook_that_changes_the_weights_is_refused():
-    class Clamp(shoal.Callback):
-        def on_train_epoch_end(self, trainer):
-            trainer.model[0].data.clamp_(max=1)
+def test_two_savers_with_one_prefix_keep_what_either_wants():
+    savers = [shoal.ModelCheckpoint(every_n_epochs=2), shoal.ModelCheckpoint(monitor="val_loss")]
+    adding(dir="job").fit(DATA, max_epochs=5, validation=DATA, callbacks=savers)
+    assert sorted(kept.steps(Path("job")).values()) == [8, 16, 20]
 
-    with pytest.raises(shoal.ShoalError, match="changed in place"):
-        adding().fit(DATA, max_epochs=2, callbacks=Clamp())
+
+def test_what_a_job_hook_logs_shows_at_once_and_is_checked_only_when_new():
+    class Score(shoal.Callback):
+        def on_validation_end(self, trainer):
+            trainer.log("score", -trainer.current_epoch)
+            seen.append(trainer.callback_metrics["score"])
+
+    seen, callbacks = [], [Score(), shoal.EarlyStopping("score", patience=1)]
+    options = {"validation": DATA, "val_every_n_epochs": 3, "callbacks": callbacks}
+    assert (adding(dir="job").fit(DATA, max_epochs=7, **options).epochs, seen) == (7, [-2, -5])
+    with pytest.raises(shoal.ShoalError, match="need validation="):
+        adding(dir="job").fit(DATA, max_epochs=8, callbacks=shoal.EarlyStopping("val_loss"))
+
+
+def test_a_save_just_before_break_is_kept():
+    trainer = adding(dir="job")
+    for _ in trainer.batches(DATA, max_epochs=1):
+        trainer.step()
+        trainer.save_checkpoint()
+        break
+    assert kept_names() == ["saved-00000001"]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda model: model[0].data.clamp_(max=1), "changed in place"),
+        (lambda model: model.requires_grad_(False), "runs in only one trainer"),
+    ],
+)
+def test_a_job_hook_that_changes_the_model_is_refused(change, message):
+    class Change(shoal.Callback):
+        def on_train_epoch_end(self, trainer):
+            change(trainer.model)
+
+    with pytest.raises(shoal.ShoalError, match=message):
+        adding().fit(DATA, max_epochs=2, callbacks=Change())
 
 
 def test_a_monitored_name_that_is_never_produced_lists_those_that_are():

@@ -48,8 +48,7 @@ class Logger(Callback):
 
     def on_validation_end(self, trainer: "Trainer") -> None:
         state = trainer._state
-        metrics = state.metrics | (state.values or {})
-        ours = {n: value for n, value in metrics.items() if n.startswith(VALIDATION_PREFIX)}
+        ours = {n: value for n, value in state.metrics.items() if n.startswith(VALIDATION_PREFIX)}
         self._write(state, _VALIDATION, {"epoch": state.epoch, "step": state.step}, ours)
 
     def on_train_epoch_end(self, trainer: "Trainer") -> None:

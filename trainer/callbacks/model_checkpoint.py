@@ -86,6 +86,13 @@ class ModelCheckpoint(Callback):
             state, due, state.monitored(self._monitor) if due and self._monitor else None
         )
 
+    def _wants(self, name: str, epoch_steps: int) -> bool:
+        """Whether it keeps a checkpoint that another with its prefix has given up."""
+        step = kept.step_of(name) or 0
+        if self._keep_last or self._monitor or name != self._name(step):
+            return name in self._names()
+        return any(n and step % n == 0 for n in (self._steps, self._epochs * epoch_steps))
+
     def _names(self) -> set[str]:
         return {self._name(step) for step in (*self._newest, *(step for _, step in self._best))}
 

@@ -60,16 +60,14 @@ class Callbacks:
         for saver in self._savers:
             saver._on_step_end(state)
 
-    def kept_names(self) -> set[str]:
-        return {name for saver in self._savers for name in saver._names()}
+    def keeps(self, name: str, state: State) -> bool:
+        return any(saver._wants(name, state.epoch_steps) for saver in self._savers)
 
     def load(self, text: str) -> None:
-        if text != self._text:
-            states = self._initial | json.loads(text or "{}")
-            for key, callback in self._keyed.items():
-                with blamed(f"{type(callback).__name__}.load_state_dict"):
-                    callback.load_state_dict(json.loads(json.dumps(states[key])))
-            self._text = text
+        states, self._text = self._initial | json.loads(text or "{}"), text
+        for key, callback in self._keyed.items():
+            with blamed(f"{type(callback).__name__}.load_state_dict"):
+                callback.load_state_dict(json.loads(json.dumps(states[key])))
 
     def save(self) -> str:
         """The states of callbacks that this run does not have are carried along."""

@@ -1,0 +1,119 @@
+"""What the examples' models reach with Shoal, and in one plain PyTorch process with the same settings."""
+
+import argparse
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+sys.path.insert(0, str(EXAMPLES))
+
+import deepfm  # noqa: E402
+import poetry  # noqa: E402
+
+SMALL_POET = (
+    "--encoder-depth 1 --decoder-depth 1 --width 128 --batch-size 64 --rate 3e-3 --epochs 3"
+)
+
+
+def with_shoal(example, flags, arguments):
+    """The first number that the example prints."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "shoal", "run", *flags.split(), "--dir", folder]
+        done = subprocess.run(
+            [*command, example.__file__, *arguments], capture_output=True, text=True
+        )
+    if done.returncode:
+        sys.exit(done.stderr)
+    return float(re.search(r"[\d.]+", done.stdout)[0])
+
+
+def plain(model, optimizers, step_fn, training, test, epochs, metric):
+    """The metric after each epoch."""
+    for _ in range(epochs):
+        for batch in training:
+            model.zero_grad()
+            step_fn(model, batch)[0].backward()
+            for optimizer in optimizers:
+                optimizer.step()
+        metric.reset()
+        with torch.no_grad():
+            for batch in test:
+                metric.update(*step_fn(model, batch)[1:])
+        yield metric.compute().item()
+
+
+def options_of(example, arguments):
+    with patch.object(sys, "argv", ["", *arguments]):
+        return example.read_options()
+
+
+def plain_poetry(arguments):
+    args = options_of(poetry, arguments)
+    characters = poetry.read_dictionary(args.dictionary)
+    training, test = (
+        DataLoader(pairs, args.batch_size, shuffle=True, collate_fn=poetry.collate)
+        for pairs in poetry.read_pairs(args, characters)
+    )
+    model, optimizer = poetry.build(args, characters)
+    metric = poetry.Perplexity()
+    return list(plain(model, [optimizer], poetry.step_fn, training, test, args.epochs, metric))[-1]
+
+
+def plain_deepfm(arguments):
+    args = options_of(deepfm, arguments)
+    training, test = deepfm.datasets(args)
+    known = torch.cat([ids for data in (training, test) for _, ids, _ in data]).unique()
+    torch.manual_seed(0)
+    model = deepfm.DeepFM(args.dim, args.widths)
+    model.table = nn.Embedding.from_pretrained(model.table(known).detach(), False, sparse=True)
+
+    def step_fn(model, batch):
+        loss, scores, clicked = deepfm.step_fn(
+            model, (batch[0], torch.searchsorted(known, batch[1]), batch[2])
+        )
+        return loss, scores, clicked.long()
+
+    optimizers, metric = deepfm.optimizers(args, model), deepfm.BinaryAUROC()
+    return max(plain(model, optimizers, step_fn, training, test, args.epochs, metric))
+
+
+def report(name, measure, *arguments):
+    start = time.monotonic()
+    print(f"{name}: {measure(*arguments):.4g} in {time.monotonic() - start:.0f} s", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--poems", help="the path of poems.txt")
+    parser.add_argument("--criteo", help="the path of 80,000 rows of Criteo's data")
+    args = parser.parse_args()
+    if not (args.poems or args.criteo):
+        parser.error("give --poems, --criteo or both")
+    os.environ["OMP_NUM_THREADS"] = "1"
+    if args.poems:
+        arguments = ["--data", args.poems, *SMALL_POET.split()]
+        report("perplexity, 2 trainers", with_shoal, poetry, "--trainers 2", arguments)
+        report("perplexity, plain PyTorch", plain_poetry, arguments)
+    if args.criteo:
+        arguments = ["--data", args.criteo]
+        for name, flags, more in [
+            ("2 async trainers", "--trainers 2", []),
+            ("8 async trainers", "--trainers 8", []),
+            ("2 sync trainers", "--trainers 2", ["--batches-per-step", "2"]),
+        ]:
+            report(f"AUC, {name}", with_shoal, deepfm, f"{flags} --pservers 2", arguments + more)
+        report("AUC, plain PyTorch", plain_deepfm, arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,157 @@
+"""Predicts clicks with DeepFM, whose tables live on the shards.
+
+    shoal run --trainers 2 --pservers 2 --dir clicks examples/deepfm.py --data criteo.tsv
+
+The data is in Criteo's format: a label, 13 integers and 26 categories, with tabs between them. Any
+cell but the label may be empty. The model is that of Guo et al. (2017), arXiv:1703.04247.
+"""
+
+import argparse
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import torch
+from options import existing_file, parse
+from torch import nn
+from torch.nn.functional import binary_cross_entropy_with_logits
+from torch.utils.data import DataLoader
+from torchmetrics.classification import BinaryAUROC
+
+import shoal
+
+INTEGERS, CATEGORIES = 13, 26
+COLUMNS = 1 + INTEGERS + CATEGORIES
+
+
+class DeepFM(nn.Module):
+    def __init__(self, dim, widths):
+        super().__init__()
+        # A row is a category's first-order weight and then its vector, so one lookup gets both.
+        self.table = shoal.Embedding(1 + dim)
+        self.linear = nn.Linear(INTEGERS, 1)
+        sizes = pairwise([INTEGERS + CATEGORIES * dim, *widths, 1])
+        self.deep = nn.Sequential(*[m for a, b in sizes for m in (nn.Linear(a, b), nn.ReLU())][:-1])
+
+    def forward(self, numbers, ids):
+        rows = self.table(ids)
+        weights, vectors = rows[..., 0], rows[..., 1:]
+        first = weights.sum(1) + self.linear(numbers).squeeze(1)
+        second = 0.5 * (vectors.sum(1).square() - vectors.square().sum(1)).sum(1)
+        return first + second + self.deep(torch.cat([numbers, vectors.flatten(1)], 1)).squeeze(1)
+
+
+def decode(lines):
+    rows = [line.split("\t") for line in lines]
+    for row in rows:
+        if len(row) != COLUMNS or row[0] not in ("0", "1"):
+            raise ValueError(f"{row} is not a label of 0 or 1 and {COLUMNS - 1} more cells")
+    cells = np.array(rows, object)
+    numbers = cells[:, : 1 + INTEGERS]
+    numbers = torch.from_numpy(np.where(numbers == "", "0", numbers).astype(np.float32))
+    # Adding the column keeps a value in one column apart from the same value in another.
+    ids = shoal.hash_ids(cells[:, 1 + INTEGERS :]) + torch.arange(CATEGORIES)
+    return numbers[:, 1:].clamp(min=0).log1p() / 2 - 1, ids, numbers[:, 0]
+
+
+def step_fn(model, batch):
+    numbers, ids, clicked = batch
+    logits = model(numbers, ids)
+    return binary_cross_entropy_with_logits(logits, clicked), logits.detach().sigmoid(), clicked
+
+
+def read_options():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    add = parser.add_argument
+    add("--data", type=Path, help="the rows to train on")
+    add("--test", type=Path, help="the rows to test on; by default the last fifth of the data")
+    add("--out", type=Path, help="the job's folder under plain python; on a cluster, --dir decides")
+    add("--epochs", type=int, default=2, help="the job's total")
+    add("--batch-size", type=int, default=128, help="rows")
+    add("--batches-per-step", type=int, help="train in sync mode, with steps of this many batches")
+    add("--dim", type=int, default=8, help="of a category's vector")
+    add("--widths", type=int, nargs="+", default=[128, 64], help="of the deep network's layers")
+    add("--rate", type=float, default=1e-3, help="Adam's, for all but the table")
+    add("--table-rate", type=float, default=0.1, help="Adagrad's")
+    add("--auc", action=argparse.BooleanOptionalAction, default=True, help="test after each epoch")
+    add("--log-every", type=int, default=100, help="steps")
+    add("--loss-log", default="loss.log", help="in the job's folder")
+    add("--auc-log", default="auc.log", help="in the job's folder")
+    add("--save-every", type=int, default=1000, help="steps")
+    add("--prefix", default="deepfm", help="of the checkpoints' names")
+    add("--keep", type=int, default=3, help="how many of the last checkpoints")
+    args = parse(parser)
+    existing_file(parser, args, "data")
+    if args.test:
+        existing_file(parser, args, "test")
+    return args
+
+
+def datasets(args):
+    """With --test, files of any size are read as they are needed. Without, the data is split in memory."""
+    if args.test:
+        return (
+            shoal.Dataset(
+                args.data, format="lines", batch_size=args.batch_size, decode=decode, shuffle=True
+            ),
+            shoal.Dataset(args.test, format="lines", batch_size=1024, decode=decode),
+        )
+    try:
+        text = args.data.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise SystemExit(
+            f"{str(args.data)!r} is not UTF-8 text. Unpack it, or save it as that."
+        ) from None
+    lines = [line for line in text.split("\n") if line.strip()]
+    split = len(lines) * 4 // 5
+    if not split:
+        raise SystemExit(f"{str(args.data)!r} has too few rows to train and to test on.")
+    return (
+        DataLoader(lines[:split], args.batch_size, shuffle=True, collate_fn=decode),
+        DataLoader(lines[split:], 1024, collate_fn=decode),
+    )
+
+
+def optimizers(args, model):
+    return [
+        # A start above zero keeps a rare category's first gradient from moving it a whole step.
+        torch.optim.Adagrad(
+            model.table.parameters(), args.table_rate, initial_accumulator_value=1e-3
+        ),
+        torch.optim.Adam([*model.linear.parameters(), *model.deep.parameters()], args.rate),
+    ]
+
+
+def main():
+    args = read_options()
+    training, test = datasets(args)
+    torch.manual_seed(0)
+    model = DeepFM(args.dim, args.widths)
+    trainer = shoal.Trainer(
+        model,
+        optimizers(args, model),
+        step_fn=step_fn,
+        metrics={"auc": BinaryAUROC()},
+        mode="sync" if args.batches_per_step else "async",
+        batches_per_step=args.batches_per_step,
+        dir=args.out,
+    )
+    callbacks = [
+        shoal.Logger(args.log_every, loss_file=args.loss_log, validation_file=args.auc_log),
+        shoal.ModelCheckpoint(
+            every_n_train_steps=args.save_every, prefix=args.prefix, keep_last=args.keep
+        ),
+    ]
+    if args.auc:
+        callbacks.append(
+            best := shoal.ModelCheckpoint(monitor="val_auc", mode="max", prefix="best")
+        )
+    result = trainer.fit(
+        training, validation=test if args.auc else None, max_epochs=args.epochs, callbacks=callbacks
+    )
+    if trainer.is_global_zero and args.auc and result.best_path:
+        print(f"best test AUC {best.best_model_score:.4f}, at {result.best_path}")
+
+
+if __name__ == "__main__":
+    main()

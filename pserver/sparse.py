@@ -1,0 +1,83 @@
+"""Sparse gradients of dense tensors, and a log of the rows that they changed, for the lanes."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from shoal.checkpoint.parts import WEIGHT
+from shoal.cluster.row_kernels import copy_rows
+from shoal.cluster.rows import Ids, Rows
+from shoal.proto import job_pb2
+from shoal.pserver.blocks import Blocks, Outlet
+from shoal.pserver.kernels import Floats, Options
+from shoal.pserver.row_updates import update_rows
+
+_MOST_LOGGED_STEPS = 1024
+
+
+@dataclass
+class _Log:
+    """The ids of a piece's last updates, up to the one that it counts as `step`."""
+
+    width: int
+    step: int
+    updates: deque[Ids] = field(default_factory=deque)
+    rows: int = 0
+
+
+class SparseUpdates:
+    def __init__(self, spec: job_pb2.Spec, blocks: Blocks) -> None:
+        self._spec, self._blocks = spec, blocks
+        self._rows = {piece.tensor: row for row, piece in enumerate(blocks.pieces)}
+        self._logs: dict[int, _Log] = {}
+
+    def fits(self, gradient: Rows) -> bool:
+        if gradient.number not in self._rows:
+            return False
+        tensor, width = self._spec.tensors[gradient.number], gradient.values.shape[1]
+        if not tensor.HasField("group") or list(tensor.shape[1:]) != [width]:
+            return False
+        return self._spec.groups[tensor.group].optimizer in ("SGD", "Adagrad", "SparseAdam")
+
+    def update(self, gradient: Rows, divisor: float, options: Options) -> None:
+        blocks, row, width = self._blocks, self._rows[gradient.number], gradient.values.shape[1]
+        weights, *state = blocks.fields[row].values()
+        log, step = self._logs.get(row), int(blocks.steps[row])
+        if not log or log.step != step:  # a dense update has come between
+            log = self._logs[row] = _Log(width, step)
+        blocks.steps[row] = log.step = step + 1
+        o, starts = options[self._spec.tensors[gradient.number].group], self._starts(gradient)
+        update_rows(
+            o, log.step, divisor, gradient.values, starts, weights, *[*state, weights, weights][:2]
+        )
+        log.updates.append(gradient.ids)
+        log.rows += len(gradient.ids)
+        # Beyond that, the whole piece is as cheap to send.
+        while log.rows * width > weights.size or len(log.updates) > _MOST_LOGGED_STEPS:
+            log.rows -= len(log.updates.popleft())
+
+    def add_to(self, total: Floats, gradient: Rows) -> None:
+        """For a sync step in which other batches have a dense gradient. `total` is as a lane's."""
+        piece = self._blocks.pieces[self._rows[gradient.number]]
+        flat = total[piece.offset // 4 :][: piece.stop - piece.start]
+        values, starts = np.zeros_like(gradient.values), self._starts(gradient)
+        copy_rows(flat, starts, values, True)
+        copy_rows(flat, starts, values + gradient.values, False)
+
+    def refresh(self, outlet: Outlet) -> list[Rows]:
+        """The rows that bring a lane's pieces up to date, where the log reaches back that far."""
+        blocks, changed = self._blocks, []
+        for row, log in self._logs.items():
+            missed = log.step - outlet.seen[row]
+            if log.step == blocks.steps[row] and 0 < missed <= len(log.updates):
+                ids = np.concatenate([log.updates[-back] for back in range(1, missed + 1)])
+                values = np.zeros((len(ids), log.width), np.float32)
+                changed.append(rows := Rows(False, blocks.pieces[row].tensor, ids, values))
+                copy_rows(blocks.fields[row][WEIGHT], self._starts(rows), values, True)
+                outlet.seen[row] = log.step
+        return changed
+
+    def _starts(self, rows: Rows) -> Ids:
+        width: int = rows.values.shape[1]
+        return rows.ids * width - self._blocks.pieces[self._rows[rows.number]].start

@@ -1,0 +1,150 @@
+"""What trainers and shards both do with ids and rows.
+
+`key` and `first_values` are part of the checkpoint format: they must never change.
+"""
+
+from statistics import NormalDist
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+from shoal.cluster.rows import BUCKET_SHIFT, BUCKETS, Ids, Values
+
+u64 = np.uint64
+f32 = np.float32
+inline = numba.njit(error_model="numpy", inline="always")
+kernel = numba.njit(error_model="numpy", nogil=True, cache=True)
+
+# Interpolating quantiles takes only + and *, which give the same bits on every machine.
+_KNOTS = 4096
+_QUANTILES = np.array(
+    [round(NormalDist().inv_cdf((k + 0.25) / (_KNOTS + 0.5)), 6) for k in range(_KNOTS + 1)], f32
+)
+
+
+@inline
+def scramble(value: u64, seed: u64) -> u64:
+    """As shoal.data.permutation.scramble."""
+    x = (value + u64(1)) * u64(0x9E3779B97F4A7C15) + seed
+    x = (x ^ x >> u64(30)) * u64(0xBF58476D1CE4E5B9)
+    x = (x ^ x >> u64(27)) * u64(0x94D049BB133111EB)
+    return x ^ x >> u64(31)
+
+
+@inline
+def key(id: int) -> u64:
+    return scramble(u64(id), u64(0))
+
+
+@inline
+def bucket(key: u64) -> np.int64:
+    return np.int64(key >> u64(BUCKET_SHIFT))
+
+
+@kernel
+def first_values(id: int, seed: int, std: float, out: Values) -> None:
+    """Normal values that depend on nothing else."""
+    row = scramble(u64(id), key(seed))
+    for column in range(out.size):
+        bits = np.int64(scramble(u64(column), row) >> u64(32))
+        low, high = _QUANTILES[bits >> 20], _QUANTILES[(bits >> 20) + 1]
+        out[column] = f32(std) * (low + (high - low) * (f32(bits & 0xFFFFF) * f32(2.0**-20)))
+
+
+@kernel
+def distinct(ids: Ids, padded: bool, padding: int) -> tuple[Ids, Ids]:
+    """The distinct ids in order of bucket, and each id's place in them. Padding's is the next."""
+    size = 16
+    while size < 2 * ids.size:
+        size *= 2
+    seen, found, count = np.full(size, -1, np.int32), np.empty(ids.size, np.int64), 0
+    places, starts = np.empty(ids.size, np.int64), np.zeros(BUCKETS + 1, np.int64)
+    for i in range(ids.size):
+        if padded and ids[i] == padding:
+            places[i] = -1
+            continue
+        hashed = key(ids[i])
+        at = np.int64(hashed & u64(size - 1))
+        while seen[at] >= 0 and found[seen[at]] != ids[i]:
+            at = (at + 1) & (size - 1)
+        if seen[at] < 0:
+            seen[at], found[count] = count, ids[i]
+            starts[bucket(hashed) + 1] += 1
+            count += 1
+        places[i] = seen[at]
+    for number in range(BUCKETS):
+        starts[number + 1] += starts[number]
+    ordered, moved = np.empty(count, np.int64), np.empty(count, np.int64)
+    for i in range(count):
+        home = bucket(key(found[i]))
+        moved[i], ordered[starts[home]] = starts[home], found[i]
+        starts[home] += 1
+    for i in range(ids.size):
+        places[i] = moved[places[i]] if places[i] >= 0 else count
+    return ordered, places
+
+
+@kernel
+def bucket_counts(ids: Ids) -> Ids:
+    counts = np.zeros(BUCKETS, np.int64)
+    for id in ids:
+        counts[bucket(key(id))] += 1
+    return counts
+
+
+@kernel
+def add_rows(total: Values, places: Ids, values: Values, weight: float) -> None:
+    """total[places] += weight * values, in order."""
+    for i in range(places.size):
+        out, row = total[places[i]], values[i]
+        for column in range(row.size):
+            out[column] += f32(weight) * row[column]
+
+
+@kernel
+def copy_rows(flat: Values, starts: Ids, values: Values, outward: bool) -> None:
+    """Between `values` and the rows at `starts` in a piece, whose ends may cut a row."""
+    for i in range(starts.size):
+        start = starts[i]
+        for column in range(max(0, -start), min(values.shape[1], flat.size - start)):
+            if outward:
+                values[i, column] = flat[start + column]
+            else:
+                flat[start + column] = values[i, column]
+
+
+@kernel
+def search(stored: Ids, weights: Values, ids: Ids, out: Values, found: NDArray[np.bool_]) -> None:
+    """Copy out the rows of those ids that are among `stored`, which is in order of key."""
+    for i in range(ids.size):
+        wanted, low, high = key(ids[i]), 0, stored.size
+        if found[i] or wanted < key(stored[0]) or wanted > key(stored[-1]):
+            continue
+        while low < high:
+            middle = (low + high) // 2
+            if key(stored[middle]) < wanted:
+                low = middle + 1
+            else:
+                high = middle
+        if stored[low] == ids[i]:
+            found[i] = True
+            for column in range(out.shape[1]):
+                out[i, column] = weights[low, column]
+
+
+@kernel
+def fill_unseen(ids: Ids, found: NDArray[np.bool_], seed: int, std: float, out: Values) -> None:
+    for i in range(ids.size):
+        if not found[i]:
+            first_values(ids[i], seed, std, out[i])
+
+
+def summed(parts: list[tuple[Ids, Values, float]]) -> tuple[Ids, Values]:
+    """The weighted sum, in order, of some (ids, values, weight). Its ids are as `distinct`'s."""
+    ids, places = distinct(np.concatenate([part[0] for part in parts]), False, 0)
+    total, start = np.zeros((len(ids), parts[0][1].shape[1]), np.float32), 0
+    for _, values, weight in parts:
+        add_rows(total, places[start : start + len(values)], values, weight)
+        start += len(values)
+    return ids, total

@@ -1,0 +1,111 @@
+"""A shard's table on its own: its index, its growth and its share of a checkpoint."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from shoal.checkpoint.parts import Parts, write_part
+from shoal.checkpoint.tables import StoredTable, keys
+from shoal.cluster import memory
+from shoal.cluster.rows import Rows, buckets_of
+from shoal.cluster.settings import Settings
+from shoal.errors import ShoalError
+from shoal.proto import job_pb2
+from shoal.pserver.options import OptionTables
+from shoal.pserver.table import Table
+from tests.simulation.model import SGD
+
+SPEC = job_pb2.Spec(
+    tables=[job_pb2.Table(name="t", dim=3, group=0)],
+    groups=[job_pb2.Group(optimizer="SGD", options=SGD)],
+)
+OPTIONS = OptionTables(SPEC.groups)._table
+
+
+def new_table(slot=0, slots=1):
+    return Table(SPEC, SPEC.tables[0], buckets_of(slot, slots))
+
+
+def add(table, ids, values):
+    values = np.repeat(np.asarray(values, np.float32)[:, None], 3, 1)
+    table.update(Rows(True, 0, ids, values), 1.0, OPTIONS)
+
+
+@pytest.fixture(scope="module")
+def filled():
+    """The table, its ids, and what each row holds."""
+    random, table = np.random.default_rng(0), new_table()
+    ids = np.concatenate([np.arange(-50_000, 50_000), random.integers(-(2**63), 2**63, 100_000)])
+    expected = np.zeros(len(ids))
+    for size in (1, 7, 300, *[20_000] * 30):
+        chosen, values = random.choice(len(ids), size, False), random.integers(1, 9, size)
+        add(table, ids[chosen], values)
+        expected[chosen] += values
+    return table, ids, expected
+
+
+def test_it_agrees_with_a_plain_array_as_it_grows_and_reading_creates_nothing(filled):
+    table, ids, expected = filled
+    assert (table.look_up(ids) == expected[:, None]).all()
+    assert table.rows == np.count_nonzero(expected) < len(ids)
+    assert table.size().bytes < (24 + 24) * table.rows
+
+
+def test_ids_whose_entries_look_alike_get_rows_of_their_own():
+    ids = np.arange(4_000_000)
+    seen = keys(ids) & np.uint64(0xFF000000FFFFFFFF)  # the bucket, and what an entry holds
+    order = np.argsort(seen)
+    (at, *_) = np.flatnonzero(np.diff(seen[order]) == 0)
+    pair, table = ids[order[at : at + 2]], new_table()
+    add(table, pair[:1], [1])
+    assert table.look_up(pair)[:, 0].tolist() == [1, 0]
+    add(table, pair[1:], [2])
+    assert table.look_up(pair)[:, 0].tolist() == [1, 2]
+
+
+def test_any_number_of_shards_load_each_row_once(filled):
+    table, ids, expected = filled
+    tables = [table]
+    for slots in (3, 300, 2):
+        folder = Path(str(slots))
+        folder.mkdir()
+        written = [write_part(folder, slot, each.runs()) for slot, each in enumerate(tables)]
+        stored = StoredTable(Parts(folder, job_pb2.Manifest(parts=written)), SPEC.tables[0])
+        tables = [new_table(slot, slots) for slot in range(slots)]
+        for each in tables:
+            each.load(stored, lambda: None)
+        assert sum(each.rows for each in tables) == table.rows
+        if slots == 300:
+            tables = [new_table()]
+            tables[0].load(stored, lambda: None)
+    assert (sum(each.look_up(ids) for each in tables) == expected[:, None]).all()
+
+
+def test_rows_of_another_shard_or_width_do_not_fit():
+    ids = np.arange(100)
+    assert new_table().fits(Rows(True, 0, ids, np.zeros((100, 3), np.float32)))
+    assert not new_table().fits(Rows(True, 0, ids, np.zeros((100, 4), np.float32)))
+    assert not new_table(0, 2).fits(Rows(True, 0, ids, np.zeros((100, 3), np.float32)))
+
+
+@pytest.mark.parametrize(
+    ("line", "files"),
+    [
+        ("0::/pod/box", {"pod/box/memory.max": "max", "pod/memory.max": "1000000"}),
+        ("4:memory:/docker/1", {"memory/memory.limit_in_bytes": "1000000"}),
+    ],
+)
+def test_the_default_limit_is_most_of_the_containers(tmp_path, line, files):
+    for name, text in {"../../../proc/self/cgroup": line, **files}.items():
+        path = (tmp_path / "sys/fs/cgroup" / name).resolve()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text + "\n")
+    assert memory.default_limit(tmp_path) == 850_000
+
+
+def test_sizes_are_written_as_for_kubernetes():
+    sizes = {"2G": 2 * 10**9, "1.5Gi": 3 << 29, "512 MiB": 1 << 29, "2000000": 2_000_000}
+    assert {text: Settings.load({"max_memory": text}).max_memory for text in sizes} == sizes
+    with pytest.raises(ShoalError, match="--max-memory must be a size"):
+        Settings.load({"max_memory": "8"})

@@ -1,0 +1,42 @@
+"""Which of a batch's rows go to which shard, and where the rows that come back belong.
+
+numba is imported only when it is needed, since most models have no rows.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from shoal.cluster.layout import Piece
+from shoal.cluster.rows import Rows, buckets_of
+
+
+class Routing:
+    def __init__(self, pieces: Sequence[Sequence[Piece]]) -> None:
+        self._pieces = [{piece.tensor: piece for piece in held} for held in pieces]
+        self._starts = [buckets_of(slot, len(pieces)).start for slot in range(len(pieces))]
+
+    def split(self, rows: Rows) -> dict[int, Rows]:
+        """By slot. A table's ids must be in order of bucket, and a tensor's in their own."""
+        if not rows.table:
+            width, held = rows.values.shape[1], enumerate(self._pieces)
+            return {
+                slot: rows.cut(*rows.ids.searchsorted([p.start // width, -(-p.stop // width)]))
+                for slot, pieces in held
+                if (p := pieces.get(rows.number))
+            }
+        if len(self._starts) == 1:
+            return {0: rows}
+        from shoal.cluster.row_kernels import bucket_counts
+
+        before = np.concatenate(([0], bucket_counts(rows.ids).cumsum()))
+        cuts = [*before[self._starts].tolist(), len(rows.ids)]
+        return {slot: rows.cut(*cuts[slot : slot + 2]) for slot in range(len(self._starts))}
+
+    def write(self, slot: int, rows: Rows, memory: memoryview) -> None:
+        """Put a shard's changed rows of a dense tensor among the lanes' weights."""
+        from shoal.cluster.row_kernels import copy_rows
+
+        piece = self._pieces[slot][rows.number]
+        flat = np.frombuffer(memory, np.float32, piece.stop - piece.start, piece.offset)
+        copy_rows(flat, rows.ids * rows.values.shape[1] - piece.start, rows.values, False)

@@ -1,0 +1,108 @@
+"""A model's tables in a job: their spec, their initial rows, their gradients and their final rows."""
+
+import logging
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from shoal.checkpoint.parts import STEP, WEIGHT, Run
+from shoal.checkpoint.tables import IDS, SEED, rows_of, spans
+from shoal.checkpoint.weights import Weights
+from shoal.cluster.rows import Ids, Rows, Values
+from shoal.cluster.spec import group_state
+from shoal.errors import ShoalError
+from shoal.proto import job_pb2
+from shoal.trainer.optimizers import Optimizers
+from shoal.trainer.sparse import check_rows, check_takes_rows
+from shoal.trainer.table import Contents, Table
+from shoal.trainer.tensors import named_tables
+
+log = logging.getLogger("shoal")
+
+
+class Tables:
+    def __init__(self, model: nn.Module, optimizers: Optimizers) -> None:
+        self._optimizers, found = optimizers, dict[Table, job_pb2.Table]()
+        for name, table in named_tables(model).items():
+            if table in found:
+                found[table].aliases.append(name)
+            else:
+                found[table] = _describe(name, table, optimizers)
+        self._all, self.described = list(found.items()), list(found.values())
+
+    def link(self, look_up: Callable[[Rows], bool]) -> None:
+        def fetch(number: int, ids: Ids, out: Values) -> bool:
+            return look_up(Rows(True, number, ids, out))
+
+        for number, (table, _) in enumerate(self._all):
+            table._link = partial(fetch, number)
+
+    def release(self, *, trained: bool) -> None:
+        for table, described in self._all:
+            table._behind |= trained and bool(table._link) and described.HasField("group")
+            table._link = None
+
+    def gradients(self) -> list[torch.Tensor]:
+        trained = (table for table, described in self._all if described.HasField("group"))
+        return [table.weight.grad for table in trained if table.weight.grad is not None]
+
+    def collect(self) -> list[Rows]:
+        rows = []
+        for number, (table, described) in enumerate(self._all):
+            if (gradient := table.weight.grad) is None or not described.HasField("group"):
+                continue
+            if len(gradient) != len(table._gradient_ids):
+                raise ShoalError(
+                    f"The loss uses {described.name!r}, which is only a placeholder for its table. "
+                    "Use the rows that the module returns."
+                )
+            values = gradient.detach().cpu().contiguous().numpy()
+            rows.append(check_rows(described.name, Rows(True, number, table._gradient_ids, values)))
+        return rows
+
+    def clear(self) -> None:
+        for table, _ in self._all:
+            table.weight.grad, table._pending, table._gradient_ids = None, [], np.empty(0, np.int64)
+
+    def initial_runs(self) -> Iterator[Run]:
+        for table, described in self._all:
+            name, contents, optimizer = described.name, table._contents, self._owner(table)
+            if table._behind:
+                log.warning("%r starts without the rows of the job that was left", name)
+            fields, steps = [IDS, WEIGHT], 0
+            if optimizer and contents.owner and contents.owner() is optimizer:
+                fields += group_state(self._optimizers.groups[described.group])
+                steps = contents.steps
+            yield Run(name, STEP, 0, np.array([steps]))
+            yield Run(name, SEED, 0, np.array([contents.seed]))
+            count = sum(len(segment[IDS]) for segment in contents.segments)
+            chunks = partial(_chunks, contents, described.dim)
+            for field in fields:
+                yield Run(name, field, 0, rows_of(count, described.dim, field, chunks))
+
+    def load(self, weights: Weights) -> None:
+        for table, described in self._all:
+            table._take(Contents.mapped(weights.tables[described.name], self._owner(table)))
+
+    def _owner(self, table: Table) -> torch.optim.Optimizer | None:
+        return self._optimizers.owner_of(table.weight)
+
+
+def _chunks(contents: Contents, dim: int, field: str) -> Iterator[NDArray[Any]]:
+    for segment in contents.segments:
+        for span in spans(0, len(segment[field]), dim):
+            yield segment[field][span]
+
+
+def _describe(name: str, table: Table, optimizers: Optimizers) -> job_pb2.Table:
+    if table.weight.dtype != torch.float32:
+        raise ShoalError(f"The table {name!r} must be float32 in a job. Call model.float().")
+    group = optimizers.group_of(table.weight) if table.weight.requires_grad else None
+    if group is not None:
+        check_takes_rows(name, optimizers.groups[group], table=True)
+    return job_pb2.Table(name=name, dim=table.embedding_dim, init_std=table.init_std, group=group)
