@@ -25,7 +25,7 @@ from shoal.pserver.tables import Tables
 
 
 class Holding:
-    def __init__(self, checkpoint: Path, slot: int, slots: int, max_memory: int | None) -> None:
+    def __init__(self, checkpoint: Path, slot: int, slots: int, max_memory: int) -> None:
         manifest = read_manifest(checkpoint)
         spec, parts = manifest.spec, Parts(checkpoint, manifest)
         self.slot, self.slots = slot, slots

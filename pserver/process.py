@@ -2,7 +2,7 @@
 
 import sys
 
-from shoal.cluster import memory, rpc
+from shoal.cluster import lifeline, memory, rpc
 from shoal.cluster.exits import GRACE_SECONDS, exit_code, leave_on_signal
 from shoal.cluster.job_dir import open_store
 from shoal.cluster.membership import Membership
@@ -22,7 +22,12 @@ def run_pserver(settings: Settings) -> int:
     sys.modules.setdefault("scipy.linalg", None)  # type: ignore[arg-type]
     kernels.compile_all()
     membership = Membership(store, PSERVER, settings.lease_ttl, address)
-    shard = Shard(membership.id, settings.max_memory or memory.default_limit())
+
+    def max_memory(slots: int) -> int:
+        sharers = slots if lifeline.held() else 1  # a launcher's shards have one container
+        return settings.max_memory or memory.default_limit() // sharers
+
+    shard = Shard(membership.id, max_memory)
     pserver_pb2_grpc.add_ShardServicer_to_server(
         ShardService(shard, Doorbell(shard, settings.transport).name), server
     )

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,7 +37,8 @@ class LaneState:
 
 
 class Shard:
-    def __init__(self, id: str, max_memory: int | None = None) -> None:
+    def __init__(self, id: str, max_memory: Callable[[int], int] = lambda slots: 0) -> None:
+        """`max_memory` gives 0 for no limit."""
         self._id, self._max_memory = id, max_memory
         self._generation = self._term = self._barrier = 0
         self._holding: Holding | None = None
@@ -57,7 +58,9 @@ class Shard:
             # Loading twice would undo what trainers have been told is applied.
             if not self._holding:
                 slot, slots = request.slot, request.slots
-                self._holding = Holding(Path(request.checkpoint), slot, slots, self._max_memory)
+                self._holding = Holding(
+                    Path(request.checkpoint), slot, slots, self._max_memory(slots)
+                )
                 step = self._holding.ledger.steps
                 log.info("holds slot %d of %d from step %d", slot + 1, slots, step)
             return _ledger_reply(self._holding)
@@ -138,7 +141,7 @@ class Shard:
                 if not ledger.is_next(push):
                     raise RefusedError("the batch is out of order")
                 holding.apply_push(push, lane.gradients, rows, lane.outlet)
-            changed_rows = holding.sparse.refresh(lane.outlet)
+            changed_rows = [] if request.averaged else holding.sparse.refresh(lane.outlet)
             reply = pb.Reply(
                 step=ledger.steps,
                 complete=staging is not None and staging.complete,

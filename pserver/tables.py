@@ -17,7 +17,7 @@ _SPARE_BYTES, _SPARE_BYTES_A_ROW, _SPARE_ROWS = 32 << 20, 4, 1 << 28
 
 
 class Tables:
-    def __init__(self, spec: job_pb2.Spec, slot: int, slots: int, max_memory: int | None) -> None:
+    def __init__(self, spec: job_pb2.Spec, slot: int, slots: int, max_memory: int) -> None:
         self.all = [Table(spec, table, buckets_of(slot, slots)) for table in spec.tables]
         self._name, self._max_memory = f"Shard {slot + 1} of {slots}", max_memory
         self.full = ""  # why the job must not go on
@@ -64,5 +64,5 @@ class Tables:
         self.full = (
             f"{self._name} would pass {limit}: it has {largest.rows:,} rows of the table "
             f"{largest.name!r}, in {largest.bytes:,} bytes. Run the job again with {remedy}more "
-            "--pservers, and it goes on from its last checkpoint."
+            "--pservers on more memory, and it goes on from its last checkpoint."
         )

@@ -1,11 +1,15 @@
 import os
+import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import hypothesis
 import pytest
 
+from shoal.cluster import children
 from tests.support.etcd import Etcd
 from tests.support.job import Job
+from tests.support.processes import ForkedRole
 
 os.environ["OMP_NUM_THREADS"] = "1"
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -17,6 +21,22 @@ def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in [name for name in os.environ if name.startswith("SHOAL_")]:
         monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def forked_roles(monkeypatch):
+    """For tests that train in their own process, and are not about how roles are started."""
+    started = []
+
+    def start(*arguments, **options):
+        started.append(ForkedRole(*arguments, **options))
+        return started[-1]
+
+    stand_in = SimpleNamespace(**vars(subprocess) | {"Popen": start})
+    monkeypatch.setattr(children, "subprocess", stand_in)
+    yield
+    assert None not in [role.returncode for role in started], "a process is left"
+    print(Path("roles.log").read_text() if started else "")
 
 
 @pytest.fixture(scope="session")

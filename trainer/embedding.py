@@ -40,6 +40,11 @@ class _Lookups(Table):
                 f"A table's ids must be a tensor of integers, not {kind}. Read them as int64, since "
                 "floats round large ids; for strings, use shoal.hash_ids."
             )
+        if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+            raise ShoalError(
+                "A trace would keep only this input's rows. Trace the rest of the model."
+            )
+        self._check_placeholder()
         padded, flat = (
             self.padding_idx is not None,
             input.cpu().long().contiguous().view(-1).numpy(),
@@ -151,11 +156,11 @@ def _settle(table: Table) -> None:
     parts, table._pending, weight = table._pending, [], table.weight
     if not parts:
         return
-    if weight.grad is not None:
+    # zero_grad(set_to_none=False) forgets the rows of a sparse gradient.
+    if weight.grad is not None and (not weight.grad._version or weight.grad.any()):
         parts.insert(0, (table._gradient_ids, _as_array(weight.grad), 1.0))
     table._gradient_ids, values = parts[0][:2] if len(parts) == 1 else row_kernels.summed(parts)
-    weight.grad = torch.empty_like(weight)
-    weight.grad.data = torch.from_numpy(values).to(weight)  # this way it may have another shape
+    weight.grad = torch.from_numpy(values).to(weight)
 
 
 class _Gather(torch.autograd.Function):

@@ -69,7 +69,7 @@ def load(
         sources = _from_paddle(saved, sources, ours, embedding_names(model))
     theirs = {name: saved.tensors[source] for name, source in sources.items()}
     tables = named_tables(model)
-    beside = {name: _take_fields(name, theirs) for name in tables if name in theirs}
+    beside = {name: _take_fields(name, sources, theirs) for name in tables if name in theirs}
     _check_fit(found, ours, theirs, strict)
     set_state = _optimizer_state(found, saved.checkpoint, optimizer, ours, sources)
     contents = {}
@@ -89,9 +89,10 @@ def load(
     return saved.step
 
 
-def _take_fields(name: str, theirs: dict[str, Any]) -> dict[str, Any]:
+def _take_fields(name: str, sources: Mapping[str, str], theirs: dict[str, Any]) -> dict[str, Any]:
     """Take out a table's rows, ids and seed, and leave what compares with its placeholder."""
-    given = {f: theirs.pop(key) for f in (IDS, SEED) if (key := sibling(name, f)) in theirs}
+    fields = {sibling(sources[name], field): field for field in (IDS, SEED)}
+    given = {fields[source]: theirs.pop(key) for key, source in sources.items() if source in fields}
     given[WEIGHT] = weight = theirs[name]
     if torch.is_tensor(weight) and weight.dim() == 2:
         theirs[name] = weight[:0]

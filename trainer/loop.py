@@ -211,6 +211,7 @@ class Loop:
         session, follower = self._session, self._follower
         for batch in session.batches():
             self._batch, step = batch, session.step
+            asked = self._state.stop, self._state.save
             try:
                 follower.move_to(batch.epoch, step)
                 decoded = self._feed.get(batch)
@@ -228,6 +229,8 @@ class Loop:
                 continue
             self._in_hand = decoded
             yield decoded.value
+            if self._void:
+                self._state.stop, self._state.save = asked
             if self._in_hand:
                 raise ShoalError(
                     "The loop went on to the next batch without calling trainer.step(). Give each "
@@ -273,6 +276,9 @@ class Loop:
         rows: Sequence[Rows] = (),
     ) -> None:
         self._in_hand = self._state.values = None
+        if self._void:
+            self._replica.clear()
+            return
         try:
             # In sync mode the hook comes first, so that what it asks for is part of this step.
             if self._plan.sync:

@@ -16,7 +16,7 @@ _TWO_OPTIMIZERS = (
 )
 
 
-def check_takes_rows(name: str, group: job_pb2.Group, *, table: bool) -> None:
+def rows_refusal(name: str, group: job_pb2.Group, *, table: bool) -> ShoalError | None:
     if group.optimizer not in ("SGD", "Adagrad", "SparseAdam"):
         what = group.optimizer
     elif group.options["weight_decay"]:
@@ -24,8 +24,8 @@ def check_takes_rows(name: str, group: job_pb2.Group, *, table: bool) -> None:
     elif table and group.options.get("momentum"):
         what = "SGD with momentum"
     else:
-        return
-    raise ShoalError(
+        return None
+    return ShoalError(
         f"{name!r} has a sparse gradient, which {what} cannot apply; SparseAdam, Adagrad and plain "
         f"SGD can. {_TWO_OPTIMIZERS}"
     )
@@ -34,7 +34,8 @@ def check_takes_rows(name: str, group: job_pb2.Group, *, table: bool) -> None:
 def as_rows(name: str, number: int, gradient: torch.Tensor, group: job_pb2.Group) -> Rows | None:
     """None if the gradient must travel whole."""
     if gradient.is_sparse:
-        check_takes_rows(name, group, table=False)
+        if refusal := rows_refusal(name, group, table=False):
+            raise refusal
         # Momentum moves rows that the batch has not touched.
         if gradient.dim() == 2 and gradient.sparse_dim() == 1 and not group.options.get("momentum"):
             gradient = gradient.detach().coalesce().cpu()

@@ -44,6 +44,18 @@ class Contents:
         return Contents, (self.seed, [{f: s[f] for f in (IDS, WEIGHT)} for s in self.segments])
 
 
+class _Placeholder(nn.Parameter):
+    """Its gradient has the batch's rows, which torch would not let anyone assign."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "grad" and value is not None:
+            rows, value = value.detach(), torch.empty_like(self)
+            super().__setattr__(name, value)
+            value.data = rows
+        else:
+            super().__setattr__(name, value)
+
+
 class Table(nn.Module):
     def __init__(self, embedding_dim: int, init_std: float, padding_idx: int | None) -> None:
         super().__init__()
@@ -52,7 +64,7 @@ class Table(nn.Module):
         if padding_idx is not None:
             padding_idx = whole_number("padding_idx", padding_idx, -(2**63), 2**63 - 1)
         self.padding_idx = padding_idx
-        self.weight = nn.Parameter(torch.empty(0, self.embedding_dim))
+        self.weight = _Placeholder(torch.empty(0, self.embedding_dim))
         self._contents = Contents(int(torch.randint(2**62, (), device="cpu")))
         self._link: Link | None = None  # in a job
         self._behind = False  # a job has trained it, and was left before its end
@@ -67,6 +79,17 @@ class Table(nn.Module):
     def __getstate__(self) -> Any:
         self._check_here()
         return super().__getstate__()  # type: ignore[no-untyped-call]
+
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self.weight.__class__ = _Placeholder  # pickle has made it a plain Parameter
+
+    def _check_placeholder(self) -> None:
+        if len(self.weight):
+            raise ShoalError(
+                "A table's weight is only a placeholder, so rows that are put there would be "
+                "ignored. Build the table with from_pretrained."
+            )
 
     def _take(self, contents: Contents) -> None:
         self._contents, self._behind = contents, False
@@ -107,8 +130,8 @@ class Table(nn.Module):
         return Contents(int(given.get(SEED, self._contents.seed)), [segment] if len(ids) else [])
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         if keep_vars:
-            destination[prefix + WEIGHT] = self.weight
             return
         self._check_here()
         empty: Segment = {
@@ -122,27 +145,15 @@ class Table(nn.Module):
             )
         destination[prefix + SEED] = torch.tensor(self._contents.seed)
 
-    def _load_from_state_dict(
-        self,
-        state_dict: Any,
-        prefix: str,
-        local_metadata: Any,
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        given = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
-        for name in given.keys() - {WEIGHT, IDS, SEED}:
-            if name.partition(".")[0] not in self._modules:
-                unexpected_keys.append(prefix + name)
-        if WEIGHT not in given:
-            missing_keys.append(prefix + WEIGHT)
-        elif (shape := list(given[WEIGHT].shape))[1:] != [self.embedding_dim]:
-            error_msgs.append(f"{prefix}weight is {shape}, not rows of {self.embedding_dim}")
-        else:
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        given = {f: state_dict[prefix + f] for f in (WEIGHT, IDS, SEED) if prefix + f in state_dict}
+        others = {k: v for k, v in state_dict.items() if k.removeprefix(prefix) not in (IDS, SEED)}
+        if WEIGHT in given and given[WEIGHT].shape[1:] == self.weight.shape[1:]:
             self._check_outside_job()
             self._take(self._contents_of(given, repr(prefix + WEIGHT), copy=True))
+            others[prefix + WEIGHT] = self.weight
+        # torch reports what is missing or misshapen, and loads a subclass's own tensors.
+        super()._load_from_state_dict(others, prefix, *rest)
 
 
 def _in_order(ids: Ids) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from shoal.checkpoint.parts import STEP, WEIGHT, Run
 from shoal.checkpoint.tables import IDS, SEED, rows_of, spans
@@ -18,7 +19,7 @@ from shoal.cluster.spec import group_state
 from shoal.errors import ShoalError
 from shoal.proto import job_pb2
 from shoal.trainer.optimizers import Optimizers
-from shoal.trainer.sparse import check_rows, check_takes_rows
+from shoal.trainer.sparse import check_rows, rows_refusal
 from shoal.trainer.table import Contents, Table
 from shoal.trainer.tensors import named_tables
 
@@ -34,15 +35,20 @@ class Tables:
             else:
                 found[table] = _describe(name, table, optimizers)
         self._all, self.described = list(found.items()), list(found.values())
+        self._guards: list[RemovableHandle] = []
 
     def link(self, look_up: Callable[[Rows], bool]) -> None:
         def fetch(number: int, ids: Ids, out: Values) -> bool:
             return look_up(Rows(True, number, ids, out))
 
-        for number, (table, _) in enumerate(self._all):
+        for number, (table, described) in enumerate(self._all):
+            if not table._link and table.weight.requires_grad:
+                self._guards.append(table.weight.register_hook(partial(_guard, described.name)))  # type: ignore[no-untyped-call]
             table._link = partial(fetch, number)
 
     def release(self, *, trained: bool) -> None:
+        while self._guards:
+            self._guards.pop().remove()
         for table, described in self._all:
             table._behind |= trained and bool(table._link) and described.HasField("group")
             table._link = None
@@ -54,13 +60,14 @@ class Tables:
     def collect(self) -> list[Rows]:
         rows = []
         for number, (table, described) in enumerate(self._all):
-            if (gradient := table.weight.grad) is None or not described.HasField("group"):
+            if (gradient := table.weight.grad) is None:
                 continue
-            if len(gradient) != len(table._gradient_ids):
-                raise ShoalError(
-                    f"The loss uses {described.name!r}, which is only a placeholder for its table. "
-                    "Use the rows that the module returns."
-                )
+            if not described.HasField("group"):
+                group = self._optimizers.group_of(table.weight)  # if so, it was frozen at the start
+                options = None if group is None else self._optimizers.groups[group]
+                if options and (refusal := rows_refusal(described.name, options, table=True)):
+                    raise refusal
+                continue
             values = gradient.detach().cpu().contiguous().numpy()
             rows.append(check_rows(described.name, Rows(True, number, table._gradient_ids, values)))
         return rows
@@ -75,8 +82,9 @@ class Tables:
             if table._behind:
                 log.warning("%r starts without the rows of the job that was left", name)
             fields, steps = [IDS, WEIGHT], 0
-            if optimizer and contents.owner and contents.owner() is optimizer:
-                fields += group_state(self._optimizers.groups[described.group])
+            if described.HasField("group") and contents.owner and contents.owner() is optimizer:
+                state = group_state(self._optimizers.groups[described.group])
+                fields += [f for f in state if all(f in segment for segment in contents.segments)]
                 steps = contents.steps
             yield Run(name, STEP, 0, np.array([steps]))
             yield Run(name, SEED, 0, np.array([contents.seed]))
@@ -93,6 +101,14 @@ class Tables:
         return self._optimizers.owner_of(table.weight)
 
 
+def _guard(name: str, gradient: torch.Tensor | None) -> None:
+    if gradient is not None:
+        raise ShoalError(
+            f"The loss uses {name!r}, which is only a placeholder for its table. Leave it out, and "
+            "use the rows that the module returns, for a penalty too."
+        )
+
+
 def _chunks(contents: Contents, dim: int, field: str) -> Iterator[NDArray[Any]]:
     for segment in contents.segments:
         for span in spans(0, len(segment[field]), dim):
@@ -100,9 +116,12 @@ def _chunks(contents: Contents, dim: int, field: str) -> Iterator[NDArray[Any]]:
 
 
 def _describe(name: str, table: Table, optimizers: Optimizers) -> job_pb2.Table:
+    table._check_placeholder()
     if table.weight.dtype != torch.float32:
         raise ShoalError(f"The table {name!r} must be float32 in a job. Call model.float().")
-    group = optimizers.group_of(table.weight) if table.weight.requires_grad else None
-    if group is not None:
-        check_takes_rows(name, optimizers.groups[group], table=True)
+    group = optimizers.group_of(table.weight)
+    if group is not None and (refusal := rows_refusal(name, optimizers.groups[group], table=True)):
+        if table.weight.requires_grad:
+            raise refusal
+        group = None
     return job_pb2.Table(name=name, dim=table.embedding_dim, init_std=table.init_std, group=group)

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from shoal.cluster import lifeline, memory
+from shoal.cluster import lifeline
 from shoal.cluster.settings import Settings
 from shoal.cluster.view import TRAINER
 
@@ -79,8 +79,6 @@ class Spawner:
         else:
             environment |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
             settings = replace(settings, log_level=settings.log_level or "warning")
-            share = memory.default_limit() // settings.shards  # they have one container
-            settings = replace(settings, max_memory=settings.max_memory or share)
         # This copy of Shoal may have been found through the script's folder or sys.path.
         root = Path(__file__).parents[2]
         if root.name not in ("site-packages", "dist-packages"):

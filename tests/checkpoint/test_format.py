@@ -12,6 +12,8 @@ from torch.utils.data import DataLoader
 import shoal
 from shoal.checkpoint import manifest
 
+pytestmark = pytest.mark.usefixtures("forked_roles")
+
 FIXTURES = Path(__file__).with_name("fixtures")
 
 

@@ -1,10 +1,13 @@
 import numpy as np
+import pytest
 import torch
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import shoal
+
+pytestmark = pytest.mark.usefixtures("forked_roles")
 
 EPOCHS = 8
 

@@ -14,6 +14,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import shoal
 
+pytestmark = pytest.mark.usefixtures("forked_roles")
+
 one_of = st.sampled_from
 COMMON = {
     "lr": one_of([1e-3, 1e-2]),

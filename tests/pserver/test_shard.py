@@ -9,6 +9,7 @@ import pytest
 
 from shoal.checkpoint.manifest import write_manifest
 from shoal.cluster.layout import Layout, lazy_memory
+from shoal.cluster.rows import Rows
 from shoal.proto import job_pb2
 from shoal.proto import pserver_pb2 as pb
 from shoal.pserver.shard import RefusedError, Shard
@@ -18,8 +19,8 @@ from tests.simulation.model import Model, make_spec
 class Rig:
     """A shard with 3 tasks of 2 batches, whose first weight moves by each gradient."""
 
-    def __init__(self, width=0, slots=1):
-        spec = make_spec(records=6, batch_size=1, batches_per_step=width)
+    def __init__(self, width=0, slots=1, spec=None):
+        spec = spec or make_spec(records=6, batch_size=1, batches_per_step=width)
         part = Model(spec).write_initial(Path())
         plan = job_pb2.Plan(records=6, task_batches=2, run_records=1)
         write_manifest(Path.cwd(), job_pb2.Manifest(spec=spec, plan=plan, parts=[part]))
@@ -103,6 +104,20 @@ def test_a_past_generations_memory_is_freed_without_the_collector():
         assert blocks() is None
     finally:
         gc.enable()
+
+
+def test_the_average_is_not_overwritten_by_rows_that_a_lane_has_missed():
+    spec = make_spec(records=6, batch_size=1, batches_per_step=0)
+    spec.tensors[0].shape[:], spec.averaging.decay = [6, 1], 0.5
+    rig = Rig(spec=spec)
+    behind = rig.shard.open_lane(pb.Fence(generation=1), lazy_memory(2 * Layout(spec.tensors).size))
+    for index in range(2):
+        rig.shard.exchange(behind, pb.Exchange(term=1))
+        row = Rows(False, 0, np.zeros(1, np.int64), np.ones((1, 1), np.float32))
+        push = pb.Push(index=index, records=1, present=bytes(6))
+        rig.shard.exchange(rig._lane, pb.Exchange(term=1, push=push), [row])
+    _, rows = rig.shard.exchange(behind, pb.Exchange(term=1, averaged=True))
+    assert (rows, behind.outlet.weights[0]) == ([], 1.5)
 
 
 def test_masters_and_shards_never_import_torch():

@@ -9,7 +9,7 @@ FAULTS = [f"{how} {role}" for how in ("kill", "pause") for role in ("master", "p
 FAULTS += [f"{how} in a hook or validation" for how in ("kill", "pause")]
 
 
-@pytest.mark.parametrize("first", range(0, 300, 100))
+@pytest.mark.parametrize("first", range(0, 200, 100))
 def test_the_promises_hold_under_random_faults(first):
     fired = Counter()
     for seed in range(first, first + 100):

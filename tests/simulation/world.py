@@ -69,6 +69,15 @@ class Work:
 
 
 class CheckedShard(shard_module.Shard):
+    def __init__(self, id, scheduler):
+        super().__init__(id)
+        self._scheduler = scheduler
+
+    def save(self, request):
+        """Shards do not save at the same moment, and a trainer may push in between."""
+        self._scheduler.sleep(self._scheduler.random.choice([0, 0, 0.1, 1.5]))
+        return super().save(request)
+
     def load(self, request):
         with self._lock:
             before = self._generation, self._holding.ledger.steps if self._holding else 0
@@ -155,7 +164,7 @@ class World:
         assert member.over or member.leaving
 
     def _shard(self, process, member):
-        shard = CheckedShard(member.id)
+        shard = CheckedShard(member.id, self.scheduler)
         handler = lambda requests, _: serve_stream(shard, requests)  # noqa: E731
         self.network.servers[process.name] = process, ShardService(shard, ""), handler
         member.start()
@@ -346,7 +355,7 @@ class World:
         swap(job_dir, "claim", lambda *_: nullcontext())  # a simulated death closes no file
         swap(os, "fsync", self._disk)
         prune = folders.prune
-        swap(folders, "prune", lambda *args: (self._disk(None, risk=10), prune(*args)))
+        swap(folders, "prune", lambda *args: (self._disk(None, risk=30), prune(*args)))
         log = logging.getLogger("shoal")
         swap(log, "isEnabledFor", lambda level: self.trace)
         swap(log, "handle", self._note_log)

@@ -1,13 +1,17 @@
 """Runs `shoal` commands as real processes, and keeps what they print."""
 
 import ctypes
-import multiprocessing
+import multiprocessing.connection
+import multiprocessing.forkserver
 import os
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
+from unittest.mock import patch
 
+from shoal.cluster import lifeline
 from tests.support.waiting import wait_until
 
 ROOT = Path(__file__).parents[2]
@@ -16,7 +20,18 @@ _CLONE_NEWNET = 0x40000000
 
 # Forking from a process that has imported torch saves seconds for each trainer.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch._dynamo", "numba.cpython.builtins", "typer", "yaml"])
+_context.set_forkserver_preload(["tests.support.preload"])
+_polling = threading.Lock()  # a process's status can be read only once, and start() reads all
+
+
+def _fork(*arguments):
+    # The server finds what it preloads only by the variable.
+    with patch.dict(os.environ, PYTHONPATH=str(ROOT)):
+        multiprocessing.forkserver.ensure_running()
+    process = _context.Process(target=_main, args=arguments, daemon=True)
+    with _polling:
+        process.start()
+    return process
 
 
 def _main(arguments, log, environment, fault, network):
@@ -24,6 +39,7 @@ def _main(arguments, log, environment, fault, network):
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     os.environ.update(environment)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})  # a launcher may have blocked it
     if network:
         with open(network) as namespace:
             assert ctypes.CDLL(None).setns(namespace.fileno(), _CLONE_NEWNET) == 0
@@ -55,10 +71,7 @@ class Process:
                 )
             self._poll = process.poll
         else:
-            process = _context.Process(
-                target=_main, args=(arguments, log, environment, fault, network), daemon=True
-            )
-            process.start()
+            process = _fork(arguments, log, environment, fault, network)
             self._poll = lambda: process.exitcode
         self.pid = process.pid
 
@@ -84,3 +97,21 @@ class Process:
     def kill(self):
         self.signal(signal.SIGKILL)
         assert self.wait() == -signal.SIGKILL
+
+
+class ForkedRole:
+    """Stands in for the Popen of a launcher's master or shard, which takes seconds to import."""
+
+    def __init__(self, command, env, **_):
+        environment = {name: value for name, value in env.items() if name != lifeline.VARIABLE}
+        self._process = _fork(command[-1:], os.path.abspath("roles.log"), environment, None, None)
+        self.pid, self.returncode = self._process.pid, None
+        self.terminate, self.kill = self._process.terminate, self._process.kill
+
+    def wait(self, timeout=None):
+        if not multiprocessing.connection.wait([self._process.sentinel], timeout):
+            raise subprocess.TimeoutExpired(str(self.pid), timeout)
+        with _polling:
+            self._process.join()
+            self.returncode = self._process.exitcode
+        return self.returncode

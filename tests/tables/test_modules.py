@@ -16,7 +16,10 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import shoal
+from shoal.cluster.rpc import CallError
 from shoal.trainer.lanes import Lanes
+
+pytestmark = pytest.mark.usefixtures("forked_roles")
 
 IDS = torch.tensor([5, -5, 2**63 - 1, -(2**63), 5])
 
@@ -96,6 +99,58 @@ def test_a_trained_table_predicts_without_a_cluster(monkeypatch):
     assert done.stdout.splitlines() == ["[4.0, 4.0]", "True"], done.stderr
     shutil.rmtree("job")
     assert table(IDS).tolist() == expected
+
+
+def test_a_renamed_table_keeps_its_ids_and_a_subclass_its_own_tensors():
+    class Scaled(shoal.Embedding):
+        def __init__(self):
+            super().__init__(2)
+            self.register_buffer("scale", torch.rand(()))
+
+    old, new = nn.ModuleDict({"old": Scaled()}), nn.ModuleDict({"new": Scaled()})
+    old.old.load_state_dict({"ids": IDS[:4], "weight": torch.ones(4, 2), "scale": torch.tensor(7)})
+    torch.save(old.state_dict(), "file")
+    shoal.load(new, "file", rename={"old.weight": "new.weight", "old.scale": "new.scale"})
+    assert (new.new(IDS).unique().tolist(), new.new.scale) == ([1], 7)
+
+
+def test_a_table_thaws_in_a_job_and_is_frozen_for_the_next():
+    table = shoal.Embedding.from_pretrained(torch.zeros(1, 1))
+    table = pickle.loads(pickle.dumps(table))
+    trainer = shoal.Trainer(table, torch.optim.Adagrad(table.parameters(), 1, 0, 0, 3))
+    for thawed in (True, False):
+        for ids in trainer.batches(DataLoader([0, 0]), max_epochs=1):
+            table.requires_grad_(thawed and trainer.global_step == 1)
+            if table.weight.requires_grad:
+                (-4 * table(ids)).backward()
+                table.weight.grad /= 4
+            trainer.step()
+        assert table(torch.tensor(0)).item() == 0.5
+
+
+def test_a_batch_whose_lookup_failed_counts_for_nothing(monkeypatch):
+    def fail_once(lanes, rows):
+        monkeypatch.setattr(Lanes, "look_up", look_up)
+        raise CallError("lost")
+
+    table, look_up, seen = shoal.Embedding(1, init_std=0), Lanes.look_up, []
+    trainer = adding(table, table, mode="sync", batches_per_step=1)
+    for ids in trainer.batches(DataLoader([0] * 4), max_epochs=1):
+        if len(seen) == 2:
+            monkeypatch.setattr(Lanes, "look_up", fail_once)
+        seen.append((row := table(ids)).item())
+        trainer.should_stop = seen[-1] != trainer.global_step
+        (-row).backward()
+        trainer.step()
+    assert (seen, table(torch.tensor(0)).item()) == ([0, 1, 0, 2, 3], 4)
+
+
+def test_a_loss_that_uses_the_placeholder_is_refused():
+    table = shoal.Embedding(2)
+    with pytest.raises(shoal.ShoalError, match="only a placeholder"):
+        adding(table, lambda ids: table(ids) + table.weight.sum()).fit(
+            DataLoader(IDS), max_epochs=1
+        )
 
 
 def test_only_distinct_ids_and_touched_rows_travel(monkeypatch):

@@ -20,7 +20,10 @@ OPTIMIZERS = [
         ps, 0.02, (r.uniform(0, 0.9), r.uniform(0.9, 0.999)), 1e-4, maximize=r.random() < 0.3
     ),
 ]
-pytestmark = pytest.mark.filterwarnings("ignore:Sparse invariant checks")
+pytestmark = [
+    pytest.mark.usefixtures("forked_roles"),
+    pytest.mark.filterwarnings("ignore:Sparse invariant checks"),
+]
 
 
 class Case:

@@ -12,6 +12,8 @@ import shoal
 from shoal.checkpoint import kept
 from tests.support.small import adding, total
 
+pytestmark = pytest.mark.usefixtures("forked_roles")
+
 DATA = DataLoader(torch.ones(32), 8)
 SYNC = {"mode": "sync", "batches_per_step": 1}
 

@@ -14,6 +14,8 @@ import shoal
 from shoal.trainer import devices
 from tests.support.small import adding, total
 
+pytestmark = pytest.mark.usefixtures("forked_roles")
+
 ROWS = torch.arange(96.0).view(32, 3).sin()
 DATA = DataLoader(TensorDataset(ROWS, ROWS.sum(1, keepdim=True)), 8)
 ONES = DataLoader(torch.ones(4))

@@ -6,7 +6,6 @@ import threading
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -15,11 +14,7 @@ from torch.utils.data import DataLoader
 import shoal
 from tests.support.small import adding, numbers, total
 
-
-@pytest.fixture(autouse=True)
-def no_process_is_left():
-    yield
-    assert not [p for p in psutil.Process().children() if "shoal" in p.cmdline()]
+pytestmark = pytest.mark.usefixtures("forked_roles")
 
 
 def test_a_loop_sees_the_records_in_order_on_the_newest_weights():

@@ -1,0 +1,12 @@
+"""What the fork server does once, so that no process of a test has to."""
+
+import importlib
+
+import shoal
+from shoal.pserver import kernels
+
+for module in ("torch._dynamo", "shoal.cli.app", "shoal.master.process", "shoal.pserver.process"):
+    importlib.import_module(module)
+for name in shoal.__all__:
+    getattr(shoal, name)
+kernels.compile_all()
