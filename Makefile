@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test lint proto proto-check bench bench-footprint bench-recovery bench-table bench-quality sim chaos etcd
+.PHONY: demo test lint proto proto-check bench bench-footprint bench-recovery bench-table bench-data bench-quality sim chaos etcd
 
 demo: $(READY)
 	$(BIN)/shoal run --trainers 2 --pservers 2 examples/digits.py
@@ -34,6 +34,9 @@ bench-recovery: $(READY) etcd
 
 bench-table: $(READY)
 	$(BIN)/python -m benchmarks.large_table $(ARGS)
+
+bench-data: $(READY)
+	$(BIN)/python -m benchmarks.data $(ARGS)
 
 bench-quality: $(READY)
 	$(BIN)/python -m benchmarks.quality $(ARGS)

@@ -1,6 +1,7 @@
 """What the examples' models reach with Shoal, and in one plain PyTorch process with the same settings."""
 
 import argparse
+import json
 import os
 import re
 import subprocess
@@ -87,6 +88,20 @@ def plain_deepfm(arguments):
     return max(plain(model, optimizers, step_fn, training, test, args.epochs, metric))
 
 
+def convert_criteo(path, to, folder):
+    """The example's arguments for the same split in another format."""
+    lines, arguments = path.read_text().splitlines(keepends=True), ["--format", to]
+    split = len(lines) * 4 // 5
+    for name, part in {"data": lines[:split], "test": lines[split:]}.items():
+        (text := folder / f"{name}.tsv").write_text("".join(part))
+        flags = ["--to", to, "--out", folder / to / name, "--parts", "4"]
+        flags += ["--option", f"column_names={json.dumps(deepfm.NAMES)}"]
+        command = [sys.executable, "-m", "shoal", "data", "convert", text, *flags]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        arguments += [f"--{name}", folder / to / name]
+    return arguments
+
+
 def report(name, measure, *arguments):
     start = time.monotonic()
     print(f"{name}: {measure(*arguments):.4g} in {time.monotonic() - start:.0f} s", flush=True)
@@ -112,6 +127,10 @@ def main():
             ("2 sync trainers", "--trainers 2", ["--batches-per-step", "2"]),
         ]:
             report(f"AUC, {name}", with_shoal, deepfm, f"{flags} --pservers 2", arguments + more)
+        with tempfile.TemporaryDirectory() as folder:
+            for to in ("parquet", "tfrecord"):
+                converted = convert_criteo(Path(args.criteo), to, Path(folder))
+                report(f"AUC from {to}", with_shoal, deepfm, "--trainers 2 --pservers 2", converted)
         report("AUC, plain PyTorch", plain_deepfm, arguments)
 
 

@@ -3,7 +3,8 @@
     shoal run --trainers 2 --pservers 2 --dir clicks examples/deepfm.py --data criteo.tsv
 
 The data is in Criteo's format: a label, 13 integers and 26 categories, with tabs between them. Any
-cell but the label may be empty. The model is that of Guo et al. (2017), arXiv:1703.04247.
+cell but the label may be empty. It may also be Parquet with those 40 columns, or TFRecord with the
+features label, I1 to I13 and C1 to C26. The model is that of Guo et al. (2017), arXiv:1703.04247.
 """
 
 import argparse
@@ -21,7 +22,12 @@ from torchmetrics.classification import BinaryAUROC
 import shoal
 
 INTEGERS, CATEGORIES = 13, 26
-COLUMNS = 1 + INTEGERS + CATEGORIES
+NAMES = [
+    "label",
+    *(f"I{n + 1}" for n in range(INTEGERS)),
+    *(f"C{n + 1}" for n in range(CATEGORIES)),
+]
+EXAMPLES = shoal.ExampleDecoder(NAMES, defaults={n: 0 if n[0] == "I" else "" for n in NAMES[1:]})
 
 
 class DeepFM(nn.Module):
@@ -41,17 +47,42 @@ class DeepFM(nn.Module):
         return first + second + self.deep(torch.cat([numbers, vectors.flatten(1)], 1)).squeeze(1)
 
 
-def decode(lines):
+def as_tensors(numbers, categories):
+    """From the label and the integers, and from the categories' ids."""
+    numbers = torch.from_numpy(numbers.astype(np.float32))
+    # Adding the column keeps a value in one column apart from the same value in another.
+    ids = categories + torch.arange(CATEGORIES)
+    return numbers[:, 1:].clamp(min=0).log1p() / 2 - 1, ids, numbers[:, 0]
+
+
+def decode_text(lines):
     rows = [line.split("\t") for line in lines]
     for row in rows:
-        if len(row) != COLUMNS or row[0] not in ("0", "1"):
-            raise ValueError(f"{row} is not a label of 0 or 1 and {COLUMNS - 1} more cells")
-    cells = np.array(rows, object)
-    numbers = cells[:, : 1 + INTEGERS]
-    numbers = torch.from_numpy(np.where(numbers == "", "0", numbers).astype(np.float32))
-    # Adding the column keeps a value in one column apart from the same value in another.
-    ids = shoal.hash_ids(cells[:, 1 + INTEGERS :]) + torch.arange(CATEGORIES)
-    return numbers[:, 1:].clamp(min=0).log1p() / 2 - 1, ids, numbers[:, 0]
+        if len(row) != len(NAMES) or row[0] not in ("0", "1"):
+            raise ValueError(f"{row} is not a label of 0 or 1 and {len(NAMES) - 1} more cells")
+    numbers, categories = np.hsplit(np.array(rows, object), [1 + INTEGERS])
+    return as_tensors(np.where(numbers == "", "0", numbers), shoal.hash_ids(categories))
+
+
+def decode_parquet(rows):
+    if rows.num_columns != len(NAMES) or rows.column(0).null_count:
+        raise ValueError(f"a row is not a label and {len(NAMES) - 1} more cells")
+    numbers = [column.cast("float64").fill_null(0) for column in rows.columns[: 1 + INTEGERS]]
+    ids = [shoal.hash_ids(column.cast("string")) for column in rows.columns[1 + INTEGERS :]]
+    return as_tensors(np.stack(numbers, 1), torch.stack(ids, 1))
+
+
+def decode_tfrecord(records):
+    columns = list(EXAMPLES(records).values())
+    # Some files have categories as numbers already.
+    ids = [
+        shoal.hash_ids(c) if c.dtype == object else torch.from_numpy(c)
+        for c in columns[1 + INTEGERS :]
+    ]
+    return as_tensors(np.stack(columns[: 1 + INTEGERS], 1), torch.stack(ids, 1))
+
+
+DECODERS = {"text": decode_text, "parquet": decode_parquet, "tfrecord": decode_tfrecord}
 
 
 def step_fn(model, batch):
@@ -63,8 +94,9 @@ def step_fn(model, batch):
 def read_options():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
-    add("--data", type=Path, help="the rows to train on")
-    add("--test", type=Path, help="the rows to test on; by default the last fifth of the data")
+    add("--data", help="the rows to train on: a file, or with --test a folder, glob or URL too")
+    add("--format", choices=DECODERS, default="text", help="of both")
+    add("--test", help="the rows to test on; by default the last fifth of the data")
     add("--out", type=Path, help="the job's folder under plain python; on a cluster, --dir decides")
     add("--epochs", type=int, default=2, help="the job's total")
     add("--batch-size", type=int, default=128, help="rows")
@@ -81,20 +113,23 @@ def read_options():
     add("--prefix", default="deepfm", help="of the checkpoints' names")
     add("--keep", type=int, default=3, help="how many of the last checkpoints")
     args = parse(parser)
-    existing_file(parser, args, "data")
-    if args.test:
-        existing_file(parser, args, "test")
+    if not args.data:
+        parser.error("give --data")
+    if not args.test:
+        if args.format != "text":
+            parser.error(f"--format {args.format} needs --test")
+        args.data = Path(args.data)
+        existing_file(parser, args, "data")
     return args
 
 
 def datasets(args):
     """With --test, files of any size are read as they are needed. Without, the data is split in memory."""
     if args.test:
+        how = {"format": args.format.replace("text", "lines"), "decode": DECODERS[args.format]}
         return (
-            shoal.Dataset(
-                args.data, format="lines", batch_size=args.batch_size, decode=decode, shuffle=True
-            ),
-            shoal.Dataset(args.test, format="lines", batch_size=1024, decode=decode),
+            shoal.Dataset(args.data, batch_size=args.batch_size, shuffle=True, **how),
+            shoal.Dataset(args.test, batch_size=1024, **how),
         )
     try:
         text = args.data.read_text(encoding="utf-8-sig")
@@ -107,8 +142,8 @@ def datasets(args):
     if not split:
         raise SystemExit(f"{str(args.data)!r} has too few rows to train and to test on.")
     return (
-        DataLoader(lines[:split], args.batch_size, shuffle=True, collate_fn=decode),
-        DataLoader(lines[split:], 1024, collate_fn=decode),
+        DataLoader(lines[:split], args.batch_size, shuffle=True, collate_fn=decode_text),
+        DataLoader(lines[split:], 1024, collate_fn=decode_text),
     )
 
 

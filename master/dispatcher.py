@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Hashable
 
 from shoal.cluster.agenda import MOST_RESULT_BYTES, TOO_MANY_RESULT_BYTES, hook_name
+from shoal.cluster.rpc import POLL_SECONDS
 from shoal.cluster.spec import check_same
 from shoal.cluster.view import TRAINER
 from shoal.cluster.watcher import Watcher
@@ -13,6 +14,7 @@ from shoal.data.catalog import Catalog
 from shoal.data.plan import BatchId, Plan
 from shoal.errors import JobMismatchError
 from shoal.master.calls import Calls
+from shoal.master.dealer import Dealer
 from shoal.master.queue import Queue
 from shoal.master.roster import Roster
 from shoal.proto import job_pb2
@@ -20,7 +22,6 @@ from shoal.proto import master_pb2 as pb
 
 log = logging.getLogger("shoal")
 
-POLL_SECONDS = 2.0
 # A batch or call fails the job once it has raised, or its trainer has died in it, this many times.
 MOST_TRIES = 4
 
@@ -38,6 +39,7 @@ class Dispatcher:
         self.catalog = Catalog(())
         self.generation = self.barrier = 0
         self.queue: Queue | None = None
+        self.dealer: Dealer | None = None  # in its place, in a job that only deals records
         self.hooks = job_pb2.Hooks()
         # The shards' common ledger, from when they are sealed until training goes on.
         self.sealed: job_pb2.Ledger | None = None

@@ -3,7 +3,8 @@
 import grpc
 
 from shoal.cluster.membership import Membership
-from shoal.master.dispatcher import POLL_SECONDS, Dispatcher
+from shoal.cluster.rpc import POLL_SECONDS
+from shoal.master.dispatcher import Dispatcher
 from shoal.proto import master_pb2 as pb
 from shoal.proto import master_pb2_grpc
 
@@ -32,8 +33,15 @@ class MasterService(master_pb2_grpc.MasterServicer):
     def Next(self, request: pb.NextRequest, context: grpc.ServicerContext) -> pb.NextReply:
         return self._leading(request.master, context).next(request)
 
+    def Take(self, request: pb.TakeRequest, context: grpc.ServicerContext) -> pb.TakeReply:
+        dealer = self._leading(request.master, context).dealer
+        return dealer.take(request) if dealer else pb.TakeReply(join=True)
+
     def Status(self, request: pb.StatusRequest, context: grpc.ServicerContext) -> pb.StatusReply:
-        queue = self._leading(request.master, context).queue
+        dispatcher = self._leading(request.master, context)
+        if dispatcher.dealer:
+            return dispatcher.dealer.status()
+        queue = dispatcher.queue
         if not queue:
             return pb.StatusReply()
         return pb.StatusReply(epoch=queue.step // queue.plan.epoch_steps, step=queue.step)

@@ -10,10 +10,13 @@ from shoal.cluster.membership import Membership
 from shoal.cluster.peers import Peers
 from shoal.cluster.settings import Settings
 from shoal.cluster.view import ENDS, View
+from shoal.data.catalog import Catalog
 from shoal.data.index import check_unchanged, index_files
+from shoal.data.reader import Reader
 from shoal.data.sizes import make_plan
 from shoal.errors import ShoalError
 from shoal.master.checkpoints import Checkpoints
+from shoal.master.dealer import Dealer
 from shoal.master.dispatcher import Dispatcher
 from shoal.master.record import DeposedError, Record
 from shoal.master.service import MasterService
@@ -93,13 +96,27 @@ class Term:
 
         assert dispatcher.spec
         spec = dispatcher.spec
+        record.write(records_only=spec.record_epochs > 0)
         if spec.data.files and not record.job.shards:
             record.write(reason="the master to index the dataset")
         files = index_files(spec.data, self._dir)
         if stored:
             check_unchanged(stored.files, files)
+        elif files:
+            with self._membership.changed:
+                most = max(
+                    join.limits.max_bad_records for join in dispatcher.roster.joined.values()
+                )
+            Reader(spec.data, Catalog(files), self._dir).check_bad(most)
         plan = stored.plan if stored else make_plan(spec, files)
         manifest = job_pb2.Manifest(spec=spec, plan=plan, files=files)
+        if spec.record_epochs:
+            ledger = stored.ledger if stored else job_pb2.Ledger()
+            dealer = dispatcher.dealer = Dealer(
+                self._membership, record, checkpoints, manifest, ledger
+            )
+            dealer.run(lambda: dispatcher.open(manifest))
+            return
         if stored:
             manifest.origin, manifest.embeddings[:] = stored.origin, stored.embeddings
         else:

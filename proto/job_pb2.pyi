@@ -63,11 +63,14 @@ class Spec(_message.Message):
     THREADS_FIELD_NUMBER: _builtins.int
     AVERAGING_FIELD_NUMBER: _builtins.int
     TABLES_FIELD_NUMBER: _builtins.int
+    RECORD_EPOCHS_FIELD_NUMBER: _builtins.int
     batches_per_step: _builtins.int
     """0 in async mode"""
     seed: _builtins.int
     threads: _builtins.int
     """0 in async mode, where they do not matter"""
+    record_epochs: _builtins.int
+    """above 0 in a job that only deals records, to MasterClients"""
     @_builtins.property
     def data(self) -> Global___Data: ...
     @_builtins.property
@@ -89,10 +92,11 @@ class Spec(_message.Message):
         threads: _builtins.int = ...,
         averaging: Global___Averaging | None = ...,
         tables: _abc.Iterable[Global___Table] | None = ...,
+        record_epochs: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["averaging", b"averaging", "data", b"data"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["averaging", b"averaging", "batches_per_step", b"batches_per_step", "data", b"data", "groups", b"groups", "seed", b"seed", "tables", b"tables", "tensors", b"tensors", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["averaging", b"averaging", "batches_per_step", b"batches_per_step", "data", b"data", "groups", b"groups", "record_epochs", b"record_epochs", "seed", b"seed", "tables", b"tables", "tensors", b"tensors", "threads", b"threads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -994,6 +998,7 @@ class Job(_message.Message):
     STEP_FIELD_NUMBER: _builtins.int
     GLOBAL_ZERO_FIELD_NUMBER: _builtins.int
     GRPC_ONLY_FIELD_NUMBER: _builtins.int
+    RECORDS_ONLY_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     dir: _builtins.str
     state: Global___Job.State.ValueType
@@ -1012,6 +1017,8 @@ class Job(_message.Message):
     """kept current if the job has hooks, and otherwise set at its end"""
     grpc_only: _builtins.bool
     """the master was started with --transport grpc"""
+    records_only: _builtins.bool
+    """so it needs no shards"""
     @_builtins.property
     def shards(self) -> _containers.RepeatedCompositeFieldContainer[Global___Member]:
         """the generation's processes, by slot"""
@@ -1033,10 +1040,11 @@ class Job(_message.Message):
         step: _builtins.int = ...,
         global_zero: _builtins.str = ...,
         grpc_only: _builtins.bool = ...,
+        records_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "dir", b"dir", "epoch", b"epoch", "generation", b"generation", "global_zero", b"global_zero", "grpc_only", b"grpc_only", "id", b"id", "pservers", b"pservers", "pservers_flag", b"pservers_flag", "reason", b"reason", "shards", b"shards", "state", b"state", "step", b"step", "term", b"term"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "dir", b"dir", "epoch", b"epoch", "generation", b"generation", "global_zero", b"global_zero", "grpc_only", b"grpc_only", "id", b"id", "pservers", b"pservers", "pservers_flag", b"pservers_flag", "reason", b"reason", "records_only", b"records_only", "shards", b"shards", "state", b"state", "step", b"step", "term", b"term"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

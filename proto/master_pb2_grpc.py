@@ -44,6 +44,11 @@ class MasterStub(object):
                 request_serializer=shoal_dot_proto_dot_master__pb2.NextRequest.SerializeToString,
                 response_deserializer=shoal_dot_proto_dot_master__pb2.NextReply.FromString,
                 _registered_method=True)
+        self.Take = channel.unary_unary(
+                '/shoal.Master/Take',
+                request_serializer=shoal_dot_proto_dot_master__pb2.TakeRequest.SerializeToString,
+                response_deserializer=shoal_dot_proto_dot_master__pb2.TakeReply.FromString,
+                _registered_method=True)
         self.Status = channel.unary_unary(
                 '/shoal.Master/Status',
                 request_serializer=shoal_dot_proto_dot_master__pb2.StatusRequest.SerializeToString,
@@ -67,6 +72,12 @@ class MasterServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Take(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Status(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -85,6 +96,11 @@ def add_MasterServicer_to_server(servicer, server):
                     servicer.Next,
                     request_deserializer=shoal_dot_proto_dot_master__pb2.NextRequest.FromString,
                     response_serializer=shoal_dot_proto_dot_master__pb2.NextReply.SerializeToString,
+            ),
+            'Take': grpc.unary_unary_rpc_method_handler(
+                    servicer.Take,
+                    request_deserializer=shoal_dot_proto_dot_master__pb2.TakeRequest.FromString,
+                    response_serializer=shoal_dot_proto_dot_master__pb2.TakeReply.SerializeToString,
             ),
             'Status': grpc.unary_unary_rpc_method_handler(
                     servicer.Status,
@@ -146,6 +162,33 @@ class Master(object):
             '/shoal.Master/Next',
             shoal_dot_proto_dot_master__pb2.NextRequest.SerializeToString,
             shoal_dot_proto_dot_master__pb2.NextReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Take(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/shoal.Master/Take',
+            shoal_dot_proto_dot_master__pb2.TakeRequest.SerializeToString,
+            shoal_dot_proto_dot_master__pb2.TakeReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -34,6 +34,7 @@ class MasterStub:
     Join: _grpc.UnaryUnaryMultiCallable[_master_pb2.JoinRequest, _master_pb2.JoinReply]
     """Long polls: an empty reply means "ask again"."""
     Next: _grpc.UnaryUnaryMultiCallable[_master_pb2.NextRequest, _master_pb2.NextReply]
+    Take: _grpc.UnaryUnaryMultiCallable[_master_pb2.TakeRequest, _master_pb2.TakeReply]
     Status: _grpc.UnaryUnaryMultiCallable[_master_pb2.StatusRequest, _master_pb2.StatusReply]
 
 @_typing.type_check_only
@@ -42,6 +43,7 @@ class MasterAsyncStub(MasterStub):
     Join: _aio.UnaryUnaryMultiCallable[_master_pb2.JoinRequest, _master_pb2.JoinReply]  # type: ignore[assignment]
     """Long polls: an empty reply means "ask again"."""
     Next: _aio.UnaryUnaryMultiCallable[_master_pb2.NextRequest, _master_pb2.NextReply]  # type: ignore[assignment]
+    Take: _aio.UnaryUnaryMultiCallable[_master_pb2.TakeRequest, _master_pb2.TakeReply]  # type: ignore[assignment]
     Status: _aio.UnaryUnaryMultiCallable[_master_pb2.StatusRequest, _master_pb2.StatusReply]  # type: ignore[assignment]
 
 class MasterServicer(metaclass=_abc_1.ABCMeta):
@@ -59,6 +61,13 @@ class MasterServicer(metaclass=_abc_1.ABCMeta):
         request: _master_pb2.NextRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_master_pb2.NextReply, _abc.Awaitable[_master_pb2.NextReply]]: ...
+
+    @_abc_1.abstractmethod
+    def Take(
+        self,
+        request: _master_pb2.TakeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_master_pb2.TakeReply, _abc.Awaitable[_master_pb2.TakeReply]]: ...
 
     @_abc_1.abstractmethod
     def Status(

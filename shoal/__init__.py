@@ -11,6 +11,7 @@ from shoal.errors import JobFailedError, JobMismatchError, ShoalError
 
 if TYPE_CHECKING:
     from shoal.data.dataset import Dataset
+    from shoal.data.example import ExampleDecoder
     from shoal.trainer.averaging import ModelAverage
     from shoal.trainer.callbacks.base import Callback
     from shoal.trainer.callbacks.early_stopping import EarlyStopping
@@ -19,7 +20,9 @@ if TYPE_CHECKING:
     from shoal.trainer.embedding import Embedding, EmbeddingBag
     from shoal.trainer.hashing import hash_ids
     from shoal.trainer.loading import load
+    from shoal.trainer.master_client import MasterClient
     from shoal.trainer.result import Result
+    from shoal.trainer.table_decoder import TableDecoder
     from shoal.trainer.trainer import Trainer
 
 __all__ = [
@@ -28,13 +31,16 @@ __all__ = [
     "EarlyStopping",
     "Embedding",
     "EmbeddingBag",
+    "ExampleDecoder",
     "JobFailedError",
     "JobMismatchError",
     "Logger",
+    "MasterClient",
     "ModelAverage",
     "ModelCheckpoint",
     "Result",
     "ShoalError",
+    "TableDecoder",
     "Trainer",
     "hash_ids",
     "load",
@@ -47,10 +53,13 @@ _HOMES = {
     "EarlyStopping": "shoal.trainer.callbacks.early_stopping",
     "Embedding": "shoal.trainer.embedding",
     "EmbeddingBag": "shoal.trainer.embedding",
+    "ExampleDecoder": "shoal.data.example",
     "Logger": "shoal.trainer.callbacks.logger",
+    "MasterClient": "shoal.trainer.master_client",
     "ModelAverage": "shoal.trainer.averaging",
     "ModelCheckpoint": "shoal.trainer.callbacks.model_checkpoint",
     "Result": "shoal.trainer.result",
+    "TableDecoder": "shoal.trainer.table_decoder",
     "Trainer": "shoal.trainer.trainer",
     "hash_ids": "shoal.trainer.hashing",
     "load": "shoal.trainer.loading",

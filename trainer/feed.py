@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from shoal.data.catalog import Catalog
 from shoal.data.plan import BatchId, Plan
+from shoal.data.records import Positions, Records
 from shoal.proto import job_pb2
 from shoal.proto.master_pb2 import Grant
 from shoal.trainer.devices import moved
@@ -18,7 +19,7 @@ from shoal.trainer.failures import Failure, summary
 from shoal.trainer.seeds import seed_all
 from shoal.trainer.sources import Source
 
-_Task = tuple[NDArray[np.int64], Sequence[Any]]  # its records' numbers, and the records
+_Task = tuple[NDArray[np.int64], Records]  # its records' numbers, and the records
 
 
 class Decoded(NamedTuple):
@@ -86,38 +87,35 @@ class Feed:
             self._tasks[key] = ahead.result() if ahead else self._read(*key)
         numbers, records = self._tasks[key]
         start = batch.index * self._plan.batch_size
-        span = slice(start, start + self._plan.batch_size)
-        records = records[span]
+        span = range(start, min(len(numbers), start + self._plan.batch_size))
         try:
-            return Decoded(self._decode(batch, records), len(records), ())
+            return Decoded(self._decode(batch, records, span), len(span), ())
         except Exception as error:
             whole = error
-        return self._without_bad_records(batch, numbers[span], records, whole)
+        return self._without_bad_records(batch, self._tasks[key], span, whole)
 
     def _read(self, epoch: int, task: int) -> _Task:
         numbers = self._plan.task_records(epoch, task)
         return numbers, self._source.read(numbers)
 
-    def _decode(self, batch: BatchId, records: Sequence[Any]) -> Any:
+    def _decode(self, batch: BatchId, records: Records, positions: Positions) -> Any:
         seed_all(self._plan.seed(batch))
-        return self._source.decode(records)
+        return self._source.decode(records.pick(positions))
 
     def _without_bad_records(
-        self, batch: BatchId, numbers: NDArray[np.int64], records: Sequence[Any], whole: Exception
+        self, batch: BatchId, task: _Task, span: range, whole: Exception
     ) -> Decoded:
         """A record is bad if two copies of it cannot be decoded. One alone often loses a dimension."""
-        good, skips = [], []
-        for at, record in enumerate(records):
+        (numbers, records), good, skips = task, [], []
+        for at in span:
             try:
-                self._decode(batch, [record] * min(2, self._plan.batch_size))
-                good.append(record)
+                self._decode(batch, records, [at] * min(2, self._plan.batch_size))
+                good.append(at)
             except Exception as error:
                 if _is_the_machines(error):
                     raise
                 if not self._source.max_bad_records:
-                    text = (
-                        f" ({record[:80]!r})".replace("(b", "(", 1) if self._catalog.files else ""
-                    )
+                    text = f" ({shown})" if (shown := records.show(at)) else ""
                     raise BadRecordError(self._catalog.name(numbers[at : at + 1]) + text) from error
                 skips.append(
                     job_pb2.Skip(
@@ -126,4 +124,4 @@ class Feed:
                 )
         if not skips:
             raise whole
-        return Decoded(self._decode(batch, good) if good else None, len(good), skips)
+        return Decoded(self._decode(batch, records, good) if good else None, len(good), skips)

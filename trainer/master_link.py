@@ -57,7 +57,14 @@ class MasterLink:
         reply: pb.NextReply = self._call("Next", request, timeout)
         return reply
 
-    def _call(self, method: str, request: pb.JoinRequest | pb.NextRequest, timeout: float) -> Any:
+    def take(self, done: int | None) -> pb.TakeReply:
+        request = pb.TakeRequest(client=self._membership.id, done=done)
+        reply: pb.TakeReply = self._call("Take", request, _POLL_SECONDS)
+        return reply
+
+    def _call(
+        self, method: str, request: pb.JoinRequest | pb.NextRequest | pb.TakeRequest, timeout: float
+    ) -> Any:
         membership = self._membership
         master, generation = membership.view.master, membership.view.job.generation
         if not master:

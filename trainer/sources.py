@@ -11,8 +11,9 @@ from torch.utils import data as torch_data
 
 from shoal.data.catalog import Catalog
 from shoal.data.dataset import Dataset, describe
-from shoal.data.formats import DATA_LOADER, format_of
+from shoal.data.formats import DATA_LOADER
 from shoal.data.reader import Reader
+from shoal.data.records import RecordList, Records
 from shoal.errors import ShoalError
 from shoal.proto import job_pb2
 
@@ -25,26 +26,26 @@ class Source(Protocol):
 
     def open(self, catalog: Catalog, job_dir: Path) -> None: ...
 
-    def read(self, records: NDArray[np.int64]) -> Sequence[Any]:
+    def read(self, records: NDArray[np.int64]) -> Records:
         """Fetch a task's records. This runs no user code, so another thread may do it."""
 
-    def decode(self, records: Sequence[Any]) -> Any: ...
+    def decode(self, records: Any) -> Any:
+        """Of what `Records.pick` gives."""
 
 
 class FileSource:
     def __init__(self, dataset: Dataset) -> None:
         self.described, self.max_bad_records = describe(dataset), dataset.max_bad_records
-        self._format, self._decode = format_of(self.described), dataset.decode
+        self._decode = dataset.decode
 
     def open(self, catalog: Catalog, job_dir: Path) -> None:
-        self._reader = Reader(catalog, self._format, job_dir)
+        self._reader = Reader(self.described, catalog, job_dir)
 
-    def read(self, records: NDArray[np.int64]) -> Sequence[Any]:
+    def read(self, records: NDArray[np.int64]) -> Records:
         return self._reader.read(records)
 
-    def decode(self, records: Sequence[Any]) -> Any:
-        parsed = list(map(self._format.parse, records))
-        return self._decode(parsed) if self._decode else parsed
+    def decode(self, records: Any) -> Any:
+        return self._decode(records) if self._decode else records
 
 
 class LoaderSource:
@@ -80,8 +81,8 @@ class LoaderSource:
     def open(self, catalog: Catalog, job_dir: Path) -> None:
         pass
 
-    def read(self, records: NDArray[np.int64]) -> Sequence[Any]:
-        return list(records.tolist())
+    def read(self, records: NDArray[np.int64]) -> Records:
+        return RecordList(records.tolist(), int, {})
 
     def decode(self, records: Sequence[Any]) -> Any:
         dataset, collate = self._loader.dataset, self._loader.collate_fn

@@ -2,7 +2,7 @@
 
 import typer
 
-from shoal.cli import checkpoints, control, roles
+from shoal.cli import checkpoints, control, data, roles
 from shoal.cli.options import add_command
 from shoal.cluster import lifeline
 
@@ -38,6 +38,7 @@ add_command(app, control.scale, *_WHERE, "pservers")
 add_command(app, control.stop, *_WHERE)
 app.command()(checkpoints.checkpoints)
 app.command()(checkpoints.export)
+app.add_typer(data.app, name="data")
 
 
 def main() -> None:

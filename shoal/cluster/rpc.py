@@ -34,6 +34,8 @@ _SERVER_OPTIONS = {
     "grpc.http2.lookahead_bytes": 8 << 20,
 }
 
+POLL_SECONDS = 2.0  # the longest that a master keeps a caller waiting for work
+
 
 class CallError(Exception):
     """A peer did not answer, or refused. The caller looks at the store again and carries on."""

@@ -83,6 +83,8 @@ def _facts(spec: job_pb2.Spec) -> Iterator[tuple[str, str]]:
         yield "batches_per_step", str(spec.batches_per_step)
         yield "threads", str(spec.threads)
     yield "seed", str(spec.seed)
+    if spec.record_epochs:
+        yield "MasterClient's epochs", str(spec.record_epochs)
     if spec.HasField("averaging"):
         options = (f"{field.name}={value}" for field, value in spec.averaging.ListFields())
         yield "averaging", f"ModelAverage({', '.join(options)})"

@@ -61,7 +61,8 @@ class View:
     def serves(self, generation: int) -> bool:
         """Whether trainers can exchange with the shards of this generation."""
         job = self.job
-        return job.state == Job.RUNNING and job.generation == generation and self.has_shards(job)
+        ready = job.records_only or self.has_shards(job)
+        return job.state == Job.RUNNING and job.generation == generation and ready
 
     def waiting_for(self, trouble: str = "") -> str:
         """What keeps the job from running, in words. `trouble` is what the caller itself has met."""
@@ -69,11 +70,11 @@ class View:
         if not self.master:
             lacks.append("a master")
         missing = max(1, job.pservers) - len(self.staying(PSERVER))
-        if missing > 0 and not self.has_shards(job):
+        if missing > 0 and not self.has_shards(job) and not job.records_only:
             count = f"{missing} shard{'s' * (missing > 1)}"
             lacks.append(f"{count} of {job.pservers}" if job.pservers else "shards")
         if not self.staying(TRAINER):
-            lacks.append("a trainer")
+            lacks.append("a client" if job.records_only else "a trainer")
         if lacks:
             return " and ".join(lacks)
         if job.reason and job.state not in ENDS:

@@ -9,18 +9,26 @@ from shoal.data.paths import PathLike, find_files
 from shoal.errors import ShoalError, whole_number
 from shoal.proto import job_pb2
 
+_PYTHON_TYPES = {
+    repr(int): "int64",
+    repr(float): "float64",
+    repr(str): "string",
+    repr(bool): "bool",
+}
+
 
 class Dataset:
     """Records in files, cut into batches.
 
     Args:
-        files: A path, glob or folder, or a list of them.
-        format: "lines", which is also the default for plain text.
+        files: A path, glob, folder or fsspec URL, or a list of them.
+        format: "lines", "csv", "tsv", "jsonl", "parquet", "tfrecord" or "recordio". By default, what
+            the files' extensions or first bytes say.
         batch_size: Records in a batch. Only an epoch's last batch is short.
-        decode: Turns a batch's list of records into whatever the loop should get.
+        decode: Turns a batch's records, a list or a table's RecordBatch, into what the loop gets.
         shuffle: Whether each epoch has a new order, drawn from the trainer's seed.
         drop_last: Whether to leave out an epoch's short last batch.
-        format_options: For lines, `skip_blank_lines` and `max_record_bytes`.
+        format_options: Settles what a file leaves open, such as `header`, and sets limits.
         max_bad_records: How many different records may be left out because they cannot be decoded.
     """
 
@@ -43,6 +51,10 @@ class Dataset:
         self.files = find_files(files)
         self.format = guess_format(self.files) if format is None else format
         self.format_options = dict(format_options or {})
+        if isinstance(types := self.format_options.get("column_types"), Mapping):
+            # A spec is JSON, so types go by name.
+            named = {name: _PYTHON_TYPES.get(repr(kind), str(kind)) for name, kind in types.items()}
+            self.format_options["column_types"] = named
         self.decode = decode
         self.shuffle = bool(shuffle)
         self.drop_last = bool(drop_last)
@@ -54,7 +66,9 @@ def describe(dataset: Dataset) -> job_pb2.Data:
     return job_pb2.Data(
         format=dataset.format,
         files=dataset.files,
-        format_options={name: json.dumps(v) for name, v in dataset.format_options.items()},
+        format_options={
+            name: json.dumps(v, default=int) for name, v in dataset.format_options.items()
+        },
         batch_size=dataset.batch_size,
         shuffle=dataset.shuffle,
         drop_last=dataset.drop_last,

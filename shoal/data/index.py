@@ -1,41 +1,80 @@
 """Record counts, sparse offsets and checksums of a dataset's files, cached in the job's folder.
 
-A file's index has a row for each span and one for the end: records so far, byte offset, and the
-CRC-32 so far. The last row is the file's fingerprint, and two neighbours check the span between.
+A file's index is its notes, and then a row for each span and one for the end: records so far, byte
+offset, and the CRC-32 so far. Any two rows check the spans between them.
 """
 
 import hashlib
+import json
 import os
 import secrets
+import time
 import zlib
 from array import array
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shoal.data import storage
 from shoal.data.formats import format_of
+from shoal.data.scan import Format, Notes, Scan, fingerprint
+from shoal.data.text import RestartError
 from shoal.errors import JobMismatchError, ShoalError
+from shoal.files import sync
 from shoal.proto import job_pb2
 
 RECORDS, OFFSET, CRC = range(3)
-_VERSION = 1
+_VERSION = 2
 _THREADS = 8
+_MAPPED_FROM_BYTES = 1 << 16
+_STALE_DRAFT_SECONDS = 3600
+
+
+class Header(NamedTuple):
+    notes: Notes
+    version: storage.Version
+    crc32: int  # of the file, as `fingerprint` gives it
+    rows: int
 
 
 def index_files(data: job_pb2.Data, job_dir: Path) -> list[job_pb2.DataFile]:
     if not data.files:
         return []
     (job_dir / "index").mkdir(exist_ok=True)
-    with ThreadPoolExecutor(_THREADS) as pool:
-        return list(pool.map(lambda path: _index_file(path, data, job_dir), data.files))
+    for draft in (job_dir / "index").glob(".*"):  # of a process that was killed
+        with suppress(OSError):
+            if draft.stat().st_mtime < time.time() - _STALE_DRAFT_SECONDS:
+                draft.unlink()
+    format_, pool = format_of(data), ThreadPoolExecutor(_THREADS)
+    try:
+        return list(pool.map(lambda path: _index_file(path, data, format_, job_dir), data.files))
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
-def load_index(job_dir: Path, name: str) -> NDArray[np.int64]:
+def copy_path(job_dir: Path, name: str) -> Path:
+    return job_dir / "index" / f"{name}.copy"
+
+
+def load_header(job_dir: Path, name: str) -> Header:
+    with (job_dir / "index" / name).open("rb") as file:
+        notes, version, crc32, rows = json.loads(file.readline())
+    notes["bad"] = {int(record): reason for record, reason in notes["bad"].items()}
+    return Header(Notes(**notes), storage.Version(*version), crc32, rows)
+
+
+def load_rows(job_dir: Path, name: str, count: int) -> NDArray[np.int64]:
     # Raw rather than .npy: np.load parses with `ast`, which Python 3.11 cannot do in two threads.
-    return np.asarray(np.memmap(job_dir / "index" / name, "<i8", "r")).reshape(-1, 3)
+    with open(os.path.join(job_dir, "index", name), "rb", buffering=0) as file:
+        start = file.seek(-24 * count, os.SEEK_END)
+        if 24 * count < _MAPPED_FROM_BYTES:
+            return np.frombuffer(file.read(), "<i8").reshape(-1, 3)
+        return np.asarray(np.memmap(file, "<i8", "r", start, (count, 3)))
 
 
 def check_unchanged(then: Sequence[job_pb2.DataFile], now: Sequence[job_pb2.DataFile]) -> None:
@@ -49,47 +88,76 @@ def check_unchanged(then: Sequence[job_pb2.DataFile], now: Sequence[job_pb2.Data
             )
 
 
-def _index_file(path: str, data: job_pb2.Data, job_dir: Path) -> job_pb2.DataFile:
+def _index_file(path: str, data: job_pb2.Data, format_: Format, job_dir: Path) -> job_pb2.DataFile:
     try:
-        stat = os.stat(path)
-        options = sorted(data.format_options.items())
-        key = (_VERSION, path, stat.st_size, stat.st_mtime_ns, data.format, options)
+        version = storage.version(path)
+        key = (_VERSION, path, version, data.format, sorted(data.format_options.items()))
         name = hashlib.sha256(repr(key).encode()).hexdigest()[:32]
-        rows = _cached(job_dir, name, stat.st_size)
-        if rows is None:
-            rows = _scan(path, data)
-            # Not synced: it is only a cache, and a dataset may have thousands of files.
-            draft = job_dir / "index" / f".{secrets.token_hex(8)}"
-            draft.write_bytes(rows.astype("<i8").tobytes())
-            draft.replace(draft.with_name(name))
+        if not _is_cached(job_dir, name):
+            _scan(path, version, format_, job_dir, name)
+        header = load_header(job_dir, name)
+        records = int(load_rows(job_dir, name, 1)[0, RECORDS])
     except OSError as error:
         raise ShoalError(
-            f"Cannot index {path!r}: {error}. Every role must be able to read the dataset and "
-            "write the job's folder."
+            f"Cannot index {path!r}: {error}. Every role must be able to read the dataset, and to "
+            "write the job's folder, with room for a copy."
         ) from None
-    records, size, crc = rows[-1].tolist()
-    return job_pb2.DataFile(path=path, size=size, records=records, crc32=crc, index=name)
+    return job_pb2.DataFile(
+        path=path, size=version.size, records=records, crc32=header.crc32, index=name
+    )
 
 
-def _cached(job_dir: Path, name: str, size: int) -> NDArray[np.int64] | None:
-    """None also for what a loss of power has cut short."""
+def _is_cached(job_dir: Path, name: str) -> bool:
+    """False also for what a loss of power has cut short."""
     try:
-        rows = load_index(job_dir, name)
+        header = load_header(job_dir, name)
+        with (job_dir / "index" / name).open("rb") as file:
+            whole = len(file.readline()) + 24 * header.rows == os.fstat(file.fileno()).st_size
+        if not whole or not header.notes.copied:
+            return whole
+        size = int(load_rows(job_dir, name, 1)[0, OFFSET])
+        return not size or copy_path(job_dir, name).stat().st_size == size
     except (FileNotFoundError, ValueError):
-        return None
-    return rows if rows[-1, OFFSET] == size else None
+        return False
 
 
-def _scan(path: str, data: job_pb2.Data) -> NDArray[np.int64]:
-    format_ = format_of(data)
+def _scan(path: str, version: storage.Version, format_: Format, job_dir: Path, name: str) -> None:
+    file, draft = Scan(path), job_dir / "index" / f".{secrets.token_hex(8)}"
+    try:
+        try:
+            rows = _cut_into_spans(file, format_, draft)
+        except RestartError:
+            file.notes = Notes(facts=file.notes.facts)
+            rows = _cut_into_spans(file, format_, draft)
+        notes = file.notes
+        # Spans that are read in place cover all that the fingerprint does.
+        crc = fingerprint(path)[1] if notes.copied else int(rows[-1, CRC])
+        if storage.version(path) != version:
+            raise file.refusal("changed while it was being indexed", "Wait until it is written.")
+        if not notes.copied:
+            rows[:, OFFSET] += notes.start
+        elif rows[-1, OFFSET]:
+            if (
+                rows[-1, OFFSET] > 1 << 24
+            ):  # small ones may be thousands, and their spans are checked
+                sync(draft)
+            draft.replace(copy_path(job_dir, name))
+        text = json.dumps([vars(notes), version, crc, len(rows)]).encode()
+        # Not synced: it is only a cache, and a dataset may have thousands of files.
+        draft.write_bytes(text + b" " * (7 - len(text) % 8) + b"\n" + rows.astype("<i8").tobytes())
+        draft.replace(draft.with_name(name))
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _cut_into_spans(file: Scan, format_: Format, draft: Path) -> NDArray[np.int64]:
     rows, records, length, crc = array("q", (0, 0, 0)), 0, 0, 0
-    with open(path, "rb") as file:
-        for span in format_.spans(file):
-            records += len(format_.split(span))
-            length += len(span)
-            crc = zlib.crc32(span, crc)
+    with ExitStack() as stack:
+        copy = None
+        for data, count in format_.scan(file):
+            if file.notes.copied:
+                copy = copy or stack.enter_context(draft.open("wb"))
+                copy.write(data)
+            records, length, crc = records + count, length + len(data), zlib.crc32(data, crc)
             rows.extend((records, length, crc))
-        before_first_span = file.tell() - length
-    table = np.array(rows, np.int64).reshape(-1, 3)
-    table[:, OFFSET] += before_first_span
-    return table
+    return np.frombuffer(rows, np.int64).reshape(-1, 3)

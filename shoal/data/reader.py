@@ -1,56 +1,155 @@
 """Reads records by their numbers in the dataset."""
 
-import os
+import time
 import zlib
+from collections import defaultdict
+from collections.abc import Iterator
 from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shoal.data import storage
 from shoal.data.catalog import Catalog
-from shoal.data.index import RECORDS, load_index
-from shoal.data.lines import Lines
+from shoal.data.formats import TABLES, format_of
+from shoal.data.index import OFFSET, RECORDS, copy_path, load_header, load_rows
+from shoal.data.records import RecordList, Records, RecordTable
+from shoal.data.scan import RecordFormat, fingerprint
 from shoal.errors import ShoalError
+from shoal.proto import job_pb2
+
+Numbers = NDArray[np.int64]
+
+_RANGE_BYTES = 4 << 20  # neighbouring spans are read together, up to about this much
+_FETCH_BYTES = 32 << 20
+_REMOTE_CHECK_SECONDS = 60.0
 
 
 class Reader:
-    def __init__(self, catalog: Catalog, format_: Lines, job_dir: Path) -> None:
-        self._catalog, self._format = catalog, format_
-        # Bounded because each mapped index holds a file descriptor.
-        self._index = lru_cache(maxsize=128)(lambda name: load_index(job_dir, name))
+    """Raises ShoalError if the files' columns do not fit together."""
 
-    def read(self, records: NDArray[np.int64]) -> list[bytes]:
+    def __init__(self, data: job_pb2.Data, catalog: Catalog, job_dir: Path) -> None:
+        self._catalog, self._format, self._dir = catalog, format_of(data), job_dir
+        self.headers, layouts = [], dict[str, str]()
+        for file in catalog.files:
+            self.headers.append(header := load_header(job_dir, file.index))
+            header.notes.layout = layouts.setdefault(header.notes.layout, header.notes.layout)
+        self._checked: dict[int, tuple[storage.Version, float]] = {}
+        self.columns: Any = None
+        if data.format in TABLES:
+            from shoal.data.columns import Columns, Layout, TableFormat
+
+            self._layouts: dict[str, Layout] = {}
+            for file, header in zip(catalog.files, self.headers, strict=True):
+                if (text := header.notes.layout) and text not in self._layouts:
+                    self._layouts[text] = Layout(text, file.path)
+            self.columns = Columns(cast(TableFormat, self._format), list(self._layouts.values()))
+        # Bounded because each mapped index holds a file descriptor.
+        self._rows = lru_cache(maxsize=128)(lambda name, count: load_rows(job_dir, name, count))
+
+    def check_bad(self, most: int) -> None:
+        """Refuse at once what indexing has already shown to be too many bad records."""
+        if (count := sum(len(header.notes.bad) for header in self.headers)) > most:
+            pairs = zip(self._catalog.files, self.headers, strict=True)
+            path, reason = next((f.path, r) for f, h in pairs for r in h.notes.bad.values())
+            raise ShoalError(
+                f"{path!r} has a bad record at {reason.rstrip('.')}. The dataset has {count} of them, "
+                f"and max_bad_records is {most}. Mend the files, or raise that."
+            )
+
+    def read(self, records: Numbers) -> Records:
         """The records, in the order asked for. The files are read in their own order."""
         order = np.argsort(records)
         files, numbers = self._catalog.locate(records[order])
-        found: list[bytes] = []
-        for start, stop in _runs(files):
-            found += self._read_file(int(files[start]), numbers[start:stop])
-        return [found[at] for at in np.argsort(order).tolist()]
+        pieces = [(int(files[start]), slice(start, stop)) for start, stop in _runs(files)]
+        bad: dict[int, str] = {}
+        for position, span in pieces:
+            if known := self.headers[position].notes.bad:
+                pairs = zip(order[span].tolist(), numbers[span].tolist(), strict=True)
+                bad |= {at: known[number] for at, number in pairs if number in known}
+        if self.columns:
+            return RecordTable(self._read_table(pieces, numbers, order), bad)
+        format_, found = cast(RecordFormat, self._format), list[bytes]()
+        for position, span in pieces:
+            for spans, within in self._read_spans(position, numbers[span]):
+                found += map(format_.split(spans).__getitem__, within.tolist())
+        return RecordList([found[at] for at in np.argsort(order).tolist()], format_.parse, bad)
 
-    def _read_file(self, position: int, numbers: NDArray[np.int64]) -> list[bytes]:
-        described = self._catalog.files[position]
-        index = self._index(described.index)
+    def _read_table(self, pieces: list[tuple[int, slice]], numbers: Numbers, order: Numbers) -> Any:
+        import pyarrow as pa
+
+        parts, places = defaultdict(list), defaultdict(list)
+        for position, span in pieces:
+            layout = self._layouts[self.headers[position].notes.layout]
+            places[layout].append(order[span])
+            for spans, within in self._read_spans(position, numbers[span]):
+                rows, first, count = layout.split(spans), within[0], len(within)
+                whole_run = within[-1] - first + 1 == count
+                parts[layout].append(rows.slice(first, count) if whole_run else rows.take(within))
+        # Files of one layout are converted together, since each cast has a price.
+        tables = [
+            self.columns.convert(pa.concat_tables(found).combine_chunks(), layout)
+            for layout, found in parts.items()
+        ]
+        table, wanted = (
+            pa.concat_tables(tables),
+            np.concatenate([p for ps in places.values() for p in ps]),
+        )
+        if (np.diff(wanted) != 1).any():
+            table = table.take(np.argsort(wanted))
+        batches = table.combine_chunks().to_batches()
+        if len(batches) > 1:
+            raise ShoalError("A task has over 2 GiB in one column. Leave that out with 'columns'.")
+        return batches[0]
+
+    def _read_spans(self, position: int, numbers: Numbers) -> Iterator[tuple[bytes, Numbers]]:
+        """Runs of whole spans, each with the positions in it of the records that are wanted."""
+        described, header = self._catalog.files[position], self.headers[position]
+        index, path = self._rows(described.index, header.rows), described.path
+        if header.notes.copied:
+            self._check_original(position)
+            path = str(copy_path(self._dir, described.index))
         spans = np.searchsorted(index[:, RECORDS], numbers, side="right") - 1
-        within = (numbers - index[spans, RECORDS]).tolist()
-        found: list[bytes] = []
-        with open(described.path, "rb", buffering=0) as file:
-            for start, stop in _runs(spans):
-                at = spans[start]
-                (_, begin, crc), (_, end, expected) = index[at : at + 2].tolist()
-                span = os.pread(file.fileno(), end - begin, begin)
-                if zlib.crc32(span, crc) != expected:
+        apart = (np.diff(spans) > 1) | (np.diff(index[spans, OFFSET] // _RANGE_BYTES) > 0)
+        starts = np.concatenate(([0], np.flatnonzero(apart) + 1))
+        stops = np.append(starts[1:], len(numbers))
+        before, after = index[spans[starts]], index[spans[stops - 1] + 1]
+        fetches = (after[:, OFFSET] - before[:, OFFSET]).cumsum() // _FETCH_BYTES
+        runs = list(
+            zip(starts.tolist(), stops.tolist(), before.tolist(), after.tolist(), strict=True)
+        )
+        for group in (runs[start:stop] for start, stop in _runs(fetches)):
+            try:
+                fetched = storage.read_ranges(path, [(a[OFFSET], b[OFFSET]) for *_, a, b in group])
+            except OSError as error:
+                raise OSError(f"cannot read {path!r}: {error}") from None
+            for (start, stop, (first, begin, crc), end), data in zip(group, fetched, strict=True):
+                if zlib.crc32(data, crc) != end[-1]:
+                    remedy = "Delete it" if header.notes.copied else "Restore the file"
                     raise ShoalError(
-                        f"{described.path!r} changed during the job, near byte {begin}. "
-                        "Restore the file and run the job again."
+                        f"{path!r} changed during the job, near byte {begin}. {remedy} and run the "
+                        "job again."
                     )
-                in_span = self._format.split(span)
-                found += [in_span[number] for number in within[start:stop]]
-        return found
+                yield data, numbers[start:stop] - first
+
+    def _check_original(self, position: int) -> None:
+        """The copy would go on serving a file that has changed, but the job could not be resumed."""
+        described, now = self._catalog.files[position], time.monotonic()
+        known, due = self._checked.get(position, (self.headers[position].version, 0.0))
+        if now < due:
+            return
+        version = storage.version(described.path)
+        if version != known and fingerprint(described.path) != (described.size, described.crc32):
+            raise ShoalError(
+                f"{described.path!r} changed during the job. Restore the file and run the job again."
+            )
+        remote = storage.is_url(described.path)
+        self._checked[position] = version, now + _REMOTE_CHECK_SECONDS * remote
 
 
-def _runs(values: NDArray[np.int64]) -> list[tuple[int, int]]:
+def _runs(values: Numbers) -> list[tuple[int, int]]:
     """The bounds of each run of equal values."""
     return list(pairwise([0, *(np.flatnonzero(np.diff(values)) + 1).tolist(), values.size]))

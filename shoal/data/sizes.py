@@ -31,6 +31,7 @@ def make_plan(spec: job_pb2.Spec, files: Sequence[job_pb2.DataFile]) -> job_pb2.
     batches = ceil_div(records, data.batch_size)
     wanted = ceil_div(batches, spec.batches_per_step or _TASKS)
     most = min(_MOST_TASK_BATCHES, max(1, _MOST_TASK_RECORDS // data.batch_size))
+    most = _MOST_TASK_RECORDS if spec.record_epochs else most
     run = 1 if loader else min(_MOST_RUN_RECORDS, max(1, records // _RUNS))
     return job_pb2.Plan(records=records, task_batches=min(wanted, most), run_records=run)
 

@@ -1,31 +1,18 @@
-import gzip
 import os
 import tempfile
 from pathlib import Path
 
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from shoal import Dataset, ShoalError
-from shoal.data import index, lines
-from shoal.data.catalog import Catalog
-from shoal.data.dataset import describe
-from shoal.data.formats import format_of
-from shoal.data.reader import Reader
-
-
-def open_reader(files, job_dir=".", **options):
-    data = describe(Dataset(files, format="lines", batch_size=1, format_options=options))
-    indexed = index.index_files(data, Path(job_dir))
-    return Reader(Catalog(indexed), format_of(data), Path(job_dir)), sum(f.records for f in indexed)
+from shoal.data import index, scan
+from tests.support.reading import fetch, opened, records, saved
 
 
 def read(content, **options):
-    Path("file").write_bytes(content)
-    reader, count = open_reader("file", **options)
-    return [record.decode() for record in reader.read(np.arange(count))] if count else []
+    return records(saved("file", content), "lines", **options)
 
 
 @pytest.mark.parametrize(
@@ -59,28 +46,28 @@ LINE = st.tuples(st.text("ab é", max_size=9), st.sampled_from(["\n", "\r\n", "\
 )
 def test_any_records_can_be_read_in_any_order(texts, skip, random):
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(lines, "_SPAN_BYTES", 5)
-        patch.setattr(lines, "_READ_BYTES", 7)
+        patch.setattr(scan, "SPAN_BYTES", 5)
+        patch.setattr(scan, "READ_BYTES", 7)
         paths, expected = [Path(folder, str(n)) for n in range(len(texts))], []
         for path, text in zip(paths, texts, strict=True):
             path.write_bytes(text.encode())
             with path.open(encoding="utf-8") as file:
-                expected += [line[:-1].encode() for line in file if line.strip() or not skip]
-        reader, count = open_reader(paths, folder, skip_blank_lines=skip)
+                expected += [line[:-1] for line in file if line.strip() or not skip]
+        dataset = opened(paths, scratch=folder, skip_blank_lines=skip)
+        count = dataset.records
         assert count == len(expected)
         if wanted := random.sample(range(count), (count + 1) // 2):
-            assert reader.read(np.array(wanted)) == [expected[n] for n in wanted]
+            assert fetch(dataset, wanted) == [expected[n] for n in wanted]
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("a\nb".encode("utf-16"), "is UTF-16"),
-        ("a\nb".encode("utf-16-le"), "holds NUL bytes"),
-        (gzip.compress(b"a\n"), "is gzip"),
+        (b"abc\n\0\0", "holds NUL bytes"),
+        (b"PAR1\x15", "is Parquet"),
         (b"x" * (3 << 20), "a line of over 1048576 bytes"),
     ],
-    ids=["utf-16", "utf-16-without-bom", "gzip", "long"],
+    ids=["binary", "parquet", "long"],
 )
 def test_what_is_not_plain_text_is_refused(content, message):
     with pytest.raises(ShoalError, match=message):
@@ -91,21 +78,21 @@ def test_the_index_is_cached_until_the_file_changes(monkeypatch):
     scans, scan = [], index._scan
     monkeypatch.setattr(index, "_scan", lambda *args: scans.append(1) or scan(*args))
     Path("file").write_text("1\n2\n")
-    reader, _ = open_reader("file")
-    assert (open_reader("file")[1], len(scans)) == (2, 1)
+    dataset = opened("file")
+    assert (opened("file").records, len(scans)) == (2, 1)
     Path("file").write_text("1\n3\n4\n")
-    assert (open_reader("file")[1], len(scans)) == (3, 2)
+    assert (opened("file").records, len(scans)) == (3, 2)
     with pytest.raises(ShoalError, match="changed during the job"):
-        reader.read(np.array([0]))
+        fetch(dataset, [0])
 
 
-@pytest.mark.parametrize("size", [0, 24, 50])
+@pytest.mark.parametrize("size", [0, 24, 150])
 def test_an_index_that_was_cut_short_is_made_again(size):
     Path("file").write_text("record\n" * 2000)
-    open_reader("file")
+    opened("file")
     (cached,) = Path("index").iterdir()
     os.truncate(cached, size)
-    assert open_reader("file")[1] == 2000
+    assert opened("file").records == 2000
 
 
 def test_paths_globs_and_folders():
@@ -127,8 +114,7 @@ def test_paths_globs_and_folders():
     [
         ({"files": "part-*"}, "No file matches 'part-\\*'"),
         ({"files": []}, "names no files"),
-        ({"files": "s3://bucket/key"}, "is a URL"),
-        ({"files": "a.csv"}, "pass format='lines'"),
+        ({"files": "nonesuch://bucket/key"}, "install its fsspec package"),
         ({"format": "xml"}, "no format 'xml'"),
         ({"format_options": {"header": True}}, "no option 'header'"),
         ({"batch_size": 0}, "batch_size must be a whole number"),
@@ -138,6 +124,5 @@ def test_paths_globs_and_folders():
 )
 def test_bad_arguments(arguments, message):
     Path("a").touch()
-    Path("a.csv").touch()
     with pytest.raises(ShoalError, match=message):
         Dataset(**{"files": "a", "batch_size": 1} | arguments)

@@ -1,8 +1,14 @@
+import importlib
 import json
 import subprocess
 from pathlib import Path
 
+import torch
+from typer.testing import CliRunner
+
+from shoal.cli.app import app
 from tests.support.processes import ROOT, SHOAL
+from tests.support.reading import opened, records, saved
 
 
 def deepfm(flags, *arguments):
@@ -40,3 +46,23 @@ def test_its_options_from_yaml_under_the_command_line():
         "ctr-00000015",
         "ctr-00000020",
     }
+
+
+def test_its_three_inputs_give_the_same_batches(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    example = importlib.import_module("deepfm")
+    rows = [
+        ["1", "-2", "", *map(str, range(11)), "", *(f"0{n:x}" for n in range(25))],
+        ["0", *["7"] * 13, *["a1"] * 26],
+    ]
+    saved("rows.tsv", "".join("\t".join(row) + "\n" for row in rows))
+    expected = example.decode_text(records("rows.tsv", "lines"))
+    for to in ("parquet", "tfrecord"):
+        names = f"column_names={json.dumps(example.NAMES)}"
+        CliRunner().invoke(
+            app, ["data", "convert", "rows.tsv", "--to", to, "--out", to, "--option", names]
+        )
+        ((found, positions),) = opened(to).read(0, 2)
+        torch.testing.assert_close(
+            example.DECODERS[to](found.pick(positions)), expected, rtol=0, atol=0
+        )

@@ -24,11 +24,11 @@ _context.set_forkserver_preload(["tests.support.preload"])
 _polling = threading.Lock()  # a process's status can be read only once, and start() reads all
 
 
-def _fork(*arguments):
+def fork(target, *arguments):
     # The server finds what it preloads only by the variable.
     with patch.dict(os.environ, PYTHONPATH=str(ROOT)):
         multiprocessing.forkserver.ensure_running()
-    process = _context.Process(target=_main, args=arguments, daemon=True)
+    process = _context.Process(target=target, args=arguments, daemon=True)
     with _polling:
         process.start()
     return process
@@ -71,7 +71,7 @@ class Process:
                 )
             self._poll = process.poll
         else:
-            process = _fork(arguments, log, environment, fault, network)
+            process = fork(_main, arguments, log, environment, fault, network)
             self._poll = lambda: process.exitcode
         self.pid = process.pid
 
@@ -104,7 +104,9 @@ class ForkedRole:
 
     def __init__(self, command, env, **_):
         environment = {name: value for name, value in env.items() if name != lifeline.VARIABLE}
-        self._process = _fork(command[-1:], os.path.abspath("roles.log"), environment, None, None)
+        self._process = fork(
+            _main, command[-1:], os.path.abspath("roles.log"), environment, None, None
+        )
         self.pid, self.returncode = self._process.pid, None
         self.terminate, self.kill = self._process.terminate, self._process.kill
 

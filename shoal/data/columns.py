@@ -1,0 +1,185 @@
+"""What CSV and Parquet share: copies made of Arrow batches, and one set of columns for all files."""
+
+import base64
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from shoal.data import cells
+from shoal.data.scan import Span
+from shoal.errors import ShoalError
+
+# Larger than other spans, since each has a header for every column.
+_SPAN_BYTES, _SPAN_BYTES_A_COLUMN = 128 << 10, 2 << 10
+
+
+class Column(NamedTuple):
+    """Of one file."""
+
+    name: str
+    type: pa.DataType  # that holds all of its values
+    named: bool = True  # or else it has only a position
+    style: str | None = None  # for a column of text: how `cells.convert` reads it
+
+
+def describe(stored: pa.Schema, columns: Sequence[Column]) -> str:
+    """A file's layout, as text. `stored` is the schema of its copy."""
+    types = pa.schema((column.name, column.type) for column in columns)
+    schemas = [base64.b64encode(s.remove_metadata().serialize()).decode() for s in (stored, types)]
+    return json.dumps([*schemas, [(column.named, column.style) for column in columns]])
+
+
+def spans_of(batch: pa.RecordBatch) -> Iterator[Span]:
+    wanted = max(_SPAN_BYTES, _SPAN_BYTES_A_COLUMN * batch.num_columns)
+    step = -(-batch.num_rows // max(1, batch.nbytes // wanted))
+    for start in range(0, batch.num_rows, step or 1):
+        part = batch.slice(start, step)
+        yield Span(part.serialize().to_pybytes(), part.num_rows)
+
+
+def key(name: str) -> str:
+    return name.strip().casefold()
+
+
+def find(names: Sequence[str], wanted: str) -> int | None:
+    """By its exact name or, failing that, regardless of case."""
+    if wanted in names:
+        return names.index(wanted)
+    alike = [at for at, name in enumerate(names) if key(name) == key(wanted)]
+    return alike[0] if len(alike) == 1 else None
+
+
+class TableFormat:
+    def __init__(self, columns: object, column_types: object) -> None:
+        self.wanted = None if columns is None else name_list("columns", columns)
+        if not isinstance(column_types, Mapping | None):
+            raise ShoalError(f"column_types must map names to types, unlike {column_types!r}.")
+        self.types = {name: _type(name, alias) for name, alias in (column_types or {}).items()}
+
+    def declared(self, names: Sequence[str]) -> dict[int, pa.DataType]:
+        found = ((find(names, name), kind) for name, kind in self.types.items())
+        return {at: kind for at, kind in found if at is not None}
+
+    def chosen(self, names: Sequence[str]) -> list[int]:
+        """The positions of the columns to read. `Columns` names those that are missing."""
+        found = (find(names, name) for name in self.wanted or names)
+        return sorted({at for at in found if at is not None}) or [0]
+
+
+class Layout:
+    def __init__(self, text: str, path: str) -> None:
+        *schemas, details = json.loads(text)
+        self.path = path  # of the first file that has it
+        self.stored, types = (
+            pa.ipc.read_schema(pa.py_buffer(base64.b64decode(s))) for s in schemas
+        )
+        self.columns = [Column(f.name, f.type, *d) for f, d in zip(types, details, strict=True)]
+        self.names = types.names
+
+    def split(self, spans: bytes) -> pa.Table:
+        messages = pa.ipc.MessageReader.open_stream(spans)
+        return pa.Table.from_batches([pa.ipc.read_record_batch(m, self.stored) for m in messages])
+
+    def column(self, name: str) -> Column | None:
+        return None if (at := find(self.names, name)) is None else self.columns[at]
+
+
+class Columns:
+    """The dataset's columns have the names and order of its first file, and types that fit all."""
+
+    def __init__(self, format_: TableFormat, layouts: Sequence[Layout]) -> None:
+        names = format_.wanted or _common_names(layouts)
+        for name in (*names, *format_.types) if layouts else ():
+            for layout in layouts if format_.wanted and name in names else ():
+                if not layout.column(name):
+                    raise ShoalError(
+                        f"{layout.path!r} has no column {name!r}. Check format_options['columns'], "
+                        "and 'header' if the file has none."
+                    )
+            if find(names, name) is None and not format_.wanted:
+                raise ShoalError(f"column_types has {name!r}, but the columns are {names}.")
+        declared = format_.declared(names)
+        self.schema = pa.schema(
+            (name, declared.get(at) or _common_type(name, layouts)) for at, name in enumerate(names)
+        )
+
+    def convert(self, rows: pa.Table, layout: Layout) -> pa.Table:
+        arrays = []
+        for field in self.schema:
+            at = find(layout.names, field.name)
+            try:
+                if at is None:
+                    arrays.append(pa.nulls(len(rows), field.type))
+                elif (style := layout.columns[at].style) is not None:
+                    arrays.append(cells.convert(rows.column(at), field.type, style))
+                else:
+                    column = rows.column(at)
+                    arrays.append(column if column.type == field.type else column.cast(field.type))
+            except pa.ArrowException as error:
+                raise ShoalError(
+                    f"The column {field.name!r} of {layout.path!r}, or of a file like it, cannot be "
+                    f"{field.type}: {error}. Set another type in format_options['column_types']."
+                ) from None
+        return pa.Table.from_arrays(arrays, schema=self.schema)
+
+
+def name_list(option: str, value: Any) -> list[str]:
+    listed = isinstance(value, list | tuple) and all(isinstance(name, str) for name in value)
+    if not listed or not value or len(set(value)) < len(value):
+        raise ShoalError(f"{option} must be a list of different names, unlike {value!r}.")
+    return list(value)
+
+
+def _type(name: str, alias: object) -> pa.DataType:
+    try:
+        # To pyarrow "float" has 32 bits, and that is how its own float32 is spelled.
+        return pa.type_for_alias({"int": "int64", "text": "string"}.get(str(alias), str(alias)))
+    except ValueError:
+        raise ShoalError(
+            f"column_types gives {name!r} the type {alias!r}. Use one of pyarrow's names, such as "
+            "'int64', 'float32', 'string', 'bool' or 'timestamp[s]'."
+        ) from None
+
+
+def _common_names(layouts: Sequence[Layout]) -> list[str]:
+    def counts(column: Column) -> bool:
+        return column.named or not pa.types.is_null(column.type)
+
+    names: list[str] = []
+    for layout in layouts:
+        # A spreadsheet leaves empty columns at the end.
+        end = max((at + 1 for at, c in enumerate(layout.columns) if counts(c)), default=0)
+        known = list(names)
+        names += [name for name in layout.names[:end] if find(known, name) is None]
+    for name in names:
+        lacking = [layout for layout in layouts if not layout.column(name)]
+        having = [layout for layout in layouts if (c := layout.column(name)) and counts(c)]
+        if lacking and having:
+            raise ShoalError(
+                f"{having[0].path!r} has the column {name!r}, but {lacking[0].path!r} has "
+                f"{lacking[0].names}. Choose common ones with format_options['columns'], or set "
+                "'header' if a file's first row was mistaken."
+            )
+    return names
+
+
+def _common_type(name: str, layouts: Sequence[Layout]) -> pa.DataType:
+    columns = {layout.path: c for layout in layouts if (c := layout.column(name))}
+    try:
+        schemas = [pa.schema([(name, column.type)]) for column in columns.values()]
+        kind = (
+            pa.unify_schemas(schemas, promote_options="permissive")[0].type
+            if schemas
+            else pa.null()
+        )
+    except pa.ArrowException:
+        if any(column.style is None for column in columns.values()):
+            types = {str(column.type): path for path, column in columns.items()}
+            raise ShoalError(
+                f"The column {name!r} has types that do not fit together: {types}. Choose one in "
+                "format_options['column_types']."
+            ) from None
+        return pa.string()
+    return kind

@@ -1,0 +1,178 @@
+"""Works out from the start of a CSV file its delimiter, its titles and its header, or says that it cannot."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from shoal.data import cells
+from shoal.data.columns import key
+from shoal.data.csv_rows import csv_reader
+from shoal.data.scan import Scan
+
+_DELIMITERS = "\t;,|"
+_MOST_TITLES = 20
+_DIGITS = re.compile(
+    r"[-+$\u20ac\u00a3]?[.,]?\d[\d.,:/ '\u00a0\u202f-]*([eE][+-]?\d+|%)?|true|false", re.I
+)
+
+
+class Row(NamedTuple):
+    start: int  # lines before it
+    end: int
+    cells: list[str]
+
+    @property
+    def used(self) -> int:
+        """Its cells, without the empty ones at the end."""
+        return max((at + 1 for at, cell in enumerate(self.cells) if cell), default=0)
+
+
+class Head(NamedTuple):
+    lines: int  # before the first record
+    header: list[str] | None
+    width: int  # every record has this many cells, and perhaps more that are empty
+
+
+def read_rows(lines: Sequence[str], delimiter: str, quoting: bool) -> list[Row]:
+    """Those that are not empty. This forgives what the real pass will name."""
+    rows, start = [], 0
+    reader = csv_reader(lines, delimiter, quoting, strict=False)
+    try:
+        for found in reader:
+            if (row := Row(start, reader.line_num, [cell.strip() for cell in found])).used:
+                rows.append(row)
+            start = reader.line_num
+    except csv.Error:
+        pass
+    return rows
+
+
+def find_delimiter(file: Scan, lines: Sequence[str], quoting: bool) -> str:
+    """The one that cuts the most rows into the same number of cells."""
+    scores = {}
+    for delimiter in _DELIMITERS:
+        widths = [len(row.cells) for row in read_rows(lines, delimiter, quoting)]
+        if several := Counter(width for width in widths if width > 1).most_common(1):
+            first = next(at for at, width in enumerate(widths) if width > 1)
+            if 2 * sum(width > 1 for width in widths) > len(widths) - min(first, _MOST_TITLES):
+                scores[delimiter] = several[0][1]
+    usual = "\t" if re.search(r"\.tsv(\.\w+)?$", file.path.lower()) else ","
+    best = [delimiter for delimiter, score in scores.items() if score == max(scores.values())]
+    if len(best) < 2 or "\t" in best:
+        return best[0] if best else usual
+    text = "".join(lines)
+    if len(best) == 2 and "," in best and not re.search(r"(?<!\d),|,(?!\d)", text):
+        return next(delimiter for delimiter in best if delimiter != ",")  # they are decimal commas
+    raise file.refusal(f"could be cut at any of {best}", "Set format_options['delimiter'].")
+
+
+def find_head(
+    file: Scan, rows: list[Row], header: bool | None, names: list[str] | None, titles: bool
+) -> Head:
+    """`titles` is whether to look for rows above the header."""
+    width = _usual_width(rows)
+    used = min(width, max(row.used for row in rows[len(rows) // 2 :]))
+    skipped = 0
+    if titles and header is not False and used > 1:
+        while skipped < min(_MOST_TITLES, len(rows) - 1) and _is_title(rows[skipped], used):
+            skipped += 1
+    above, (first, *body) = rows[:skipped], rows[skipped:]
+    # Files that were joined have their header again.
+    others = [row for row in body if row.cells[1:] != first.cells[1:] or len(row.cells) < 2]
+    evident = _has_header(first, others, names)
+    if titles and header is not False:
+        _check_one_header(file, first, body)
+    if above and not evident:
+        plain_titles = evident is None and all(row.used == 1 for row in above)
+        if not plain_titles and header is None:
+            raise file.refusal(
+                f"begins with a row of {above[0].used} cells, which may be a title, a header or a "
+                f"record, above rows of {used}",
+                "Set format_options['skip_rows'] and 'header', or 'delimiter'.",
+            )
+    if header is None:
+        header = evident if evident is not None else not names and _assume_header(file, first, body)
+    if not header:
+        return Head(first.start, None, len(names) if names else width)
+    filled = max((row.used for row in body if len(row.cells) == width), default=0)
+    # Columns at the end may have no name, but a row that is longer than the header is ragged.
+    return Head(first.end, first.cells, max(first.used, min(filled, len(first.cells))))
+
+
+def _usual_width(rows: Sequence[Row]) -> int:
+    """Titles do not count, unless there is nothing else."""
+    widths = [len(row.cells) for row in rows]
+    return Counter([width for width in widths if width > 1] or widths).most_common(1)[0][0]
+
+
+def _is_title(row: Row, used: int) -> bool:
+    if _is_digits(row.cells[0]) and len(row.cells) > 1:
+        return False
+    return len(row.cells) < used or sum(map(bool, row.cells)) == row.used == 1
+
+
+def _is_digits(cell: str) -> bool:
+    return bool(_DIGITS.fullmatch(cell))
+
+
+def _is_text(cell: str) -> bool:
+    return not (cells.is_missing(cell) or _is_digits(cell) or cell.lower().lstrip("+-") == "inf")
+
+
+def _numeric_columns(rows: Sequence[Row], width: int) -> list[int]:
+    """Those that mostly hold digits."""
+    columns = ([row.cells[at] for row in rows if at < len(row.cells)] for at in range(width))
+    counts = ((sum(map(_is_digits, column)), sum(map(_is_text, column))) for column in columns)
+    return [at for at, (digits, text) in enumerate(counts) if digits > 9 * text]
+
+
+def _has_header(first: Row, body: Sequence[Row], names: list[str] | None) -> bool | None:
+    """None if the types do not tell."""
+    if names and sorted(map(key, first.cells[: first.used])) == sorted(map(key, names)):
+        return True
+    tops = [first.cells[at] for at in _numeric_columns(body or [first], len(first.cells))]
+    text, digits = sum(map(_is_text, tops)), [top for top in tops if _is_digits(top)]
+    if text and len(digits) <= text:
+        return True
+    return False if digits and not text and not _counts_up(digits) else None
+
+
+def _counts_up(digits: Sequence[str]) -> bool:
+    """As years do, and the column numbers that pandas writes."""
+    if not all(cell.isdecimal() and len(cell) < 5 for cell in digits):
+        return False
+    numbers = list(map(int, digits))
+    if (
+        len(numbers) > 1
+        and numbers == sorted(set(numbers))
+        and 1900 <= numbers[0] < numbers[-1] <= 2100
+    ):
+        return True
+    return len(numbers) > 2 and numbers == list(range(len(numbers)))
+
+
+def _assume_header(file: Scan, first: Row, body: Sequence[Row]) -> bool:
+    """Most files have one, so a row of different words that never come again is taken for it."""
+    words = first.cells[bool(not first.cells[0]) : first.used]  # pandas leaves its index unnamed
+    again = any(a and a == b for row in body for a, b in zip(first.cells, row.cells, strict=False))
+    if again or len(set(words)) < len(words) or not all(map(_is_text, words)):
+        raise file.refusal(
+            f"begins with {first.cells[:5]}, which may be a header or a record",
+            "Set format_options['header'] to True or False.",
+        )
+    return True
+
+
+def _check_one_header(file: Scan, first: Row, body: Sequence[Row]) -> None:
+    numeric = _numeric_columns(body[len(body) // 2 :], len(body[-1].cells)) if len(body) > 2 else []
+    for row in body[: min(_MOST_TITLES, len(body) // 2)] if numeric else ():
+        tops = [row.cells[at] for at in numeric if at < len(row.cells)]
+        if any(map(_is_digits, tops)):
+            return
+        if len(tops) == len(numeric) and all(map(_is_text, tops)) and row.cells != first.cells:
+            raise file.refusal(
+                f"has text above its numbers in both line {first.start + 1} and line {row.start + 1}",
+                "Set format_options['skip_rows'] to the lines above the header, even if that is 0.",
+            )

@@ -1,0 +1,68 @@
+"""The "jsonl" format: a JSON object on each line."""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import Any
+
+from shoal.data.lines import Lines
+from shoal.data.scan import MOST_RECORD_BYTES, Scan, Span
+from shoal.errors import whole_number
+
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?')
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_DEEPEST = 800  # Python's own limit is near
+
+
+class JsonLines(Lines):
+    def __init__(
+        self,
+        *,
+        encoding: str | None = None,
+        max_record_bytes: int = MOST_RECORD_BYTES,
+        max_depth: int = 128,
+    ) -> None:
+        super().__init__(encoding=encoding, max_record_bytes=max_record_bytes)
+        self._deepest = whole_number("max_depth", max_depth, 1, _DEEPEST)
+
+    def scan(self, file: Scan) -> Iterator[Span]:
+        number = record = 0
+        for span in super().scan(file):
+            for number, line in enumerate(span.data.splitlines(), number + 1):  # noqa: B020
+                if not line.strip():
+                    continue
+                if not record and (line.lstrip().startswith(b"[") or line.strip() == b"{"):
+                    raise file.refusal(
+                        "is one JSON value, not an object on each line",
+                        "Convert it, as with `jq -c '.[]'`.",
+                    )
+                if len(line) > self._deepest and _depth(line, self._deepest) > self._deepest:
+                    raise file.refusal(
+                        f"is nested over {self._deepest} deep in line {number}",
+                        "If that is right, raise format_options['max_depth'].",
+                    )
+                try:
+                    self.parse(line)
+                except ValueError as error:
+                    file.note_bad(record, f"line {number}: {error}")
+                record += 1
+            yield span
+
+    def parse(self, record: bytes) -> Any:
+        try:
+            # Files that were joined may each have had a byte-order mark.
+            value = json.loads(super().parse(record).removeprefix("\ufeff"))
+        except json.JSONDecodeError as error:
+            raise ValueError(f"it is not JSON ({error.msg}: column {error.colno})") from None
+        if not isinstance(value, dict):
+            raise ValueError(f"it is a JSON {type(value).__name__}, not an object")
+        return value
+
+
+def _depth(line: bytes, limit: int) -> int:
+    """Or some number that is within the limit, if it plainly is."""
+    if line.count(b"[") + line.count(b"{") <= limit:
+        return 0
+    brackets = _STRING.sub(b"", line).translate(None, _NOT_BRACKETS)
+    return max(accumulate(1 if bracket in b"[{" else -1 for bracket in brackets), default=0)

@@ -1,0 +1,66 @@
+"""A dataset that one process indexes and reads from start to end, outside any job."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from shoal.data.catalog import Catalog
+from shoal.data.dataset import Dataset, describe
+from shoal.data.index import index_files
+from shoal.data.reader import Reader
+from shoal.data.records import Positions, Records
+from shoal.errors import ShoalError
+
+_READ_RECORDS, _READ_BYTES = 1 << 14, 64 << 20
+
+
+class LocalDataset:
+    def __init__(self, dataset: Dataset, scratch: Path) -> None:
+        self.format, data = dataset.format, describe(dataset)
+        self._catalog = Catalog(files := index_files(data, scratch))
+        self.reader = Reader(data, self._catalog, scratch)
+        self.records = sum(file.records for file in files)
+        self._step = max(
+            1, min(_READ_RECORDS, _READ_BYTES * self.records // (1 + sum(f.size for f in files)))
+        )
+
+    def read(self, start: int, stop: int) -> Iterator[tuple[Records, Positions]]:
+        """Some records at a time, with the positions of those that are not known to be bad."""
+        for first in range(start, stop, self._step):
+            numbers = np.arange(first, min(stop, first + self._step))
+            records = self.reader.read(numbers)
+            everything = range(len(numbers))
+            good = [at for at in everything if at not in records.bad] if records.bad else everything
+            if good:
+                yield records, good
+
+    def report(self, rows: int, most_bad: int) -> dict[str, Any]:
+        files, headers, columns = self._catalog.files, self.reader.headers, self.reader.columns
+        facts: dict[str, dict[Any, None]] = {}
+        for name, value in (fact for header in headers for fact in header.notes.facts.items()):
+            facts.setdefault(name, {})[value] = None
+        pairs = list(zip(files, headers, strict=True))
+        bad = (f"{file.path!r}, {why}" for file, h in pairs for why in h.notes.bad.values())
+        return {
+            "format": self.format,
+            "files": len(files),
+            "bytes": sum(file.size for file in files),
+            "records": self.records,
+            "bad_records": sum(len(header.notes.bad) for header in headers),
+            **{name: list(values) for name, values in facts.items()},
+            "columns": {field.name: str(field.type) for field in columns.schema}
+            if columns
+            else None,
+            "first_bad": [reason for reason, _ in zip(bad, range(most_bad), strict=False)],
+            "first": list(self._first(min(rows, self.records))),
+        }
+
+    def _first(self, count: int) -> Iterator[Any]:
+        for records, good in self.read(0, count):
+            try:
+                picked = records.pick(good)
+                yield from picked.to_pylist() if self.reader.columns else picked
+            except (ValueError, OverflowError) as error:
+                raise ShoalError(f"Cannot show the first {count} records: {error}") from None

@@ -1,0 +1,55 @@
+"""A task's records in memory, and the form in which `decode` gets some of them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+Positions = range | Sequence[int]
+
+
+class Records(Protocol):
+    bad: Mapping[int, str]  # why, by position: those that indexing has found
+
+    def pick(self, positions: Positions) -> Any:
+        """A list, or a RecordBatch for a table. Raises ValueError if one of them is bad."""
+
+    def show(self, position: int) -> str:
+        """The start of one, for a message. It may be empty."""
+
+
+def refuse_bad(bad: Mapping[int, str], positions: Positions) -> None:
+    for position in positions if bad else ():
+        if position in bad:
+            raise ValueError(bad[position])
+
+
+class RecordList:
+    """Parsed anew each time, since `decode` may change what it gets."""
+
+    def __init__(
+        self, records: Sequence[Any], parse: Callable[[Any], Any], bad: Mapping[int, str]
+    ) -> None:
+        self.raw, self._parse, self.bad = records, parse, bad
+
+    def pick(self, positions: Positions) -> list[Any]:
+        refuse_bad(self.bad, positions)
+        return list(map(self._parse, map(self.raw.__getitem__, positions)))
+
+    def show(self, position: int) -> str:
+        record = self.raw[position]
+        return repr(record[:80])[1:] if isinstance(record, bytes) and record else ""
+
+
+class RecordTable:
+    def __init__(self, rows: Any, bad: Mapping[int, str]) -> None:
+        self._rows, self.bad = rows, bad
+
+    def pick(self, positions: Positions) -> Any:
+        refuse_bad(self.bad, positions)
+        if isinstance(positions, range):
+            return self._rows.slice(positions.start, len(positions))
+        return self._rows.take(positions)
+
+    def show(self, position: int) -> str:
+        return (
+            "" if position in self.bad else str(self._rows.slice(position, 1).to_pylist()[0])[:80]
+        )

@@ -1,0 +1,224 @@
+"""Records from a job's master, for programs that need no shards and no torch."""
+
+import logging
+import os
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from shoal.checkpoint.manifest import read_manifest
+from shoal.cluster import job_dir, logs
+from shoal.cluster.membership import Membership
+from shoal.cluster.peers import Peers
+from shoal.cluster.rpc import CallError
+from shoal.cluster.settings import Settings
+from shoal.cluster.spec import check_same
+from shoal.cluster.view import ENDS, MASTER, STOPPED, TRAINER
+from shoal.data.catalog import Catalog
+from shoal.data.dataset import Dataset, describe
+from shoal.data.paths import PathLike
+from shoal.data.plan import Plan
+from shoal.data.reader import Reader
+from shoal.errors import JobFailedError, ShoalError, whole_number
+from shoal.proto import job_pb2, master_pb2
+from shoal.proto.job_pb2 import Job
+from shoal.trainer.ending import final_checkpoint
+from shoal.trainer.master_link import MasterLink
+
+log = logging.getLogger("shoal")
+
+
+class MasterClient:
+    """Many clients share a dataset's tasks. Each record comes at least once an epoch.
+
+    Args:
+        etcd: Its URL. It and the job's name default to SHOAL_ETCD and SHOAL_JOB.
+        dir: Instead of those, the folder of a master on this host that has no etcd.
+    """
+
+    def __init__(
+        self,
+        etcd: str | None = None,
+        job: str | None = None,
+        *,
+        dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        settings = Settings.load({"etcd": etcd, "job": job, "dir": dir})
+        logs.configure("client", settings.log_level, unless_configured=True)
+        self._membership = Membership(job_dir.open_store(settings), TRAINER, settings.lease_ttl)
+        self._peers = Peers(self._membership)
+        self._close = weakref.finalize(self, _leave, self._membership, self._peers)
+        self._membership.start()
+        self._join: master_pb2.JoinRequest | None = None
+        self._source: tuple[Plan, Catalog, Reader] | None = None
+        self._records: Iterator[Any] = iter(())
+        self._task: int | None = (
+            None  # the last one dealt, until the master has heard that it is done
+        )
+        self._epoch, self._joined = 0, False
+        self._bad: set[int] = set()
+
+    def set_dataset(
+        self,
+        files: PathLike | Iterable[PathLike],
+        *,
+        format: str | None = None,
+        epochs: int = 1,
+        shuffle: bool = False,
+        seed: int = 0,
+        format_options: Mapping[str, Any] | None = None,
+        max_bad_records: int = 0,
+    ) -> None:
+        """Register the dataset, or agree with the one that the job has. It waits for a master."""
+        dataset = Dataset(
+            files,
+            format=format,
+            batch_size=1,
+            shuffle=shuffle,
+            format_options=format_options,
+            max_bad_records=max_bad_records,
+        )
+        spec = job_pb2.Spec(
+            data=describe(dataset),
+            seed=whole_number("seed", seed, 0, 2**64 - 1),
+            record_epochs=whole_number("epochs", epochs, 1),
+        )
+        if self._join:
+            check_same(self._join.spec, spec)
+            return
+        limits = master_pb2.Limits(max_epochs=epochs, max_bad_records=dataset.max_bad_records)
+        self._join = master_pb2.JoinRequest(spec=spec, limits=limits)
+        self._master = MasterLink(self._membership, self._peers, self._join, _no_weights)
+        try:
+            while not self._joined and not self._over():
+                self._ask()
+        except BaseException:
+            self._join = None
+            raise
+
+    def next_record(self) -> Any | None:
+        """A `str`, `bytes` or dict, by the format. None once all epochs are done."""
+        if not self._join:
+            raise ShoalError("The client has no dataset. Call set_dataset() first.")
+        try:
+            while self._close.alive:
+                if (record := next(self._records, None)) is not None:
+                    return record
+                if self._over() or not self._ask():
+                    self._epoch = self._epoch if self._stopped else self._join.spec.record_epochs
+                    self.close()
+        except BaseException:
+            self._close()  # so that its task is not taken for done, and goes to another
+            self._join = None
+            raise
+        return None
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.next_record, None)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch, counted from 0, that the master dealt the last record in. At the end, their number."""
+        return self._epoch
+
+    def close(self) -> None:
+        """Leave the job. An unfinished task goes to another client."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def _stopped(self) -> bool:
+        return self._membership.view.job.reason == STOPPED
+
+    def _over(self) -> bool:
+        members = self._membership
+        with members.changed:
+            view, found_ended = members.view, members.found_ended
+        job = view.job
+        if job.state not in ENDS:
+            return False
+        # A master that has been started too takes such a job further.
+        cut_short = job.state == Job.FAILED or job.reason == STOPPED
+        if found_ended and cut_short and (not members.lingered or view.staying(MASTER)):
+            return False
+        if job.state == Job.FAILED:
+            raise JobFailedError(job.reason)
+        if not self._source and self._join:
+            check_same(read_manifest(final_checkpoint(job)).spec, self._join.spec)
+        return True
+
+    def _ask(self) -> bool:
+        """Take the next step toward a task. False if there will be none."""
+        try:
+            if not self._joined:
+                self._try_to_join()
+            else:
+                reply = self._master.take(self._task)
+                self._joined = not reply.join
+                if self._joined:
+                    self._task = reply.task if reply.HasField("task") else None
+                if reply.HasField("task"):
+                    self._membership.stop_waiting()
+                    self._records = self._read(reply.task)
+                    return True
+                if reply.spent:
+                    return False
+            self._membership.say_waiting("other clients to finish their tasks" * self._joined)
+        except CallError as error:
+            self._membership.say_waiting(str(error))
+            self._membership.pause()
+        return True
+
+    def _try_to_join(self) -> None:
+        assert self._join
+        if reply := self._master.join():
+            self._joined, spec, catalog = True, self._join.spec, Catalog(reply.files)
+            if not self._source:
+                reader = Reader(spec.data, catalog, Path(reply.dir))
+                self._source = Plan(spec, reply.plan), catalog, reader
+
+    def _read(self, task: int) -> Iterator[Any]:
+        assert self._source and self._join
+        plan, catalog, reader = self._source
+        self._epoch, number = divmod(task, plan.tasks)
+        records = reader.read(numbers := plan.task_records(self._epoch, number))
+
+        def pick(positions: range) -> list[Any]:
+            picked = records.pick(positions)
+            return list(picked.to_pylist() if reader.columns else picked)
+
+        try:
+            return iter(pick(range(len(numbers))))
+        except ValueError:
+            good = []
+        for at in range(len(numbers)):
+            try:
+                good += pick(range(at, at + 1))
+            except ValueError as error:
+                self._skip(int(numbers[at]), f"{catalog.name(numbers[at : at + 1])}: {error}")
+        return iter(good)
+
+    def _skip(self, record: int, why: str) -> None:
+        assert self._join
+        if record not in self._bad:
+            self._bad.add(record)
+            if len(self._bad) > self._join.limits.max_bad_records:
+                raise ShoalError(
+                    f"Cannot read {why.rstrip('.')}. Mend it, or raise max_bad_records."
+                )
+            log.warning("leaves out %s", why)
+
+
+def _leave(membership: Membership, peers: Peers) -> None:
+    peers.close()
+    membership.close()
+
+
+def _no_weights(folder: Path) -> job_pb2.Part:
+    raise ShoalError("This job trains a model, so it has no records for a MasterClient.")
