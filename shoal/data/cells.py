@@ -22,6 +22,10 @@ _MISSING_NUMBER = (
     "none",
     "NONE",
     "nil",
+    "#DIV/0!",
+    "#VALUE!",
+    "#NUM!",
+    "#REF!",
 )
 _MISSING, _ALL_MISSING_NUMBER = pa.array(MISSING), pa.array(_MISSING_NUMBER)
 _NULL = pa.scalar(None, pa.string())

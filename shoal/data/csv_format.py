@@ -3,7 +3,7 @@
 import csv
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain
+from itertools import chain, pairwise
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -19,6 +19,7 @@ from shoal.errors import ShoalError, whole_number
 
 _SAMPLE_LINES = 200
 _MOST_COLUMNS = 1 << 16
+_TOTAL = r"^(?i:(grand )?totals?:?)$"
 
 
 class Csv(TableFormat):
@@ -76,8 +77,8 @@ class Csv(TableFormat):
         evidence = [Evidence(declared.get(at)) for at in range(len(chosen))]
         rest = "".join(lines[head.lines :]).encode(errors="surrogateescape")
         reader, done = Rows(file, delimiter, self._quoting, len(names), self._longest), 0
-        for block in reader.read(chain(filter(None, [rest]), blocks), 1 + skipped + head.lines):
-            columns, numbers, bad = _tidied(block, head.header)
+        body = reader.read(chain(filter(None, [rest]), blocks), 1 + skipped + head.lines)
+        for columns, numbers, bad in _without_total(_tidied(block, head.header) for block in body):
             columns = [
                 _checked(columns[at], names[at], declared.get(n), bad)
                 for n, at in enumerate(chosen)
@@ -166,6 +167,22 @@ def _tidied(block: Block, header: list[str] | None) -> Block:
     bad = {new: block.bad[at] for new, at in enumerate(kept) if at in block.bad}
     positions = pa.array(kept, pa.int64())
     return Block([c.take(positions) for c in columns], [block.lines[at] for at in kept], bad)
+
+
+def _without_total(blocks: Iterator[Block]) -> Iterator[Block]:
+    """A spreadsheet's last row may sum up the others. It is marked as bad."""
+    for block, following in pairwise(chain((b for b in blocks if b.lines), [None])):
+        assert block
+        columns, last = block.columns, len(block.lines) - 1
+        totals = (
+            []
+            if following
+            else pc.indices_nonzero(pc.match_substring_regex(columns[0], _TOTAL)).to_pylist()
+        )
+        if totals == [last] and len(columns) > 1:
+            block.bad[last] = "it looks like the total of the rows above"
+            columns = [pa.concat_arrays([c[:last], pa.nulls(1, pa.string())]) for c in columns]
+        yield block._replace(columns=columns)
 
 
 def _rows_equal(columns: Sequence[pa.Array], row: Sequence[str]) -> set[int]:

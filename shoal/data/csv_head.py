@@ -171,8 +171,9 @@ def _check_one_header(file: Scan, first: Row, body: Sequence[Row]) -> None:
         tops = [row.cells[at] for at in numeric if at < len(row.cells)]
         if any(map(_is_digits, tops)):
             return
-        if len(tops) == len(numeric) and all(map(_is_text, tops)) and row.cells != first.cells:
+        if len(tops) == len(numeric) and any(map(_is_text, tops)) and row.cells != first.cells:
             raise file.refusal(
                 f"has text above its numbers in both line {first.start + 1} and line {row.start + 1}",
-                "Set format_options['skip_rows'] to the lines above the header, even if that is 0.",
+                "Set format_options['skip_rows'] to the lines above the header, even if that is 0. To "
+                "leave out a row of units, skip the header too, and give 'column_names'.",
             )

@@ -129,6 +129,8 @@ def test_what_is_worked_out_and_what_options_settle(content, options, expected):
         ("a,b\n1,2,3\n4,5,6\n", "'skip_rows'. and 'header'"),
         ('a,b\n"1,234",1\n', "'decimal'"),
         ("a;b\n1.234;1\n", "'decimal'"),
+        ("n,kg\n,[kg]\n1,2\n3,4\n", "row of units"),
+        ("n,kg\n1,2\n3,4\nTotal,6\n", "line 4: it looks like the total"),
         ("a,a\n1,2\n", "two columns 'a'"),
         ("n,город\n1,Москва\n".encode("cp1251"), "'encoding'"),
         ("n,x\n1,Москва\n".encode("cp1251"), "line 2.*'encoding'"),
