@@ -76,7 +76,7 @@ class Dealer:
                         return pb.TakeReply(task=task)
                     # Waiting is for taking over from the dead, and one thread may drive them all.
                     places = {(live[c].host, live[c].pid) for c in (client, *queue.held)}
-                    if queue.held and len(places) == 1:
+                    if queue.held and (request.hurried or len(places) == 1):
                         return pb.TakeReply(spent=True)
                 members.changed.wait(left)
         return pb.TakeReply()

@@ -524,19 +524,23 @@ class TakeRequest(_message.Message):
     MASTER_FIELD_NUMBER: _builtins.int
     CLIENT_FIELD_NUMBER: _builtins.int
     DONE_FIELD_NUMBER: _builtins.int
+    HURRIED_FIELD_NUMBER: _builtins.int
     master: _builtins.str
     client: _builtins.str
     done: _builtins.int
+    hurried: _builtins.bool
+    """it does not wait for other clients to finish"""
     def __init__(
         self,
         *,
         master: _builtins.str = ...,
         client: _builtins.str = ...,
         done: _builtins.int | None = ...,
+        hurried: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_done", b"_done", "done", b"done"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_done", b"_done", "client", b"client", "done", b"done", "master", b"master"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_done", b"_done", "client", b"client", "done", b"done", "hurried", b"hurried", "master", b"master"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__done: _TypeAlias = _typing.Literal["done"]  # noqa: Y015
     _WhichOneofArgType__done: _TypeAlias = _typing.Literal["_done", b"_done"]  # noqa: Y015
@@ -554,7 +558,7 @@ class TakeReply(_message.Message):
     join: _builtins.bool
     task: _builtins.int
     spent: _builtins.bool
-    """all that is left is with clients in the asker's own process"""
+    """all that is left is with clients that the asker does not wait for"""
     def __init__(
         self,
         *,

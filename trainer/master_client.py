@@ -35,6 +35,7 @@ class MasterClient:
     Args:
         etcd: Its URL. It and the job's name default to SHOAL_ETCD and SHOAL_JOB.
         dir: Instead of those, the folder of a master on this host that has no etcd.
+        wait: Whether the last call waits for other processes' tasks, to take over if one dies.
     """
 
     def __init__(
@@ -43,7 +44,9 @@ class MasterClient:
         job: str | None = None,
         *,
         dir: str | os.PathLike[str] | None = None,
+        wait: bool = True,
     ) -> None:
+        self._wait = wait
         settings = Settings.load({"etcd": etcd, "job": job, "dir": dir})
         logs.configure("client", settings.log_level, unless_configured=True)
         self._membership = Membership(job_dir.open_store(settings), TRAINER, settings.lease_ttl)
@@ -105,9 +108,11 @@ class MasterClient:
             while self._close.alive:
                 if (record := next(self._records, None)) is not None:
                     return record
-                if self._over() or not self._ask():
+                if self._over():
                     self._epoch = self._epoch if self._stopped else self._join.spec.record_epochs
                     self.close()
+                elif not self._ask():
+                    break
         except BaseException:
             self._close()  # so that its task is not taken for done, and goes to another
             self._join = None
@@ -154,12 +159,12 @@ class MasterClient:
         return True
 
     def _ask(self) -> bool:
-        """Take the next step toward a task. False if there will be none."""
+        """Take the next step toward a task. False if others have all that are left."""
         try:
             if not self._joined:
                 self._try_to_join()
             else:
-                reply = self._master.take(self._task)
+                reply = self._master.take(self._task, hurried=not self._wait)
                 self._joined = not reply.join
                 if self._joined:
                     self._task = reply.task if reply.HasField("task") else None

@@ -57,8 +57,8 @@ class MasterLink:
         reply: pb.NextReply = self._call("Next", request, timeout)
         return reply
 
-    def take(self, done: int | None) -> pb.TakeReply:
-        request = pb.TakeRequest(client=self._membership.id, done=done)
+    def take(self, done: int | None, *, hurried: bool) -> pb.TakeReply:
+        request = pb.TakeRequest(client=self._membership.id, done=done, hurried=hurried)
         reply: pb.TakeReply = self._call("Take", request, _POLL_SECONDS)
         return reply
 

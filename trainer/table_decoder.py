@@ -8,7 +8,7 @@ import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
-from shoal.data.columns import find, name_list
+from shoal.data.columns import finder, name_list
 from shoal.errors import ShoalError
 
 
@@ -50,12 +50,17 @@ def _matrix(rows: Any, names: Sequence[str], missing: float | None) -> torch.Ten
     return torch.from_numpy(np.stack(columns, 1, dtype=np.float32, casting="unsafe"))
 
 
+def _position(schema: pa.Schema, name: str) -> int | None:
+    at: int = schema.get_field_index(name)
+    return at if at >= 0 else finder(schema.names)(name)
+
+
 def _column(rows: Any, name: str, missing: float | None) -> NDArray[Any]:
     if not isinstance(rows, pa.RecordBatch):
         if not all(isinstance(row, dict) for row in rows):
             raise ShoalError("TableDecoder needs CSV, Parquet or JSON Lines. Check format.")
         column = pa.array([row.get(name) for row in rows])
-    elif (at := find(rows.schema.names, name)) is not None:
+    elif (at := _position(rows.schema, name)) is not None:
         column = rows.column(at)
     else:
         raise ShoalError(f"The dataset has no column {name!r}. Choose from {rows.schema.names}.")

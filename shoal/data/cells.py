@@ -1,5 +1,7 @@
 """What the text in a CSV column means: missing values, numbers, truth values or just text."""
 
+import re
+
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -29,12 +31,14 @@ _MISSING_NUMBER = (
 )
 _MISSING, _ALL_MISSING_NUMBER = pa.array(MISSING), pa.array(_MISSING_NUMBER)
 _NULL = pa.scalar(None, pa.string())
-_SPACES = " \u00a0\u202f'"  # which may stand between thousands too
+_FEW = 500
+_SPACES = "\u00a0\u202f'"  # which may stand between thousands too
 
 
 def _number(mark: str, other: str, zeros: bool) -> str:
     whole = r"\d+" if zeros else r"0|[1-9]\d*"
     grouped = rf"[1-9]\d{{0,2}}([{other}{_SPACES}]\d{{3}})+"
+    grouped += rf"|[1-9]\d{{0,2}}( \d{{3}})+[{mark}]\d+"  # without decimals it may be a list
     digits = rf"(({whole}|{grouped})([{mark}]\d*)?|[{mark}]\d+)([eE][+-]?\d{{1,3}})?"
     return rf"^[+-]?({digits}|(?i:inf|infinity))$"
 
@@ -86,7 +90,10 @@ class Evidence:
         self.marks = {m for m in self.marks if _all(values, NUMBER[m, self._declared is not None])}
         if self.marks:
             self._plain = self._plain and _casts(values, pa.float64())
+            text = values.buffers()[2].to_pybytes()  # it may have missing cells too
             for sign, pattern in {".": r"\.", ",": ",", "e": "[eEiI]"}.items():
+                if not any(letter.encode() in text for letter in pattern.strip("\\[]")):
+                    continue
                 if sign not in self.signs and len(
                     found := values.filter(_matches(values, pattern))
                 ):
@@ -99,7 +106,7 @@ class Evidence:
         if self._declared is not None:
             return self._declared, (mark or ".") if mark else ""
         if not self.seen:
-            return (pa.null() if self._plain else pa.string()), style
+            return pa.null(), style
         if self.boolean:
             return pa.bool_(), style
         if mark is None:
@@ -116,7 +123,7 @@ def convert(column: pa.ChunkedArray, kind: pa.DataType, style: str) -> pa.Chunke
     if style:
         column = without_missing(column.combine_chunks(), _ALL_MISSING_NUMBER)
         other = "." if style == "," else ","
-        column = pc.replace_substring_regex(column, rf"^\+|[{other}{_SPACES}]", "")
+        column = pc.replace_substring_regex(column, rf"^\+|[{other}{_SPACES} ]", "")
         column = pc.replace_substring(column, ",", ".") if style == "," else column
     return column.cast(kind)
 
@@ -140,8 +147,11 @@ def _matches(values: pa.Array, pattern: str) -> pa.Array:
 
 
 def _all(values: pa.Array, pattern: str) -> bool:
-    # Most columns that do not fit show it in their first cell.
-    return all(not _matches(part, pattern).false_count for part in (values[:1], values))
+    """Most columns that do not fit show it at once, and pyarrow compiles a pattern at each call."""
+    first = values if len(values) <= _FEW else values[:8]
+    if not all(map(re.compile(pattern, re.ASCII).match, first.to_pylist())):
+        return False
+    return len(values) <= _FEW or not _matches(values, pattern).false_count
 
 
 def _casts(values: pa.Array, kind: pa.DataType) -> bool:

@@ -2,7 +2,8 @@
 
 import base64
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import product
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -43,12 +44,12 @@ def key(name: str) -> str:
     return name.strip().casefold()
 
 
-def find(names: Sequence[str], wanted: str) -> int | None:
-    """By its exact name or, failing that, regardless of case."""
-    if wanted in names:
-        return names.index(wanted)
-    alike = [at for at, name in enumerate(names) if key(name) == key(wanted)]
-    return alike[0] if len(alike) == 1 else None
+def finder(names: Sequence[str]) -> Callable[[str], int | None]:
+    """A column's position, by its exact name or, failing that, regardless of case."""
+    exact, alike = {name: at for at, name in enumerate(names)}, dict[str, int | None]()
+    for at, name in enumerate(names):
+        alike[key(name)] = None if key(name) in alike else at
+    return lambda name: exact[name] if name in exact else alike.get(key(name))
 
 
 class TableFormat:
@@ -59,12 +60,14 @@ class TableFormat:
         self.types = {name: _type(name, alias) for name, alias in (column_types or {}).items()}
 
     def declared(self, names: Sequence[str]) -> dict[int, pa.DataType]:
-        found = ((find(names, name), kind) for name, kind in self.types.items())
+        find = finder(names)
+        found = ((find(name), kind) for name, kind in self.types.items())
         return {at: kind for at, kind in found if at is not None}
 
     def chosen(self, names: Sequence[str]) -> list[int]:
         """The positions of the columns to read. `Columns` names those that are missing."""
-        found = (find(names, name) for name in self.wanted or names)
+        # pandas adds this one to some files and not to others.
+        found = map(finder(names), self.wanted or [n for n in names if n != "__index_level_0__"])
         return sorted({at for at in found if at is not None}) or [0]
 
 
@@ -76,14 +79,14 @@ class Layout:
             pa.ipc.read_schema(pa.py_buffer(base64.b64decode(s))) for s in schemas
         )
         self.columns = [Column(f.name, f.type, *d) for f, d in zip(types, details, strict=True)]
-        self.names = types.names
+        self.names, self.find = types.names, finder(types.names)
 
     def split(self, spans: bytes) -> pa.Table:
         messages = pa.ipc.MessageReader.open_stream(spans)
         return pa.Table.from_batches([pa.ipc.read_record_batch(m, self.stored) for m in messages])
 
     def column(self, name: str) -> Column | None:
-        return None if (at := find(self.names, name)) is None else self.columns[at]
+        return None if (at := self.find(name)) is None else self.columns[at]
 
 
 class Columns:
@@ -91,14 +94,15 @@ class Columns:
 
     def __init__(self, format_: TableFormat, layouts: Sequence[Layout]) -> None:
         names = format_.wanted or _common_names(layouts)
-        for name in (*names, *format_.types) if layouts else ():
-            for layout in layouts if format_.wanted and name in names else ():
-                if not layout.column(name):
-                    raise ShoalError(
-                        f"{layout.path!r} has no column {name!r}. Check format_options['columns'], "
-                        "and 'header' if the file has none."
-                    )
-            if find(names, name) is None and not format_.wanted:
+        for name, layout in product(format_.wanted or (), layouts):
+            if not layout.column(name):
+                raise ShoalError(
+                    f"{layout.path!r} has no column {name!r}. Check format_options['columns'], and "
+                    "'header' if the file has none."
+                )
+        find = finder(names)
+        for name in format_.types if layouts and not format_.wanted else ():
+            if find(name) is None:
                 raise ShoalError(f"column_types has {name!r}, but the columns are {names}.")
         declared = format_.declared(names)
         self.schema = pa.schema(
@@ -108,7 +112,7 @@ class Columns:
     def convert(self, rows: pa.Table, layout: Layout) -> pa.Table:
         arrays = []
         for field in self.schema:
-            at = find(layout.names, field.name)
+            at = layout.find(field.name)
             try:
                 if at is None:
                     arrays.append(pa.nulls(len(rows), field.type))
@@ -151,8 +155,8 @@ def _common_names(layouts: Sequence[Layout]) -> list[str]:
     for layout in layouts:
         # A spreadsheet leaves empty columns at the end.
         end = max((at + 1 for at, c in enumerate(layout.columns) if counts(c)), default=0)
-        known = list(names)
-        names += [name for name in layout.names[:end] if find(known, name) is None]
+        find = finder(names)
+        names += [name for name in layout.names[:end] if find(name) is None]
     for name in names:
         lacking = [layout for layout in layouts if not layout.column(name)]
         having = [layout for layout in layouts if (c := layout.column(name)) and counts(c)]

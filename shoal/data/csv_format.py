@@ -17,9 +17,9 @@ from shoal.data.scan import MOST_RECORD_BYTES, Scan, Span, switch
 from shoal.data.text import SET_ENCODING, Text, is_utf8
 from shoal.errors import ShoalError, whole_number
 
-_SAMPLE_LINES = 200
+_SAMPLE_LINES = 100
 _MOST_COLUMNS = 1 << 16
-_TOTAL = r"^(?i:(grand )?totals?:?)$"
+_TOTAL = re.compile(r"(grand )?totals?:?", re.I)
 
 
 class Csv(TableFormat):
@@ -30,7 +30,7 @@ class Csv(TableFormat):
         delimiter: str | None = None,
         encoding: str | None = None,
         decimal: str | None = None,
-        quoting: bool = True,
+        quoting: bool | str = True,
         skip_rows: int | None = None,
         column_names: Sequence[str] | None = None,
         column_types: Mapping[str, str] | None = None,
@@ -48,7 +48,7 @@ class Csv(TableFormat):
         self._names = None if column_names is None else name_list("column_names", column_names)
         self._delimiter, self._decimal = None if delimiter is None else str(delimiter), decimal
         self._quoting, self._widest = (
-            switch("quoting", quoting),
+            quoting if quoting == "backslash" else switch("quoting", quoting),
             whole_number("max_columns", max_columns, 1),
         )
         self._text, self._longest = Text(encoding, max_record_bytes), max_record_bytes
@@ -78,7 +78,9 @@ class Csv(TableFormat):
         rest = "".join(lines[head.lines :]).encode(errors="surrogateescape")
         reader, done = Rows(file, delimiter, self._quoting, len(names), self._longest), 0
         body = reader.read(chain(filter(None, [rest]), blocks), 1 + skipped + head.lines)
-        for columns, numbers, bad in _without_total(_tidied(block, head.header) for block in body):
+        for columns, numbers, bad in _without_total(
+            _tidied(block, head.header if head.evident else None) for block in body
+        ):
             columns = [
                 _checked(columns[at], names[at], declared.get(n), bad)
                 for n, at in enumerate(chosen)
@@ -126,7 +128,8 @@ class Csv(TableFormat):
             by_key = {name.casefold(): name for name in self._names}
             same = sorted(name.casefold() for name in given) == sorted(by_key)
             given = [by_key[name.casefold()] for name in given] if same else self._names
-        names = [name or f"f{at}" for at, name in enumerate(given)]
+        taken = set(given)
+        names = [name or f"f{at}" + "_" * (f"f{at}" in taken) for at, name in enumerate(given)]
         if len(set(names)) < len(names):
             twice = next(name for name in names if names.count(name) > 1)
             raise file.refusal(f"has two columns {twice!r}", "Set format_options['column_names'].")
@@ -136,7 +139,7 @@ class Csv(TableFormat):
         self, file: Scan, names: Sequence[str], evidence: Sequence[Evidence], delimiter: str
     ) -> list[str | None]:
         """Each column's decimal mark. Where 1,234 fits both, the file's other columns decide."""
-        shown = {mark for seen in evidence if len(seen.marks) == 1 for mark in seen.marks}
+        shown = {m for seen in evidence if len(seen.marks) == 1 for m in seen.marks & seen.signs}
         marks: list[str | None] = []
         for name, seen in zip(names, evidence, strict=True):
             possible = seen.marks & {self._decimal} if self._decimal else seen.marks
@@ -152,6 +155,10 @@ class Csv(TableFormat):
                         "may mark decimals or thousands",
                         "Set format_options['decimal'] to '.' or ','.",
                     )
+            elif len(possible) == 1 and not self._decimal:
+                # 1,234,567 with no decimals in sight, or 1,2 among points, may be a list of ids.
+                listed = possible == {","} and "." in shown and delimiter != ";"
+                possible = possible & shown if not listed else set()
             marks.append(max(possible, default=None))
         return marks
 
@@ -159,7 +166,8 @@ class Csv(TableFormat):
 def _tidied(block: Block, header: list[str] | None) -> Block:
     """Without spaces around cells, empty rows, or the header again, as in files that were joined."""
     columns = [pc.utf8_trim_whitespace(column) for column in block.columns]
-    unwanted = _rows_equal(columns, [""] * len(columns))
+    # In a single column, "" is a missing value.
+    unwanted = _rows_equal(columns, [""] * len(columns)) if len(columns) > 1 else set()
     unwanted |= _rows_equal(columns, header) if header else set()
     if not unwanted:
         return block._replace(columns=columns)
@@ -174,14 +182,11 @@ def _without_total(blocks: Iterator[Block]) -> Iterator[Block]:
     for block, following in pairwise(chain((b for b in blocks if b.lines), [None])):
         assert block
         columns, last = block.columns, len(block.lines) - 1
-        totals = (
-            []
-            if following
-            else pc.indices_nonzero(pc.match_substring_regex(columns[0], _TOTAL)).to_pylist()
-        )
-        if totals == [last] and len(columns) > 1:
-            block.bad[last] = "it looks like the total of the rows above"
-            columns = [pa.concat_arrays([c[:last], pa.nulls(1, pa.string())]) for c in columns]
+        if not following and last and _TOTAL.fullmatch(columns[0][last].as_py() or ""):
+            above = columns[0][last - 1].as_py() or ""
+            if above.isdecimal() or any(column[last].as_py() == "" for column in columns):
+                block.bad[last] = "it looks like the total of the rows above"
+                columns = [pa.concat_arrays([c[:last], pa.nulls(1, pa.string())]) for c in columns]
         yield block._replace(columns=columns)
 
 

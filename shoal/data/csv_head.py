@@ -13,8 +13,10 @@ from shoal.data.scan import Scan
 
 _DELIMITERS = "\t;,|"
 _MOST_TITLES = 20
+_TYPED_ROWS = 30
 _DIGITS = re.compile(
-    r"[-+$\u20ac\u00a3]?[.,]?\d[\d.,:/ '\u00a0\u202f-]*([eE][+-]?\d+|%)?|true|false", re.I
+    r"[-+$\u20ac\u00a3]?[.,]?\d[\d.,:/ '\u00a0\u202f-]*([eE][+-]?\d+|%|T[\d:.+Z-]+)?|true|false",
+    re.I,
 )
 
 
@@ -26,16 +28,17 @@ class Row(NamedTuple):
     @property
     def used(self) -> int:
         """Its cells, without the empty ones at the end."""
-        return max((at + 1 for at, cell in enumerate(self.cells) if cell), default=0)
+        return next((at for at in range(len(self.cells), 0, -1) if self.cells[at - 1]), 0)
 
 
 class Head(NamedTuple):
     lines: int  # before the first record
     header: list[str] | None
     width: int  # every record has this many cells, and perhaps more that are empty
+    evident: bool = False  # the header could not be a record
 
 
-def read_rows(lines: Sequence[str], delimiter: str, quoting: bool) -> list[Row]:
+def read_rows(lines: Sequence[str], delimiter: str, quoting: bool | str) -> list[Row]:
     """Those that are not empty. This forgives what the real pass will name."""
     rows, start = [], 0
     reader = csv_reader(lines, delimiter, quoting, strict=False)
@@ -49,20 +52,22 @@ def read_rows(lines: Sequence[str], delimiter: str, quoting: bool) -> list[Row]:
     return rows
 
 
-def find_delimiter(file: Scan, lines: Sequence[str], quoting: bool) -> str:
+def find_delimiter(file: Scan, lines: Sequence[str], quoting: bool | str) -> str:
     """The one that cuts the most rows into the same number of cells."""
-    scores = {}
-    for delimiter in _DELIMITERS:
-        widths = [len(row.cells) for row in read_rows(lines, delimiter, quoting)]
-        if several := Counter(width for width in widths if width > 1).most_common(1):
-            first = next(at for at, width in enumerate(widths) if width > 1)
-            if 2 * sum(width > 1 for width in widths) > len(widths) - min(first, _MOST_TITLES):
-                scores[delimiter] = several[0][1]
+    scores, text = {}, "".join(lines)
     usual = "\t" if re.search(r"\.tsv(\.\w+)?$", file.path.lower()) else ","
+    for delimiter in filter(text.__contains__, _DELIMITERS):
+        widths = [len(row.cells) for row in read_rows(lines, delimiter, quoting)]
+        several = [width for width in widths if width > 1]
+        titles = next((at for at, width in enumerate(widths) if width > 1), 0)
+        # Or else it is only a sign in the text of a single column.
+        if titles and (len(several) < 2 or (usual == "\t" and delimiter == ",")):
+            continue
+        if 2 * len(several) > len(widths) - min(titles, _MOST_TITLES):
+            scores[delimiter] = Counter(several).most_common(1)[0][1]
     best = [delimiter for delimiter, score in scores.items() if score == max(scores.values())]
     if len(best) < 2 or "\t" in best:
         return best[0] if best else usual
-    text = "".join(lines)
     if len(best) == 2 and "," in best and not re.search(r"(?<!\d),|,(?!\d)", text):
         return next(delimiter for delimiter in best if delimiter != ",")  # they are decimal commas
     raise file.refusal(f"could be cut at any of {best}", "Set format_options['delimiter'].")
@@ -85,8 +90,8 @@ def find_head(
     if titles and header is not False:
         _check_one_header(file, first, body)
     if above and not evident:
-        plain_titles = evident is None and all(row.used == 1 for row in above)
-        if not plain_titles and header is None:
+        set_off = first.start > above[-1].end or above[-1].cells[0].startswith("#")
+        if not (evident is None and set_off and all(row.used == 1 for row in above)):
             raise file.refusal(
                 f"begins with a row of {above[0].used} cells, which may be a title, a header or a "
                 f"record, above rows of {used}",
@@ -98,7 +103,9 @@ def find_head(
         return Head(first.start, None, len(names) if names else width)
     filled = max((row.used for row in body if len(row.cells) == width), default=0)
     # Columns at the end may have no name, but a row that is longer than the header is ragged.
-    return Head(first.end, first.cells, max(first.used, min(filled, len(first.cells))))
+    return Head(
+        first.end, first.cells, max(first.used, min(filled, len(first.cells))), bool(evident)
+    )
 
 
 def _usual_width(rows: Sequence[Row]) -> int:
@@ -118,12 +125,18 @@ def _is_digits(cell: str) -> bool:
 
 
 def _is_text(cell: str) -> bool:
-    return not (cells.is_missing(cell) or _is_digits(cell) or cell.lower().lstrip("+-") == "inf")
+    return not (
+        cells.is_missing(cell)
+        or _is_digits(cell)
+        or cell.lower().lstrip("+-") in ("inf", "infinity", "nan")
+    )
 
 
 def _numeric_columns(rows: Sequence[Row], width: int) -> list[int]:
     """Those that mostly hold digits."""
-    columns = ([row.cells[at] for row in rows if at < len(row.cells)] for at in range(width))
+    columns = (
+        [row.cells[at] for row in rows[:_TYPED_ROWS] if at < len(row.cells)] for at in range(width)
+    )
     counts = ((sum(map(_is_digits, column)), sum(map(_is_text, column))) for column in columns)
     return [at for at, (digits, text) in enumerate(counts) if digits > 9 * text]
 
@@ -132,25 +145,33 @@ def _has_header(first: Row, body: Sequence[Row], names: list[str] | None) -> boo
     """None if the types do not tell."""
     if names and sorted(map(key, first.cells[: first.used])) == sorted(map(key, names)):
         return True
-    tops = [first.cells[at] for at in _numeric_columns(body or [first], len(first.cells))]
-    text, digits = sum(map(_is_text, tops)), [top for top in tops if _is_digits(top)]
-    if text and len(digits) <= text:
+    if body and not first.cells[0] and all(r.cells[0] == str(n) for n, r in enumerate(body)):
+        return True  # as pandas writes its index
+    numeric = _numeric_columns(body or [first], len(first.cells))
+    text = sum(_is_text(first.cells[at]) for at in numeric)
+    digits = [at for at in numeric if _is_digits(first.cells[at])]
+    if text > len(digits):
         return True
-    return False if digits and not text and not _counts_up(digits) else None
+    return False if digits and not text and not _may_be_names(first, body, digits) else None
 
 
-def _counts_up(digits: Sequence[str]) -> bool:
-    """As years do, and the column numbers that pandas writes."""
-    if not all(cell.isdecimal() and len(cell) < 5 for cell in digits):
-        return False
-    numbers = list(map(int, digits))
-    if (
-        len(numbers) > 1
-        and numbers == sorted(set(numbers))
-        and 1900 <= numbers[0] < numbers[-1] <= 2100
+def _may_be_names(first: Row, body: Sequence[Row], places: Sequence[int]) -> bool:
+    """Whether some digits are unlike all those below them, as dates, years and column numbers are."""
+
+    def shape(cell: str) -> str:
+        return (
+            "year" if re.fullmatch(r"(19|20)\d\d", cell) else re.sub(r"^[-+]|\d|[eE].*", "", cell)
+        )
+
+    tops = [first.cells[at] for at in places]
+    below = [{shape(r.cells[at]) for r in body[:_TYPED_ROWS] if at < len(r.cells)} for at in places]
+    pairs = list(zip(map(shape, tops), below, strict=True))
+    # A decimal or a truth value is no name.
+    if body and all(
+        top not in rest and not re.fullmatch("[.,]|(?i:tru|fals)", top) for top, rest in pairs
     ):
         return True
-    return len(numbers) > 2 and numbers == list(range(len(numbers)))
+    return len(tops) > 2 and tops == list(map(str, range(len(tops))))
 
 
 def _assume_header(file: Scan, first: Row, body: Sequence[Row]) -> bool:
@@ -171,7 +192,9 @@ def _check_one_header(file: Scan, first: Row, body: Sequence[Row]) -> None:
         tops = [row.cells[at] for at in numeric if at < len(row.cells)]
         if any(map(_is_digits, tops)):
             return
-        if len(tops) == len(numeric) and any(map(_is_text, tops)) and row.cells != first.cells:
+        header = len(tops) == len(numeric) > 1 and all(map(_is_text, tops))
+        units = any(map(_is_text, tops)) and sum(map(bool, row.cells)) == sum(map(bool, tops))
+        if (header or units) and row.cells != first.cells:
             raise file.refusal(
                 f"has text above its numbers in both line {first.start + 1} and line {row.start + 1}",
                 "Set format_options['skip_rows'] to the lines above the header, even if that is 0. To "

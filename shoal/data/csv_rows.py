@@ -19,6 +19,7 @@ import pyarrow.csv
 from shoal.data.scan import READ_BYTES, Scan
 from shoal.data.text import SET_ENCODING, count_lines, is_utf8
 
+_BLANK = re.compile(rb"(^|[\r\n])[ \t]+([\r\n]|$)")
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 
 
@@ -32,18 +33,21 @@ def split_lines(block: bytes) -> list[str]:
     return io.StringIO(block.decode(errors="surrogateescape"), newline="").readlines()
 
 
-def csv_reader(lines: Iterable[str], delimiter: str, quoting: bool, *, strict: bool) -> Any:
+def csv_reader(lines: Iterable[str], delimiter: str, quoting: bool | str, *, strict: bool) -> Any:
     return csv.reader(
         lines,
         delimiter=delimiter,
         quoting=csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE,
         skipinitialspace=delimiter != " ",
+        escapechar="\\" if quoting == "backslash" else None,
         strict=strict,
     )
 
 
 class Rows:
-    def __init__(self, file: Scan, delimiter: str, quoting: bool, width: int, longest: int) -> None:
+    def __init__(
+        self, file: Scan, delimiter: str, quoting: bool | str, width: int, longest: int
+    ) -> None:
         self._file, self._delimiter, self._quoting = file, delimiter, quoting
         self._width, self._longest = width, longest
         self._pending: deque[str] = deque()
@@ -64,7 +68,10 @@ class Rows:
                 yield self._read_exactly(reader)
 
     def _read_quickly(self, block: bytes) -> Block | None:
-        if (self._quoting and b'"' in block) or not is_utf8(block):
+        special = (self._quoting and b'"' in block) or (
+            self._quoting == "backslash" and b"\\" in block
+        )
+        if special or not is_utf8(block) or (self._width == 1 and _BLANK.search(block)):
             return None
         names, count = list(map(str, range(self._width))), count_lines(block)
         with suppress(pa.ArrowInvalid):
@@ -89,6 +96,8 @@ class Rows:
             self._taken, self._size = [], 0
             row, trouble = self._next_row(reader)
             line, self._line, size = self._line, self._line + len(self._taken), size + self._size
+            if width == 1 and not "".join(self._taken).strip():
+                continue
             if not trouble and len(row) != width:
                 if not "".join(row).strip():
                     continue
@@ -110,7 +119,7 @@ class Rows:
         tidied = (self._padded.sub('"', line) for line in chain(list(self._taken), self._lines()))
         with suppress(csv.Error):
             return next(self._reader(tidied)), ""
-        remedy = "Mend it, or set format_options['quoting'] to False if quotes are plain text here."
+        remedy = "Mend it, or set format_options['quoting'] to False or 'backslash'."
         if len(self._taken) > 1:  # so there is no telling where the next row starts
             raise self._file.refusal(f"has a quote in line {self._line} that is not closed", remedy)
         return [], f"a quote is not closed, or text follows it. {remedy}"

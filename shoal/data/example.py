@@ -58,6 +58,10 @@ class ExampleDecoder:
             raise ValueError(f"the feature {name!r} is both {' and '.join(sorted(used))}")
         default = self._defaults.get(name, [])
         kind = used.pop() if used else _kind_of(default[0]) if default else "int64_list"
+        if kind == "int64_list" and any(isinstance(v, float) and v % 1 for v in default):
+            raise ShoalError(
+                f"The feature {name!r} holds integers, so its default cannot be {default}."
+            )
         rows = [row or default for row in rows]
         lengths = list(map(len, rows))
         values = np.array(list(chain.from_iterable(rows)), _DTYPES[kind])

@@ -50,7 +50,9 @@ def index_files(data: job_pb2.Data, job_dir: Path) -> list[job_pb2.DataFile]:
         with suppress(OSError):
             if draft.stat().st_mtime < time.time() - _STALE_DRAFT_SECONDS:
                 draft.unlink()
-    format_, pool = format_of(data), ThreadPoolExecutor(_THREADS)
+    # More threads than cores help only to wait for a network.
+    threads = _THREADS if storage.is_url(data.files[0]) else min(_THREADS, os.cpu_count() or 1)
+    format_, pool = format_of(data), ThreadPoolExecutor(threads)
     try:
         return list(pool.map(lambda path: _index_file(path, data, format_, job_dir), data.files))
     finally:

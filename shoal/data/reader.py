@@ -43,8 +43,10 @@ class Reader:
             from shoal.data.columns import Columns, Layout, TableFormat
 
             self._layouts: dict[str, Layout] = {}
+            empty = not any(file.records for file in catalog.files)
             for file, header in zip(catalog.files, self.headers, strict=True):
-                if (text := header.notes.layout) and text not in self._layouts:
+                text = header.notes.layout if file.records or empty else ""
+                if text and text not in self._layouts:
                     self._layouts[text] = Layout(text, file.path)
             self.columns = Columns(cast(TableFormat, self._format), list(self._layouts.values()))
         # Bounded because each mapped index holds a file descriptor.

@@ -77,11 +77,12 @@ def test_a_column_has_one_type_however_late_that_shows():
     saved("1.csv", f"a,b,c,d,e\n{rows}0.5,1,1,1,\n")
     saved("2.csv", f"E,D,C,B,A\n7,{2**64},01,x,1\n")
     saved("3.csv", "")
+    saved("0.csv", "a,b,c,d,e\n-,y,y,y,?\n")
     saved("4.csv", "a,b,c,d,e\n")
     found = records("*.csv")
-    assert found[1] == {"a": 1.0, "b": "1", "c": "1", "d": "1", "e": None}
+    assert found[2] == {"a": 1.0, "b": "1", "c": "1", "d": "1", "e": None}
     assert found[-1] == {"a": 1.0, "b": "x", "c": "01", "d": str(2**64), "e": 7}
-    assert type(found[1]["a"]) is float
+    assert type(found[2]["a"]) is float
 
 
 @pytest.mark.parametrize(
@@ -106,6 +107,16 @@ def test_a_column_has_one_type_however_late_that_shows():
         ("a;b\n1.234;1\n", {"decimal": "."}, [{"a": 1.234, "b": 1}]),
         ('a,b\n"1,234",1\n', {"decimal": "."}, [{"a": 1234, "b": 1}]),
         ('a\tb\n"x" y\t1\n', {"quoting": False}, [{"a": '"x" y', "b": 1}]),
+        ("t\na\nb\nc; d\n", {}, [{"t": t} for t in ("a", "b", "c; d")]),
+        (",0\n0,1.5\n1,2.5\n", {}, [{"f0": 0, "0": 1.5}, {"f0": 1, "0": 2.5}]),
+        ('x\n1\n""\n \n3\n', {}, [{"x": x} for x in (1, None, 3)]),
+        ("w\nthe\nw\n", {"header": True}, [{"w": "the"}, {"w": "w"}]),
+        ("w,n\nof,5\ntotal,3\n", {}, [{"w": "of", "n": 5}, {"w": "total", "n": 3}]),
+        ('w,a,b\n0.5,"1,2",101 202\n', {}, [{"w": 0.5, "a": "1,2", "b": "101 202"}]),
+        ('n,ids\n1,"101,102,103"\n', {}, [{"n": 1, "ids": "101,102,103"}]),
+        ("a;b\n1 234,5;1\n", {}, [{"a": 1234.5, "b": 1}]),
+        ('n,t\n1,"a \\"b\\" c"\n', {"quoting": "backslash"}, [{"n": 1, "t": 'a "b" c'}]),
+        ("Fruit\n\na,b\nx,y\n", {}, [{"a": "x", "b": "y"}]),
         ("a b\n1 2\n", {"delimiter": " "}, [{"a": 1, "b": 2}]),
         ("by,me\nx,y\n1,2\n3,4\n", {"skip_rows": 1}, [{"x": 1, "y": 2}, {"x": 3, "y": 4}]),
         (
@@ -131,6 +142,10 @@ def test_what_is_worked_out_and_what_options_settle(content, options, expected):
         ("a;b\n1.234;1\n", "'decimal'"),
         ("n,kg\n,[kg]\n1,2\n3,4\n", "row of units"),
         ("n,kg\n1,2\n3,4\nTotal,6\n", "line 4: it looks like the total"),
+        ("genres\nAction|War\nDrama|Crime\n", "'skip_rows'"),
+        ("product,2020-01,2020-02\nN,15,25\nS,25,35\n", "'header'"),
+        ("0,1,label\n1.5,2.5,a\n", "'header'"),
+        (b"n,x\n1,\xce\xb1\n2,\xff\n", "line 3.*'encoding'"),
         ("a,a\n1,2\n", "two columns 'a'"),
         ("n,город\n1,Москва\n".encode("cp1251"), "'encoding'"),
         ("n,x\n1,Москва\n".encode("cp1251"), "line 2.*'encoding'"),

@@ -78,12 +78,27 @@ def test_clients_in_one_thread_and_those_that_disagree_or_come_late(new_job):
     clients[2].set_dataset(saved_as, epochs=2, shuffle=True)
     got = [client.next_record() for _ in range(99) for client in clients]
     assert Counter(row["n"] for row in got if row) == dict.fromkeys(range(99), 2)
-    assert ([client.epoch for client in clients], master.wait()) == ([2] * 3, 0)
+    assert master.wait() == 0
+    assert [(client.next_record(), client.epoch) for client in clients] == [(None, 2)] * 3
     with shoal.MasterClient(dir=job.dir) as late:
         with pytest.raises(shoal.JobMismatchError):
             late.set_dataset(saved_as)
         late.set_dataset(saved_as, epochs=2, shuffle=True)
         assert list(late) == []
+
+
+def test_a_client_that_does_not_wait_can_still_take_over(new_job, etcd):
+    with (job := new_job(etcd)).folder.joinpath("part").open("wb") as file:
+        write_recordio(file, [b"%d" % number for number in range(10)])
+    _, others = start(job, job.folder / "part", gates=[0])
+    job.wait_gate(0, trainers=3)
+    with shoal.MasterClient(etcd.url, job.name, wait=False) as client:
+        client.set_dataset(job.folder / "part", epochs=30)
+        assert (len(list(client)), client.epoch) == (297, 29)
+        for other in others:
+            other.kill()
+        job.wait_status("their leases to end", lambda _: len(job.pids("trainer")) == 1)
+        assert (sorted(client), client.epoch) == ([b"0", b"1", b"2"], 30)
 
 
 def test_the_cloud_reader_example(new_job, etcd):
