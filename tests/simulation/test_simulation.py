@@ -2,8 +2,9 @@ from collections import Counter
 
 import pytest
 
+from tests.simulation.model import Model
 from tests.simulation.sabotage import SABOTAGE
-from tests.simulation.world import simulate
+from tests.simulation.world import Work, World, simulate
 
 FAULTS = [f"{how} {role}" for how in ("kill", "pause") for role in ("master", "pserver", "trainer")]
 FAULTS += [f"{how} in a hook or validation" for how in ("kill", "pause")]
@@ -18,9 +19,21 @@ def test_the_promises_hold_under_random_faults(first):
     assert all(fired[fault] for fault in (*FAULTS, "delay", "drop", "repeat", "restart store"))
 
 
-@pytest.mark.parametrize("seed", [2177, 2622])
-def test_a_trainer_that_wakes_to_find_its_initial_folder_pruned(seed):
-    assert simulate(seed).job().step > 0
+def test_a_trainer_that_wakes_to_find_its_initial_folder_pruned(monkeypatch):
+    world, write, found = World(0, Work(7, 2, 0, 12)), Model.write_initial, []
+
+    def stall_first(model, folder):
+        if not found:
+            found.append(folder.exists())
+            world.start("trainer", 0)
+            world.scheduler.current().paused_until = world.scheduler.now + 60
+            world.scheduler.sleep(0.1)
+            found.append(folder.exists())
+        return write(model, folder)
+
+    monkeypatch.setattr(Model, "write_initial", stall_first)
+    world.run()
+    assert (found, len(world.results)) == ([True, False], 2)
 
 
 def test_a_seed_replays_exactly(capsys):
