@@ -8,7 +8,7 @@ demo: $(READY)
 	$(BIN)/shoal run --trainers 2 --pservers 2 examples/digits.py
 
 test: $(READY) etcd
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m pytest -n 3 --dist worksteal $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

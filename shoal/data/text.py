@@ -17,9 +17,9 @@ _MARKS = {
 }
 _BINARY = {b"PAR1\x15": "Parquet", b"\x04\x03\x02\x01": "RecordIO"}
 _LINE_END = re.compile(rb"[\r\n]")
-# A character of UTF-8, a word of another alphabet, or a byte that Windows-1252 lacks.
+# A character of UTF-8, a word of another alphabet, or a byte that Western text lacks.
 _NOT_WESTERN = re.compile(
-    rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xc0-\xff]{3}|[\x80-\xff]{4}|[\x81\x8d\x8f\x90\x9d]"
+    rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xc0-\xff]{3}|[\x80-\xff]{4}|[\x81\x8d\x8f\x90\x9d\xff]"
 )
 SET_ENCODING = "Save the file as UTF-8, or set format_options['encoding']."
 

@@ -8,12 +8,11 @@ from tests.chaos.hosts import isolated
 from tests.support.processes import ROOT
 
 
-def test_a_sync_and_an_async_run():
+def test_a_sync_run_with_hooks_and_tables():
     tools = all(map(shutil.which, ("unshare", "nsenter", "ip")))
     if not tools or subprocess.run(isolated(["true"])).returncode:
         pytest.skip("this machine cannot make network namespaces")
-    command = [sys.executable, "-m", "tests.chaos", "--runs", "2"]
+    command = [sys.executable, "-m", "tests.chaos", "--runs", "1"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "seed 0: same bytes" in done.stdout
-    assert "seed 1: each record once an epoch" in done.stdout

@@ -23,7 +23,9 @@ def lines(name):
 
 
 def test_criteo_on_two_trainers_and_two_shards(real_data):
-    done = deepfm("--trainers 2 --pservers 2", "--data", real_data / "criteo/criteo_kaggle.tsv")
+    """In sync mode, whose result is always the same. The benchmarks have the async figures."""
+    data = real_data / "criteo/criteo_kaggle.tsv"
+    done = deepfm("--trainers 2 --pservers 2", "--data", data, "--batches-per-step", "2")
     best = max(line["metrics"]["val_auc"] for line in lines("auc.log"))
     assert best >= 0.74
     assert f"best test AUC {best:.4f}" in done.stdout

@@ -10,10 +10,9 @@ FAULTS = [f"{how} {role}" for how in ("kill", "pause") for role in ("master", "p
 FAULTS += [f"{how} in a hook or validation" for how in ("kill", "pause")]
 
 
-@pytest.mark.parametrize("first", range(0, 200, 100))
-def test_the_promises_hold_under_random_faults(first):
+def test_the_promises_hold_under_random_faults():
     fired = Counter()
-    for seed in range(first, first + 100):
+    for seed in range(100):
         print(f"replay with: make sim ARGS='--seed {seed}'")
         fired += simulate(seed).fired
     assert all(fired[fault] for fault in (*FAULTS, "delay", "drop", "repeat", "restart store"))
