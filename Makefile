@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test lint proto proto-check bench bench-footprint bench-recovery bench-table bench-data bench-quality sim chaos etcd
+.PHONY: demo test test-slow lint proto proto-check bench bench-footprint bench-recovery bench-table bench-data bench-quality sim chaos etcd
 
 demo: $(READY)
 	$(BIN)/shoal run --trainers 2 --pservers 2 examples/digits.py
 
 test: $(READY) etcd
-	$(BIN)/python -m pytest -n 3 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
+
+test-slow: $(READY) etcd
+	$(BIN)/python -m pytest -n 2 -m slow $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -41,7 +41,7 @@ def from_git(checkout):
     return f"git+{checkout.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [from_wheel, from_git])
+@pytest.mark.parametrize("source", [from_wheel, pytest.param(from_git, marks=pytest.mark.slow)])
 def test_an_install_runs_the_housing_example_with_the_checkout_gone(tmp_path, source):
     checkout = tmp_path / "checkout"
     left_out = shutil.ignore_patterns(".*", "*.egg-info", "__pycache__", "build", "shoal-runs")

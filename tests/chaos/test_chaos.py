@@ -8,6 +8,7 @@ from tests.chaos.hosts import isolated
 from tests.support.processes import ROOT
 
 
+@pytest.mark.slow
 def test_a_sync_run_with_hooks_and_tables():
     tools = all(map(shutil.which, ("unshare", "nsenter", "ip")))
     if not tools or subprocess.run(isolated(["true"])).returncode:

@@ -145,6 +145,7 @@ def test_the_demo(new_job):
     assert figure("test accuracy", run.output) >= 0.95
 
 
+@pytest.mark.slow
 def test_the_housing_example(new_job, real_data):
     run = new_job().python(ROOT / "examples/housing.py", real_data / "housing/housing.data")
     assert run.wait() == 0

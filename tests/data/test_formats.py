@@ -352,7 +352,7 @@ def through_a_job(path, **options):
     return found
 
 
-@pytest.mark.parametrize("way", [records, through_a_job])
+@pytest.mark.parametrize("way", [records, pytest.param(through_a_job, marks=pytest.mark.slow)])
 def test_the_public_samples(real_data, way):
     folder = real_data / "formats"
     found = {path.name: way(path) for path in folder.glob("*record*/*")}

@@ -3,6 +3,7 @@ import json
 import subprocess
 from pathlib import Path
 
+import pytest
 import torch
 from typer.testing import CliRunner
 
@@ -22,6 +23,7 @@ def lines(name):
     return [json.loads(line) for line in Path("job", name).read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_criteo_on_two_trainers_and_two_shards(real_data):
     """In sync mode, whose result is always the same. The benchmarks have the async figures."""
     data = real_data / "criteo/criteo_kaggle.tsv"
@@ -32,6 +34,7 @@ def test_criteo_on_two_trainers_and_two_shards(real_data):
     assert lines("loss.log")[-1]["samples"] == 2 * 64_000
 
 
+@pytest.mark.slow
 def test_its_options_from_yaml_under_the_command_line():
     rows = ("\t".join([str(n % 2), "-1", *[""] * 12, f"{n % 2:x}", *[""] * 25]) for n in range(100))
     Path("rows.tsv").write_text("\n".join(rows), "utf-8-sig", newline="\r\n")

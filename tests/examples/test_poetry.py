@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support.processes import ROOT
 
 CHARACTERS = "天地玄黃宇宙洪荒日月盈昃辰宿列張"
@@ -13,6 +15,7 @@ def poetry(*arguments):
     return subprocess.run(command, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_it_learns_a_poem_with_yaml_under_the_command_line():
     lines = [CHARACTERS[start : start + 4] for start in range(0, 16, 4)]
     # As Notepad saves them.

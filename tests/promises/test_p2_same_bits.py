@@ -111,6 +111,7 @@ def test_a_shard_is_paused_during_a_push_replaced_and_woken(new_job, etcd, calm,
     assert job.finish() == calm(4)
 
 
+@pytest.mark.slow
 def test_a_running_job_is_resized_and_stopped_and_goes_on(new_job, calm):
     job = new_job(sync=2, epochs=4, batch_seconds=0.3)
     first = job.run("--trainers", 2, "--pservers", 2)
