@@ -1,13 +1,14 @@
 """A workload as a Shoal script. It prints the whole job's samples per second, as the peers do."""
 
-import argparse
 import time
 
 import torch
 from torch.utils.data import DataLoader
 
 import shoal
+from benchmarks import common
 from benchmarks import workloads as w
+from shoal.cluster.settings import Settings
 
 
 class Repeated:
@@ -23,7 +24,7 @@ class Repeated:
         return self.batches[index % len(self.batches)]
 
 
-def build(workload, sync=False):
+def build(workload, sync=False, **options):
     model = w.dense_part(workload)
     optimizer = torch.optim.Adam(model.parameters(), 1e-3)
     if workload == "sparse":
@@ -31,28 +32,35 @@ def build(workload, sync=False):
         optimizer = [optimizer, torch.optim.SparseAdam(table.parameters(), 1e-3)]
     mode = {"mode": "sync", "batches_per_step": 2} if sync else {}
     data = DataLoader(Repeated(workload), batch_size=None, collate_fn=lambda batch: batch)
-    return shoal.Trainer(model, optimizer, loss=w.LOSS[workload], **mode), data
+    return shoal.Trainer(model, optimizer, loss=w.LOSS[workload], **mode, **options), data
+
+
+def report(workload, seconds, batches, own_batches):
+    common.report(
+        "shoal",
+        workload,
+        batches / seconds,
+        own_share=own_batches / batches,
+        checkpoint_interval=Settings.load().checkpoint_interval,
+    )
 
 
 def main():
-    parser = argparse.ArgumentParser()
-    parser.add_argument("workload", choices=w.BATCH)
-    parser.add_argument("--seconds", type=float, default=10)
+    parser = common.parser()
     parser.add_argument("--sync", action="store_true")
     args = parser.parse_args()
     trainer, data = build(args.workload, args.sync)
     model, loss = trainer.model, w.LOSS[args.workload]
 
     # After the timed span each trainer goes on a little, so that the other never runs alone in its.
-    spans, marks, due = [w.WARMUP_S, args.seconds, 1.5], [], 0.0
-    for inputs, targets in trainer.batches(data, max_epochs=1000):
+    spans, marks, due = [common.WARMUP_S, args.seconds, 1.5], [], 0.0
+    for own, (inputs, targets) in enumerate(trainer.batches(data, max_epochs=1000)):
         loss(model(inputs), targets).backward()
         trainer.step()
         if (now := time.perf_counter()) >= due:
-            marks.append((now, trainer.global_step))
+            marks.append((now, trainer.global_step * (1 + args.sync), own))
             if len(marks) == 3 and trainer.is_global_zero:
-                (start, first), (stop, last) = marks[1:]
-                w.report("shoal", args.workload, (last - first) * (1 + args.sync) / (stop - start))
+                report(args.workload, *(b - a for a, b in zip(*marks[1:], strict=True)))
             if not spans:
                 break
             due = now + spans.pop(0)

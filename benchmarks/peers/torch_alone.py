@@ -2,6 +2,7 @@
 
 import torch
 
+from benchmarks import common
 from benchmarks import workloads as w
 
 
@@ -26,8 +27,8 @@ def make_step(workload, model, optimizers):
 
 
 if __name__ == "__main__":
-    args = w.arguments()
+    args = common.parser().parse_args()
     torch.set_num_threads(1)
     step = make_step(args.workload, *build(args.workload))
     rate = w.batches_per_second(step, w.batches(args.workload, 0), args.seconds)
-    w.report("torch-alone", args.workload, rate)
+    common.report("torch-alone", args.workload, rate)

@@ -5,13 +5,13 @@ import time
 
 import torch
 import torch.distributed as dist
-import torch.multiprocessing as mp
 
 from benchmarks import workloads as w
+from benchmarks.peers import ranks
 from benchmarks.peers.torch_alone import build, make_step
 
 
-def process(rank, args, port, rates):
+def process(rank, args, port):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
@@ -28,11 +28,10 @@ def process(rank, args, port, rates):
         return float(agreed)
 
     rate(5)
-    rates.put(rate(int(rate(20) * args.seconds) + 1))
+    measured = rate(int(rate(20) * args.seconds) + 1)
     dist.destroy_process_group()
+    return measured
 
 
 if __name__ == "__main__":
-    args, rates = w.arguments(), mp.get_context("spawn").SimpleQueue()
-    mp.spawn(process, (args, w.free_port(), rates), nprocs=2)
-    w.report("torch-ddp", args.workload, rates.get() + rates.get())
+    ranks.run("torch-ddp", process, 2)

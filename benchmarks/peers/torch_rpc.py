@@ -7,11 +7,9 @@ Set PEER_TCP=1 to force TCP, the like of Shoal's `--transport grpc`.
 import os
 
 import torch
-import torch.multiprocessing as mp
 from torch.distributed import rpc
 
-from benchmarks import workloads as w
-from benchmarks.peers import torch_server
+from benchmarks.peers import ranks, torch_server
 
 server = None
 
@@ -24,7 +22,7 @@ def push(*gradients):
     return torch.from_numpy(server.push(*gradients))
 
 
-def process(rank, args, port, rates):
+def process(rank, args, port):
     global server
     os.environ.update(TP_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
     tcp = {"_transports": ["uv"], "_channels": ["basic"]} if os.environ.get("PEER_TCP") else {}
@@ -32,21 +30,18 @@ def process(rank, args, port, rates):
     if rank == 0:
         server = torch_server.Server(args.workload)
     rpc.init_rpc(f"p{rank}", rank=rank, world_size=3, rpc_backend_options=options)
+    rate = 0.0
     if rank:
-        rates.put(
-            torch_server.train(
-                args.workload,
-                rank,
-                args.seconds,
-                lambda ids: rpc.rpc_sync("p0", rows, (ids,)),
-                lambda *gradients: rpc.rpc_sync("p0", push, gradients),
-            )
+        rate = torch_server.train(
+            args.workload,
+            rank,
+            args.seconds,
+            lambda ids: rpc.rpc_sync("p0", rows, (ids,)),
+            lambda *gradients: rpc.rpc_sync("p0", push, gradients),
         )
     rpc.shutdown()
+    return rate
 
 
 if __name__ == "__main__":
-    os.environ["OMP_NUM_THREADS"] = "1"
-    args, rates = w.arguments(), mp.get_context("spawn").SimpleQueue()
-    mp.spawn(process, (args, w.free_port(), rates), nprocs=3)
-    w.report("torch-rpc", args.workload, rates.get() + rates.get())
+    ranks.run("torch-rpc", process, 3)

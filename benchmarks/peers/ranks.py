@@ -1,0 +1,25 @@
+"""Runs a torch peer's processes."""
+
+import socket
+
+import torch._dynamo  # noqa: F401  (every optimizer imports it, which takes seconds)
+import torch.multiprocessing as mp
+
+from benchmarks import common
+
+
+def free_port():
+    with socket.socket() as s:
+        s.bind(("127.0.0.1", 0))
+        return s.getsockname()[1]
+
+
+def run(peer, process, count):
+    """Report the sum of what process(rank, args, port) returns: batches per second."""
+    args, port = common.parser().parse_args(), free_port()
+    rates = mp.get_context("fork").SimpleQueue()
+    # Forking saves each an import of torch. It is safe, since torch has started no thread yet.
+    mp.start_processes(
+        lambda rank: rates.put(process(rank, args, port)), nprocs=count, start_method="fork"
+    )
+    common.report(peer, args.workload, sum(rates.get() for _ in range(count)))

@@ -1,0 +1,94 @@
+"""The systems whose throughput is compared, and how to measure one of them once."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).parents[1]
+_PEERS = ROOT / ".tools" / "peers"
+_PATIENCE_SECONDS = 600
+
+LIMIT, ALONE = "no communication", "one torch process"
+RPC, RPC_TCP, DDP = "torch RPC", "torch RPC, TCP", "torch DDP"
+RAY, TENSORFLOW = "Ray", "TensorFlow"
+PADDLE, PADDLE_FRESH = "Paddle Fleet", "Paddle Fleet, an update a batch"
+ASYNC, GRPC, SYNC = OURS = "Shoal async", "Shoal async, gRPC", "Shoal sync"
+
+
+class System(NamedTuple):
+    arguments: list[str]  # Python's
+    variables: dict[str, str]
+    venv: str | None = None  # of an optional peer
+
+    @property
+    def python(self):
+        return _PEERS / self.venv / "bin" / "python" if self.venv else sys.executable
+
+    @property
+    def installed(self):
+        return not self.venv or (_PEERS / self.venv / "ready").exists()
+
+
+def _peer(name, *flags, venv=None, **variables):
+    return System(["-m", f"benchmarks.peers.{name}", *flags], variables, venv)
+
+
+def _shoal(*flags, **variables):
+    return System(["-m", "shoal", "run", "--trainers=2", "benchmarks/job.py", *flags], variables)
+
+
+SYSTEMS = {
+    LIMIT: _peer("ceiling"),
+    ALONE: _peer("torch_alone"),
+    RPC: _peer("torch_rpc"),
+    RPC_TCP: _peer("torch_rpc", PEER_TCP="1"),
+    DDP: _peer("torch_ddp"),
+    ASYNC: _shoal(),
+    GRPC: _shoal(SHOAL_TRANSPORT="grpc"),
+    SYNC: _shoal("--sync"),
+    RAY: _peer("ray_actor", venv="ray"),
+    TENSORFLOW: _peer("tf_strategy", venv="tensorflow"),
+    PADDLE: _peer("paddle_fleet", venv="paddle"),
+    PADDLE_FRESH: _peer("paddle_fleet", "--fresh", venv="paddle"),
+}
+
+
+def measure(name, workload, seconds):
+    """What the system reports. It is then killed, since its orderly end would only take time."""
+    system = SYSTEMS[name]
+    with tempfile.TemporaryDirectory() as folder:
+        variables = {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT), "TMPDIR": folder}
+        process = subprocess.Popen(
+            [system.python, *system.arguments, workload, f"--seconds={seconds}"],
+            env=os.environ | system.variables | variables | {"SHOAL_DIR": f"{folder}/job"},
+            cwd=ROOT,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            start_new_session=True,
+        )
+
+        def kill():
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+        watchdog, said = threading.Timer(seconds + _PATIENCE_SECONDS, kill), []
+        watchdog.start()
+        try:
+            for line in process.stdout:
+                if (start := line.find('{"peer"')) >= 0:
+                    return json.JSONDecoder().raw_decode(line, start)[0]
+                said.append(line)
+        finally:
+            watchdog.cancel()
+            kill()
+            process.communicate()  # until the last of them is gone, or it would slow the next
+    sys.exit(f"{name} gave no figure for {workload}:\n{''.join(said)}")
