@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks import workloads as w
+from benchmarks.usage import peak_bytes
 from tests.support.job import Job
 from tests.support.processes import ROOT
 from tests.support.waiting import wait_until
@@ -62,8 +63,7 @@ def megabytes_at(job, step):
     """The shard's resident memory, now and at its peak."""
     wait_until(lambda: time.sleep(0.2) or job.status()["step"] >= step, f"step {step}", timeout=600)
     (pid,) = job.pids("pserver")
-    peak = int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
-    return psutil.Process(pid).memory_info().rss / 1e6, peak / 1e6
+    return psutil.Process(pid).memory_info().rss / 1e6, peak_bytes(pid) / 1e6
 
 
 def main():

@@ -19,16 +19,13 @@ from torch.utils.data import DataLoader
 
 import shoal
 from benchmarks import workloads as w
+from benchmarks.usage import peak_bytes
 from tests.support.job import Job
 from tests.support.processes import ROOT
 
 FILL, TIMED = 250_000, 500  # rows in a step that fills, and steps of each run that are timed
 ROW_BYTES = 8 + 2 * 4 * w.DIM  # the id, the weights and Adagrad's sum
 CHECKED = torch.arange(1000) * 997
-
-
-def peak_bytes(pid):
-    return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
 
 
 def train(rows, run, report):

@@ -3,15 +3,13 @@
 import argparse
 import re
 import statistics
-import tempfile
 import time
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
 
-from tests.support.etcd import Etcd
-from tests.support.job import Job
-from tests.support.processes import ROOT, SHOAL
+from benchmarks.cluster import job_on_etcd, read_trace
+from tests.support.processes import SHOAL
 from tests.support.waiting import wait_until
 
 SCRIPT = Path(__file__).with_name("traced_job.py")
@@ -24,8 +22,7 @@ class Cluster:
     def __init__(self, job, mode):
         self.job, self._trace = job, job.folder / "trace"
         self._trace.touch()
-        job.environment |= {"OMP_NUM_THREADS": 1, "SHOAL_CHECKPOINT_INTERVAL": CHECKPOINT_INTERVAL}
-        job.environment["PYTHONPATH"] = ROOT
+        job.environment |= {"SHOAL_LEASE_TTL": 2, "SHOAL_CHECKPOINT_INTERVAL": CHECKPOINT_INTERVAL}
         job.script = lambda: [SCRIPT, "dense", mode, self._trace]
         for role in ("master", "master", "pserver", "trainer", "trainer"):
             self.start(role)
@@ -36,8 +33,7 @@ class Cluster:
 
     def steps(self):
         """(when, the job's step) for each step that a trainer saw applied."""
-        lines = self._trace.read_text().split("\n")[:-1]
-        return sorted(tuple(map(float, line.split())) for line in lines)
+        return sorted(read_trace(self._trace))
 
     def settle(self):
         """Wait for two trainers to have imported torch and joined, and then for steady steps."""
@@ -68,9 +64,8 @@ class Cluster:
 
 @contextmanager
 def cluster(mode):
-    with tempfile.TemporaryDirectory() as folder, closing(Etcd(Path(folder, "etcd"))) as etcd:  # noqa: SIM117
-        with closing(Job(folder, etcd.start())) as job:
-            yield Cluster(job, mode)
+    with job_on_etcd() as job:
+        yield Cluster(job, mode)
 
 
 def pause_after_kill(running, role):

@@ -6,8 +6,9 @@ import time
 from benchmarks import workloads as w
 from benchmarks.job import build
 
-workload, mode, trace = sys.argv[1:]
-trainer, data = build(workload, sync=mode == "sync")
+workload, mode, trace, *more = sys.argv[1:]  # then any NAME=TEXT, for the Trainer
+options = dict(option.split("=") for option in more)
+trainer, data = build(workload, sync=mode == "sync", **options)
 with open(trace, "a", buffering=1) as file:
     for inputs, targets in trainer.batches(data, max_epochs=1000):
         before = trainer.global_step
