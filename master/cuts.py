@@ -51,9 +51,11 @@ class Cuts:
                 why = agenda.end(ledger.hooks, ledger.steps)
             self.finish(name or self._checkpoints.require()[0], why)
             return True
-        changes = pointer(name, ledger) if name and ledger else {}
+        changes = self._pointer(name, ledger) if name and ledger else {}
         if reason is Barrier.RELEASE:
             changes |= {"state": Job.RECOVERING, "shards": []}
+            step = changes.get("step", self._record.job.step)
+            changes |= self._record.recovery("a shard left, or the job was resized", step)
             dispatcher.install(dispatcher.generation, None)
         self._record.write(**changes)
         if name and ledger:
@@ -67,7 +69,7 @@ class Cuts:
         folder = self._checkpoints.folder(name)
         try:
             manifest = read_manifest(folder)
-            at_end = pointer(name, manifest.ledger)
+            at_end = self._pointer(name, manifest.ledger)
             try:
                 write_outputs(Path(self._record.job.dir), folder, manifest)
             except OSError:
@@ -98,6 +100,6 @@ class Cuts:
         self._manifest.origin = origin
         log.info("resumes from step %d of %r", theirs.ledger.steps, origin)
 
-
-def pointer(name: Name, ledger: job_pb2.Ledger) -> dict[str, Any]:
-    return {"checkpoint": str(name), "epoch": ledger.epoch, "step": ledger.steps}
+    def _pointer(self, name: Name, ledger: job_pb2.Ledger) -> dict[str, Any]:
+        report = self._dispatcher.status().report
+        return self._record.pointer(name, ledger, report if report.timing.batches else None)

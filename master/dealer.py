@@ -96,6 +96,6 @@ class Dealer:
         watermark, ledger, checkpoints = self._queue.watermark, self._ledger(), self._checkpoints
         name = checkpoints.begin(self._record.job, ledger.steps)
         checkpoints.complete(name, self._manifest, ledger, [])
-        self._record.write(checkpoint=str(name), epoch=ledger.epoch, step=ledger.steps, **changes)
+        self._record.write(**self._record.pointer(name, ledger), **changes)
         checkpoints.prune(name)
         return watermark

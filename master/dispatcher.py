@@ -15,6 +15,7 @@ from shoal.data.plan import BatchId, Plan
 from shoal.errors import JobMismatchError
 from shoal.master.calls import Calls
 from shoal.master.dealer import Dealer
+from shoal.master.monitor import Monitor, Point
 from shoal.master.queue import Queue
 from shoal.master.roster import Roster
 from shoal.proto import job_pb2
@@ -48,6 +49,7 @@ class Dispatcher:
         self._kept = -1  # the serial of the last state whose checkpoint has been kept
         self.bad_records_reported = False
         self.failure = ""
+        self.monitor = Monitor()
         self._calls: Calls | None = None
         self._tries: Counter[Hashable] = Counter()
 
@@ -117,6 +119,31 @@ class Dispatcher:
                     changed.notify_all()  # in sync mode, this may have dealt to the others too
             return reply
 
+    def status(self) -> pb.StatusReply:
+        with self._watcher.changed:
+            if self.dealer:
+                return self.dealer.status()
+            if not (queue := self.queue):
+                return pb.StatusReply()
+            plan, agenda, now = queue.plan, self.roster.agenda, time.monotonic()
+            report = self.monitor.report(now, plan.epoch_steps / plan.batches)
+            report.total_steps = agenda.goal[0] if agenda else 0
+            return pb.StatusReply(
+                epoch=queue.step // plan.epoch_steps,
+                step=queue.step,
+                report=report,
+                trainers=self.monitor.trainers(now),
+            )
+
+    def take_points(self) -> list[Point]:
+        with self._watcher.changed:
+            if not (queue := self.queue) or not (agenda := self.roster.agenda):
+                return []
+            standing, now = queue.held and not queue.busy, time.monotonic()
+            return self.monitor.take_points(
+                queue.step, agenda.goal[0], self.hooks, now, standing=standing
+            )
+
     def global_zero(self, *, joined_only: bool = False) -> str:
         with self._watcher.changed:
             return self.roster.global_zero(self._watcher.view.members, joined_only=joined_only)
@@ -125,6 +152,7 @@ class Dispatcher:
         with self._watcher.changed:
             self.generation, self.queue = generation, queue
             self.sealed, self._calls, self._kept, self.full = None, None, -1, ""
+            self.monitor.restart(queue.step if queue else 0, time.monotonic())
             self._watcher.changed.notify_all()
 
     def note_kept(self) -> None:
@@ -171,20 +199,26 @@ class Dispatcher:
         """The trainers that joined and whose lease has ended."""
         return [t for t in self.roster.joined if t not in self._watcher.view.members]
 
-    def bury(self, trainer: str, staged: Collection[int] | None) -> None:
-        """Forget a dead trainer. `staged` is None if the ledgers could not be read."""
+    def bury(self, trainer: str, staged: Collection[int] | None) -> bool:
+        """Forget a dead trainer, and say whether it had work.
+
+        `staged` is None if the ledgers could not be read.
+        """
         self.roster.joined.pop(trainer, None)
+        self.monitor.forget(trainer)
         queue, calls = self.queue, self.calls()
         batch = queue.suspect(trainer, staged) if queue and staged is not None else None
-        if queue and trainer in queue.busy:
+        if busy := bool(queue and trainer in queue.busy):
             log.warning("%s is gone; its tasks go back to the queue", trainer)
-        if calls and (call := calls.held_by(trainer)):
+        call = calls.held_by(trainer) if calls else None
+        if calls and call:
             what = "validation" if call[1] is not None else hook_name(calls.call.hook)
             log.warning("%s is gone; another trainer takes over its %s", trainer, what)
             self._count_death(call, what, "that code")
         elif batch:
             self._count_death(batch, f"the batch of {self._name(batch)}", "those records")
         self._release(trainer)
+        return busy or bool(call)
 
     def give_up_on(self, trainer: str, staged: Collection[int] | None) -> str:
         """Release a stalled trainer's tasks, and return what it is stuck in."""
@@ -217,6 +251,7 @@ class Dispatcher:
             # A report from another generation tells of work that has been rolled back.
             current = (last.generation, last.term) == (self.generation, self._term)
             self.queue.report(trainer, last if current else None, request.done, now)
+            self.monitor.hear(trainer, request.timing, request.metrics if current else {}, now)
             if request.halt and current and last.barrier == self.barrier:
                 self.halted = True
                 self.queue.halt()

@@ -3,14 +3,16 @@
 import logging
 from pathlib import Path
 
-from shoal.cluster import job_dir, rpc
-from shoal.cluster.exits import exit_code, leave_on_signal
+from shoal.cluster import job_dir
+from shoal.cluster.exits import exit_code
 from shoal.cluster.membership import Membership
 from shoal.cluster.peers import Peers
+from shoal.cluster.server import Server
 from shoal.cluster.settings import Settings
 from shoal.cluster.store import StoreError
 from shoal.cluster.view import MASTER, MASTER_KEY
 from shoal.errors import ShoalError
+from shoal.master.figures import master_figures
 from shoal.master.record import DeposedError
 from shoal.master.service import MasterService
 from shoal.master.term import Term
@@ -23,20 +25,16 @@ def run_master(settings: Settings) -> int:
     if not settings.dir:
         raise ShoalError("A master needs the job's folder. Pass --dir DIR.")
     job_dir.prepare(settings.dir)
-    store = job_dir.open_store(settings)
-    server, address = rpc.open_server(settings.listen)
-    membership = Membership(store, MASTER, settings.lease_ttl, address)
-    service, peers = MasterService(membership), Peers(membership)
-    master_pb2_grpc.add_MasterServicer_to_server(service, server)
-    server.start()
-    leave_on_signal(membership)
-    membership.start()
+    server = Server(settings, MASTER)
+    membership = server.membership
+    service, peers = MasterService(membership), Peers(membership, server.access)
+    master_pb2_grpc.add_MasterServicer_to_server(service, server.grpc)
     try:
+        server.start(lambda: master_figures(membership.view, service.status()))
         campaign(membership, peers, service, settings, settings.dir)
         return exit_code(membership)
     finally:
-        membership.close()
-        server.stop(None)
+        server.close()
         peers.close()
 
 

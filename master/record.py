@@ -1,11 +1,17 @@
 """The job's record in the store, as one master's term reads and writes it."""
 
+import time
 from typing import Any
 
+from shoal.checkpoint.folders import Name
+from shoal.cluster.means import means_of
 from shoal.cluster.membership import Membership
 from shoal.cluster.stored import encode
 from shoal.cluster.view import JOB_KEY, MASTER_KEY, View
-from shoal.proto.job_pb2 import Job
+from shoal.proto.job_pb2 import Job, Ledger, Recovery, Report
+
+# A value in etcd is at most 1.5 MiB, and every process reads this one.
+_MOST_RECOVERIES, _MOST_METRICS, _MOST_NAME_CHARACTERS = 10, 100, 200
 
 
 class DeposedError(Exception):
@@ -33,3 +39,24 @@ class Record:
             if revision is None:
                 raise DeposedError
             self.job, self._revision = job, revision
+
+    def pointer(self, name: Name, ledger: Ledger, report: Report | None = None) -> dict[str, Any]:
+        """The changes that make this the job's checkpoint. `report` is for a new one."""
+        kept = Report()
+        kept.CopyFrom(report or self.job.report)
+        kept.ClearField("metrics")
+        metrics = sorted((means_of(ledger.metrics) | dict(ledger.hooks.metrics)).items())
+        kept.metrics.update({n[:_MOST_NAME_CHARACTERS]: v for n, v in metrics[:_MOST_METRICS]})
+        new = str(name) != self.job.checkpoint
+        return {
+            "checkpoint": str(name),
+            "epoch": ledger.epoch,
+            "step": ledger.steps,
+            "report": kept,
+            "checkpoint_time": time.time() if new else self.job.checkpoint_time,
+        }
+
+    def recovery(self, cause: str, step: int) -> dict[str, Any]:
+        """The changes that list one more."""
+        listed = [*self.job.recoveries, Recovery(time=time.time(), cause=cause, step=step)]
+        return {"recoveries": listed[-_MOST_RECOVERIES:]}

@@ -31,6 +31,8 @@ class MasterService(master_pb2_grpc.MasterServicer):
         return self._leading(request.master, context).join(request)
 
     def Next(self, request: pb.NextRequest, context: grpc.ServicerContext) -> pb.NextReply:
+        if request.HasField("last") and not request.last.tasks:
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the report names no task")
         return self._leading(request.master, context).next(request)
 
     def Take(self, request: pb.TakeRequest, context: grpc.ServicerContext) -> pb.TakeReply:
@@ -38,13 +40,11 @@ class MasterService(master_pb2_grpc.MasterServicer):
         return dealer.take(request) if dealer else pb.TakeReply(join=True)
 
     def Status(self, request: pb.StatusRequest, context: grpc.ServicerContext) -> pb.StatusReply:
-        dispatcher = self._leading(request.master, context)
-        if dispatcher.dealer:
-            return dispatcher.dealer.status()
-        queue = dispatcher.queue
-        if not queue:
-            return pb.StatusReply()
-        return pb.StatusReply(epoch=queue.step // queue.plan.epoch_steps, step=queue.step)
+        return self._leading(request.master, context).status()
+
+    def status(self) -> pb.StatusReply | None:
+        dispatcher = self._dispatcher
+        return dispatcher.status() if dispatcher else None
 
     def _leading(self, addressee: str, context: grpc.ServicerContext) -> Dispatcher:
         dispatcher = self._dispatcher

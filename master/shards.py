@@ -54,7 +54,7 @@ class Shards:
     def _call(self, method: str, requests: list[Any], timeout: float) -> list[Any]:
         job = self._record.job
         calls = [
-            (shard, getattr(self._peers.shard(shard), method).future(request, timeout=timeout))
+            (shard, self._peers.call(shard, method, request, timeout))
             for shard, request in zip(job.shards, requests, strict=True)
         ]
         return self._peers.gather(

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from pathlib import Path
 
 import grpc
 
@@ -14,8 +15,9 @@ from shoal.cluster.view import MASTER, PSERVER, STOPPED, TRAINER
 from shoal.data.plan import Plan
 from shoal.errors import ShoalError
 from shoal.master.checkpoints import Checkpoints
-from shoal.master.cuts import Cuts, pointer
+from shoal.master.cuts import Cuts
 from shoal.master.dispatcher import Dispatcher
+from shoal.master.events import Events
 from shoal.master.ledgers import Ledgers
 from shoal.master.record import DeposedError, Record
 from shoal.master.recovery import (
@@ -55,6 +57,8 @@ class Supervisor:
         shards = Shards(peers, record)
         self._ledgers = Ledgers(membership, shards, dispatcher)
         self._cuts = Cuts(record, checkpoints, shards, dispatcher)
+        self._events = Events(Path(record.job.dir))
+        self._inherited = record.job.generation  # from the last term
         self._saved_at = time.monotonic()
         self._back_off = self._retry_at = 0.0
         self._resign_at = float("inf")
@@ -66,6 +70,8 @@ class Supervisor:
         while not self._resigned and self._record.job.state != Job.FINISHED:
             action, reason = self._decide()
             self._keep_record_current()
+            if points := self._dispatcher.take_points():
+                self._events.write(points)
             try:
                 self._act(action, reason)
             except (CallError, OSError) as error:
@@ -182,8 +188,10 @@ class Supervisor:
         name, manifest = self._checkpoints.require()
         generation = max(job.generation, *(m.generation for m in view.members.values())) + 1
         self._dispatcher.install(generation, None)
+        gone = [shard.id for shard in job.shards if shard.id not in view.members]
         self._record.write(
-            **pointer(name, manifest.ledger),
+            **self._record.pointer(name, manifest.ledger),
+            **self._record.recovery(f"{gone[0]} was lost", name.step) if gone else {},
             state=Job.RECOVERING,
             generation=generation,
             shards=shards,
@@ -205,7 +213,11 @@ class Supervisor:
             self._checkpoints.reject(job.checkpoint, str(error))
             self._record.write(state=Job.RECOVERING, shards=[])
             return
-        self._record.write(state=Job.RUNNING, reason="")
+        step, noted = self._dispatcher.status().step, {}
+        if job.generation == self._inherited:
+            noted, self._inherited = self._record.recovery("a master took over", step), 0
+        self._record.write(state=Job.RUNNING, reason="", **noted)
+        self._events.restart(step)
         self._saved_at = time.monotonic()
 
     def _reclaim(self) -> None:
@@ -216,10 +228,12 @@ class Supervisor:
             staged = set.intersection(*(set(reply.staged) for reply in self._ledgers.read()))
         finally:
             with self._membership.changed:
-                for trainer in gone:
-                    dispatcher.bury(trainer, staged)
+                lost = [trainer for trainer in gone if dispatcher.bury(trainer, staged)]
                 stuck = [dispatcher.give_up_on(trainer, staged) for trainer in self._stalled()]
                 self._membership.changed.notify_all()
+        if lost:
+            who = f"{len(lost)} trainers were" if lost[1:] else f"{lost[0]} was"
+            self._record.write(**self._record.recovery(f"{who} lost", dispatcher.status().step))
         if stuck:
             self._note_hold_up(stuck[0])
 

@@ -66,10 +66,11 @@ class Term:
         record, checkpoints = self._record, self._checkpoints
         job = record.job
         term, generation = checkpoints.highest()
+        term = max(job.term, term) + 1
         opening = {
             "id": job_id,
             "dir": str(self._dir),
-            "term": max(job.term, term) + 1,
+            "term": term,
             "generation": max(job.generation, generation),
             "pservers": job.pservers or self._settings.shards,
             "pservers_flag": self._settings.shards,
@@ -82,7 +83,7 @@ class Term:
         # A job that failed before it saved any work starts afresh, so its script or data may change.
         afresh = not newest or (job.state == Job.FAILED and not newest[1].ledger.steps)
         stored = None if afresh or not newest else newest[1]
-        opened = Job(dir=str(self._dir), term=max(job.term, term) + 1, global_zero=job.global_zero)
+        opened = Job(dir=str(self._dir), term=term, global_zero=job.global_zero)
         dispatcher = Dispatcher(self._membership, opened, stored.spec if stored else None)
         service.serve(dispatcher)
 

@@ -64,6 +64,7 @@ class Spec(_message.Message):
     AVERAGING_FIELD_NUMBER: _builtins.int
     TABLES_FIELD_NUMBER: _builtins.int
     RECORD_EPOCHS_FIELD_NUMBER: _builtins.int
+    COMPRESSION_FIELD_NUMBER: _builtins.int
     batches_per_step: _builtins.int
     """0 in async mode"""
     seed: _builtins.int
@@ -71,6 +72,8 @@ class Spec(_message.Message):
     """0 in async mode, where they do not matter"""
     record_epochs: _builtins.int
     """above 0 in a job that only deals records, to MasterClients"""
+    compression: _builtins.str
+    """empty in async mode, where trainers may differ in it"""
     @_builtins.property
     def data(self) -> Global___Data: ...
     @_builtins.property
@@ -93,10 +96,11 @@ class Spec(_message.Message):
         averaging: Global___Averaging | None = ...,
         tables: _abc.Iterable[Global___Table] | None = ...,
         record_epochs: _builtins.int = ...,
+        compression: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["averaging", b"averaging", "data", b"data"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["averaging", b"averaging", "batches_per_step", b"batches_per_step", "data", b"data", "groups", b"groups", "record_epochs", b"record_epochs", "seed", b"seed", "tables", b"tables", "tensors", b"tensors", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["averaging", b"averaging", "batches_per_step", b"batches_per_step", "compression", b"compression", "data", b"data", "groups", b"groups", "record_epochs", b"record_epochs", "seed", b"seed", "tables", b"tables", "tensors", b"tensors", "threads", b"threads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -929,6 +933,8 @@ class Member(_message.Message):
     LEAVING_FIELD_NUMBER: _builtins.int
     GENERATION_FIELD_NUMBER: _builtins.int
     SINCE_FIELD_NUMBER: _builtins.int
+    TLS_FIELD_NUMBER: _builtins.int
+    METRICS_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     id: _builtins.str
     host: _builtins.str
@@ -939,6 +945,9 @@ class Member(_message.Message):
     """The highest that it had seen when it registered, in case the store has lost its data."""
     since: _builtins.int
     """the revision of its first registration, if this is a later one"""
+    tls: _builtins.bool
+    metrics: _builtins.str
+    """the address of its Prometheus metrics"""
     def __init__(
         self,
         *,
@@ -950,14 +959,145 @@ class Member(_message.Message):
         leaving: _builtins.bool = ...,
         generation: _builtins.int = ...,
         since: _builtins.int = ...,
+        tls: _builtins.bool = ...,
+        metrics: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "generation", b"generation", "host", b"host", "id", b"id", "leaving", b"leaving", "pid", b"pid", "role", b"role", "since", b"since"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "generation", b"generation", "host", b"host", "id", b"id", "leaving", b"leaving", "metrics", b"metrics", "pid", b"pid", "role", b"role", "since", b"since", "tls", b"tls"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Member: _TypeAlias = Member  # noqa: Y015
+
+@_typing.final
+class Timing(_message.Message):
+    """Some batches, and the seconds that trainers spent on them."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BATCHES_FIELD_NUMBER: _builtins.int
+    RECORDS_FIELD_NUMBER: _builtins.int
+    STALENESS_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    COMPUTE_FIELD_NUMBER: _builtins.int
+    NETWORK_FIELD_NUMBER: _builtins.int
+    SHARD_FIELD_NUMBER: _builtins.int
+    WAITING_FIELD_NUMBER: _builtins.int
+    batches: _builtins.float
+    """not whole, since the master lets old ones fade"""
+    records: _builtins.float
+    staleness: _builtins.float
+    """summed: the steps between a batch's weights and its own"""
+    data: _builtins.float
+    compute: _builtins.float
+    network: _builtins.float
+    shard: _builtins.float
+    waiting: _builtins.float
+    """for other trainers, a barrier or a recovery"""
+    def __init__(
+        self,
+        *,
+        batches: _builtins.float = ...,
+        records: _builtins.float = ...,
+        staleness: _builtins.float = ...,
+        data: _builtins.float = ...,
+        compute: _builtins.float = ...,
+        network: _builtins.float = ...,
+        shard: _builtins.float = ...,
+        waiting: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "compute", b"compute", "data", b"data", "network", b"network", "records", b"records", "shard", b"shard", "staleness", b"staleness", "waiting", b"waiting"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Timing: _TypeAlias = Timing  # noqa: Y015
+
+@_typing.final
+class Report(_message.Message):
+    """How a job is doing."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class MetricsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    TOTAL_STEPS_FIELD_NUMBER: _builtins.int
+    STEPS_PER_SECOND_FIELD_NUMBER: _builtins.int
+    SAMPLES_PER_SECOND_FIELD_NUMBER: _builtins.int
+    METRICS_FIELD_NUMBER: _builtins.int
+    TIMING_FIELD_NUMBER: _builtins.int
+    total_steps: _builtins.int
+    steps_per_second: _builtins.float
+    samples_per_second: _builtins.float
+    @_builtins.property
+    def metrics(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
+    @_builtins.property
+    def timing(self) -> Global___Timing:
+        """of all trainers, in the last seconds of training"""
+
+    def __init__(
+        self,
+        *,
+        total_steps: _builtins.int = ...,
+        steps_per_second: _builtins.float = ...,
+        samples_per_second: _builtins.float = ...,
+        metrics: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        timing: Global___Timing | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["timing", b"timing"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["metrics", b"metrics", "samples_per_second", b"samples_per_second", "steps_per_second", b"steps_per_second", "timing", b"timing", "total_steps", b"total_steps"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Report: _TypeAlias = Report  # noqa: Y015
+
+@_typing.final
+class Recovery(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TIME_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
+    STEP_FIELD_NUMBER: _builtins.int
+    time: _builtins.float
+    """Unix time, by the master's clock"""
+    cause: _builtins.str
+    step: _builtins.int
+    """that the job went on from"""
+    def __init__(
+        self,
+        *,
+        time: _builtins.float = ...,
+        cause: _builtins.str = ...,
+        step: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "step", b"step", "time", b"time"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Recovery: _TypeAlias = Recovery  # noqa: Y015
 
 @_typing.final
 class Job(_message.Message):
@@ -999,6 +1139,9 @@ class Job(_message.Message):
     GLOBAL_ZERO_FIELD_NUMBER: _builtins.int
     GRPC_ONLY_FIELD_NUMBER: _builtins.int
     RECORDS_ONLY_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_TIME_FIELD_NUMBER: _builtins.int
+    REPORT_FIELD_NUMBER: _builtins.int
+    RECOVERIES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     dir: _builtins.str
     state: Global___Job.State.ValueType
@@ -1019,9 +1162,19 @@ class Job(_message.Message):
     """the master was started with --transport grpc"""
     records_only: _builtins.bool
     """so it needs no shards"""
+    checkpoint_time: _builtins.float
+    """as in Recovery"""
     @_builtins.property
     def shards(self) -> _containers.RepeatedCompositeFieldContainer[Global___Member]:
         """the generation's processes, by slot"""
+
+    @_builtins.property
+    def report(self) -> Global___Report:
+        """as of the checkpoint"""
+
+    @_builtins.property
+    def recoveries(self) -> _containers.RepeatedCompositeFieldContainer[Global___Recovery]:
+        """the last few, oldest first"""
 
     def __init__(
         self,
@@ -1041,10 +1194,13 @@ class Job(_message.Message):
         global_zero: _builtins.str = ...,
         grpc_only: _builtins.bool = ...,
         records_only: _builtins.bool = ...,
+        checkpoint_time: _builtins.float = ...,
+        report: Global___Report | None = ...,
+        recoveries: _abc.Iterable[Global___Recovery] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["report", b"report"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "dir", b"dir", "epoch", b"epoch", "generation", b"generation", "global_zero", b"global_zero", "grpc_only", b"grpc_only", "id", b"id", "pservers", b"pservers", "pservers_flag", b"pservers_flag", "reason", b"reason", "records_only", b"records_only", "shards", b"shards", "state", b"state", "step", b"step", "term", b"term"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "checkpoint_time", b"checkpoint_time", "dir", b"dir", "epoch", b"epoch", "generation", b"generation", "global_zero", b"global_zero", "grpc_only", b"grpc_only", "id", b"id", "pservers", b"pservers", "pservers_flag", b"pservers_flag", "reason", b"reason", "records_only", b"records_only", "recoveries", b"recoveries", "report", b"report", "shards", b"shards", "state", b"state", "step", b"step", "term", b"term"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

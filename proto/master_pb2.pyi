@@ -417,6 +417,27 @@ class NextRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class MetricsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> _job_pb2.Mean: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _job_pb2.Mean | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     MASTER_FIELD_NUMBER: _builtins.int
     TRAINER_FIELD_NUMBER: _builtins.int
     GENERATION_FIELD_NUMBER: _builtins.int
@@ -428,6 +449,8 @@ class NextRequest(_message.Message):
     HALT_FIELD_NUMBER: _builtins.int
     ANSWER_FIELD_NUMBER: _builtins.int
     SERIAL_FIELD_NUMBER: _builtins.int
+    TIMING_FIELD_NUMBER: _builtins.int
+    METRICS_FIELD_NUMBER: _builtins.int
     master: _builtins.str
     trainer: _builtins.str
     generation: _builtins.int
@@ -447,6 +470,12 @@ class NextRequest(_message.Message):
     def failure(self) -> Global___Failure: ...
     @_builtins.property
     def answer(self) -> Global___Answer: ...
+    @_builtins.property
+    def timing(self) -> _job_pb2.Timing:
+        """Since the last request."""
+
+    @_builtins.property
+    def metrics(self) -> _containers.MessageMap[_builtins.str, _job_pb2.Mean]: ...
     def __init__(
         self,
         *,
@@ -461,10 +490,12 @@ class NextRequest(_message.Message):
         halt: _builtins.bool = ...,
         answer: Global___Answer | None = ...,
         serial: _builtins.int | None = ...,
+        timing: _job_pb2.Timing | None = ...,
+        metrics: _abc.Mapping[_builtins.str, _job_pb2.Mean] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_serial", b"_serial", "answer", b"answer", "failure", b"failure", "last", b"last", "serial", b"serial"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_serial", b"_serial", "answer", b"answer", "failure", b"failure", "last", b"last", "serial", b"serial", "timing", b"timing"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_serial", b"_serial", "answer", b"answer", "bad_records", b"bad_records", "done", b"done", "failure", b"failure", "generation", b"generation", "halt", b"halt", "last", b"last", "leave", b"leave", "master", b"master", "serial", b"serial", "trainer", b"trainer"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_serial", b"_serial", "answer", b"answer", "bad_records", b"bad_records", "done", b"done", "failure", b"failure", "generation", b"generation", "halt", b"halt", "last", b"last", "leave", b"leave", "master", b"master", "metrics", b"metrics", "serial", b"serial", "timing", b"timing", "trainer", b"trainer"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__serial: _TypeAlias = _typing.Literal["serial"]  # noqa: Y015
     _WhichOneofArgType__serial: _TypeAlias = _typing.Literal["_serial", b"_serial"]  # noqa: Y015
@@ -599,19 +630,50 @@ Global___StatusRequest: _TypeAlias = StatusRequest  # noqa: Y015
 class StatusReply(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class TrainersEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> _job_pb2.Report: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _job_pb2.Report | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     EPOCH_FIELD_NUMBER: _builtins.int
     STEP_FIELD_NUMBER: _builtins.int
+    REPORT_FIELD_NUMBER: _builtins.int
+    TRAINERS_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     step: _builtins.int
+    @_builtins.property
+    def report(self) -> _job_pb2.Report: ...
+    @_builtins.property
+    def trainers(self) -> _containers.MessageMap[_builtins.str, _job_pb2.Report]:
+        """each one's rates and timing"""
+
     def __init__(
         self,
         *,
         epoch: _builtins.int | None = ...,
         step: _builtins.int | None = ...,
+        report: _job_pb2.Report | None = ...,
+        trainers: _abc.Mapping[_builtins.str, _job_pb2.Report] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_epoch", b"_epoch", "_step", b"_step", "epoch", b"epoch", "step", b"step"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_epoch", b"_epoch", "_step", b"_step", "epoch", b"epoch", "report", b"report", "step", b"step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_epoch", b"_epoch", "_step", b"_step", "epoch", b"epoch", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_epoch", b"_epoch", "_step", b"_step", "epoch", b"epoch", "report", b"report", "step", b"step", "trainers", b"trainers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__epoch: _TypeAlias = _typing.Literal["epoch"]  # noqa: Y015
     _WhichOneofArgType__epoch: _TypeAlias = _typing.Literal["_epoch", b"_epoch"]  # noqa: Y015

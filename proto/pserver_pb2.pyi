@@ -29,11 +29,19 @@ class Fence(_message.Message):
     GENERATION_FIELD_NUMBER: _builtins.int
     TERM_FIELD_NUMBER: _builtins.int
     BARRIER_FIELD_NUMBER: _builtins.int
+    PROOF_FIELD_NUMBER: _builtins.int
+    COMPRESSION_FIELD_NUMBER: _builtins.int
     shard: _builtins.str
     generation: _builtins.int
     term: _builtins.int
     barrier: _builtins.int
     """counts the times that the master has sealed the shards in this term"""
+    proof: _builtins.str
+    """Only at the opening of a lane.
+    of the token, on the Unix socket: see shoal/cluster/access.py
+    """
+    compression: _builtins.str
+    """on gRPC"""
     def __init__(
         self,
         *,
@@ -41,10 +49,12 @@ class Fence(_message.Message):
         generation: _builtins.int = ...,
         term: _builtins.int = ...,
         barrier: _builtins.int = ...,
+        proof: _builtins.str = ...,
+        compression: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["barrier", b"barrier", "generation", b"generation", "shard", b"shard", "term", b"term"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["barrier", b"barrier", "compression", b"compression", "generation", b"generation", "proof", b"proof", "shard", b"shard", "term", b"term"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -381,6 +391,7 @@ class Exchange(_message.Message):
     SAVE_FIELD_NUMBER: _builtins.int
     LOGGED_FIELD_NUMBER: _builtins.int
     ROWS_FIELD_NUMBER: _builtins.int
+    EXACT_FIELD_NUMBER: _builtins.int
     term: _builtins.int
     step: _builtins.int
     """Sync: the step that the trainer is at. The one before is complete on every shard, so a shard
@@ -396,6 +407,8 @@ class Exchange(_message.Message):
     save: _builtins.bool
     logged: _builtins.int
     """from the trainer that writes the log: the step of its last line"""
+    exact: _builtins.bool
+    """the reply is not to be compressed"""
     @_builtins.property
     def push(self) -> Global___Push:
         """absent in a plain pull"""
@@ -419,10 +432,11 @@ class Exchange(_message.Message):
         save: _builtins.bool = ...,
         logged: _builtins.int | None = ...,
         rows: _abc.Iterable[Global___Rows] | None = ...,
+        exact: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logged", b"_logged", "logged", b"logged", "push", b"push"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logged", b"_logged", "averaged", b"averaged", "barrier", b"barrier", "logged", b"logged", "push", b"push", "rows", b"rows", "save", b"save", "step", b"step", "stop", b"stop", "term", b"term", "wait", b"wait"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logged", b"_logged", "averaged", b"averaged", "barrier", b"barrier", "exact", b"exact", "logged", b"logged", "push", b"push", "rows", b"rows", "save", b"save", "step", b"step", "stop", b"stop", "term", b"term", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logged: _TypeAlias = _typing.Literal["logged"]  # noqa: Y015
     _WhichOneofArgType__logged: _TypeAlias = _typing.Literal["_logged", b"_logged"]  # noqa: Y015
@@ -462,6 +476,8 @@ class Reply(_message.Message):
     MEANS_FIELD_NUMBER: _builtins.int
     WINDOWS_FIELD_NUMBER: _builtins.int
     ROWS_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    WAITED_FIELD_NUMBER: _builtins.int
     refusal: _builtins.str
     step: _builtins.int
     complete: _builtins.bool
@@ -470,6 +486,10 @@ class Reply(_message.Message):
     """a byte for each tensor: whether its new value follows"""
     halt: _builtins.bool
     """go back to the master: the job needs a barrier"""
+    seconds: _builtins.float
+    """that the shard took, with the wait for other requests"""
+    waited: _builtins.float
+    """sync: for other trainers' gradients"""
     @_builtins.property
     def means(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
         """From the first shard only.
@@ -495,10 +515,12 @@ class Reply(_message.Message):
         means: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         windows: _abc.Iterable[_job_pb2.Window] | None = ...,
         rows: _abc.Iterable[Global___Rows] | None = ...,
+        seconds: _builtins.float = ...,
+        waited: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed", b"changed", "complete", b"complete", "halt", b"halt", "means", b"means", "refusal", b"refusal", "rows", b"rows", "step", b"step", "windows", b"windows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed", b"changed", "complete", b"complete", "halt", b"halt", "means", b"means", "refusal", b"refusal", "rows", b"rows", "seconds", b"seconds", "step", b"step", "waited", b"waited", "windows", b"windows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

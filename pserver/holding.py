@@ -46,9 +46,17 @@ class Holding:
         self.staging = Staging(self.blocks, batches) if plan.sync else None
 
     def fits(self, push: pb.Push, rows: Sequence[Rows]) -> bool:
-        if rows and not all((self.tables if r.table else self.sparse).fits(r) for r in rows):
+        """Kernels check no bounds, so nothing may reach them that does not."""
+        if rows and (
+            len({(r.table, r.number) for r in rows}) < len(rows)
+            or not all((self.tables if r.table else self.sparse).fits(r) for r in rows)
+        ):
             return False
-        return len(push.present) == len(self.blocks.layout.counts) and self._options.fits(push)
+        return (
+            0 <= push.records <= self._plan.batch_size
+            and len(push.present) == len(self.blocks.layout.counts)
+            and self._options.fits(push)
+        )
 
     def apply_push(
         self, push: pb.Push, gradients: Floats, rows: Sequence[Rows], outlet: Outlet

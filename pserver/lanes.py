@@ -8,23 +8,29 @@ import socket
 import struct
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import chain
 
 import grpc
 from google.protobuf.message import DecodeError
 
 from shoal.cluster import frames
-from shoal.cluster.layout import lazy_memory, selector
+from shoal.cluster.access import TOKEN_REMEDY, proves
+from shoal.cluster.layout import lazy_memory
 from shoal.cluster.rows import headers, payload, raw, read_rows
+from shoal.cluster.watcher import RETRY_SECONDS
+from shoal.cluster.wire import COMPRESSIONS, EXACT, Codec, Fill, Spans
 from shoal.proto import pserver_pb2 as pb
 from shoal.pserver.shard import LaneState, RefusedError, Shard
 
 _OPENED = pb.Reply().SerializeToString()
+_REFUSALS = (RefusedError, DecodeError, MemoryError)
 
 
 def _refusal(error: Exception) -> bytes:
-    return pb.Reply(refusal=str(error)).SerializeToString()
+    return pb.Reply(refusal=str(error) or "out of memory").SerializeToString()
 
 
 def stream_handler(shard: Shard) -> grpc.GenericRpcHandler:
@@ -37,7 +43,7 @@ def stream_handler(shard: Shard) -> grpc.GenericRpcHandler:
 def serve_stream(shard: Shard, requests: Iterator[bytes]) -> Iterator[bytes]:
     try:
         yield from _exchange_chunks(shard, frames.ChunkReader(requests))
-    except (RefusedError, DecodeError) as error:
+    except _REFUSALS as error:
         yield from frames.chunks(_refusal(error), ())
     except (EOFError, grpc.RpcError):
         return
@@ -46,39 +52,50 @@ def serve_stream(shard: Shard, requests: Iterator[bytes]) -> Iterator[bytes]:
 def _exchange_chunks(shard: Shard, reader: frames.ChunkReader) -> Iterator[bytes]:
     fence = pb.Fence.FromString(reader.header())
     layout, pieces = shard.share(fence)
-    memory = lazy_memory(2 * layout.size)
-    weights, gradients = selector(memory, pieces), selector(memory[layout.size :], pieces)
+    if fence.compression not in ("", *COMPRESSIONS):
+        raise RefusedError("it does not know that compression")
+    memory, codec = lazy_memory(2 * layout.size), Codec(fence.compression)
+    weights, gradients = (Spans(memory[at:], layout, pieces) for at in (0, layout.size))
     lane = shard.open_lane(fence, memory)
     yield from frames.chunks(_OPENED, ())
+    exact = False
     while True:
         request = pb.Exchange.FromString(reader.header())
         if len(present := request.push.present) == len(layout.counts):
-            reader.fill(gradients(present))
-        reply, rows = _answer(shard, lane, request, reader)
-        yield from frames.chunks(reply.SerializeToString(), [*weights(reply.changed), *rows])
+            gradients.unpack(present, codec, reader.fill)
+        if codec.compresses and request.exact != exact:
+            exact = request.exact
+            lane.outlet.seen.fill(-1)  # the trainer has the weights in the other form
+        back = EXACT if exact else codec
+        reply, rows = _answer(shard, lane, request, reader.fill, codec, back)
+        tensors = chain(weights.pack(reply.changed, back), rows)
+        yield from frames.chunks(reply.SerializeToString(), tensors)
 
 
 def _answer(
     shard: Shard,
     lane: LaneState,
     request: pb.Exchange,
-    reader: frames.ChunkReader | frames.SocketReader,
-) -> tuple[pb.Reply, Sequence[memoryview]]:
-    rows = read_rows(request.rows, reader.fill) if request.rows else []
+    fill: Fill,
+    inward: Codec = EXACT,
+    outward: Codec = EXACT,
+) -> tuple[pb.Reply, Iterable[memoryview]]:
+    rows = read_rows(request.rows, fill, inward) if request.rows else []
     if rows and not request.HasField("push"):
-        return pb.Reply(), [raw(shard.look_up(lane, rows[0]))]
+        reply, values = shard.look_up(lane, rows[0])
+        return reply, outward.pack([raw(values)])
     reply, changed = shard.exchange(lane, request, rows)
     if not changed:
         return reply, ()
     reply.rows.extend(headers(changed))
-    return reply, payload(changed)
+    return reply, payload(changed, outward)
 
 
 class Doorbell:
     """Serves shared-memory lanes on an abstract Unix socket, which leaves no file behind."""
 
-    def __init__(self, shard: Shard, transport: str) -> None:
-        self._shard = shard
+    def __init__(self, shard: Shard, transport: str, proof: str) -> None:
+        self._shard, self._proof = shard, proof
         offered = transport == "auto" and sys.platform == "linux"
         self.name = f"shoal-{secrets.token_hex(16)}" if offered else ""
         if self.name:
@@ -89,14 +106,18 @@ class Doorbell:
 
     def _accept(self) -> None:
         while True:
-            connection, _ = self._listener.accept()
+            try:
+                connection, _ = self._listener.accept()
+            except OSError:  # out of descriptors, for now
+                time.sleep(RETRY_SECONDS)
+                continue
             threading.Thread(target=self._serve, args=(connection,), daemon=True).start()
 
     def _serve(self, connection: socket.socket) -> None:
         with connection, suppress(EOFError, OSError):
             try:
                 self._exchange_forever(connection)
-            except (RefusedError, DecodeError) as error:
+            except _REFUSALS as error:
                 connection.sendall(frames.frame(_refusal(error)))
 
     def _exchange_forever(self, connection: socket.socket) -> None:
@@ -107,6 +128,8 @@ class Doorbell:
         reader = frames.SocketReader(connection, data)
         try:
             fence = pb.Fence.FromString(reader.header())
+            if not proves(fence.proof, self._proof):
+                raise RefusedError(f"the token is missing or wrong. {TOKEN_REMEDY}")
             memory = _map(descriptors, 2 * self._shard.share(fence)[0].size)
         finally:
             for descriptor in descriptors:
@@ -115,7 +138,7 @@ class Doorbell:
         frames.widen(connection)
         connection.sendall(frames.frame(_OPENED))
         while True:
-            reply, rows = _answer(shard, lane, pb.Exchange.FromString(reader.header()), reader)
+            reply, rows = _answer(shard, lane, pb.Exchange.FromString(reader.header()), reader.fill)
             frames.send(connection, reply.SerializeToString(), rows)
 
 

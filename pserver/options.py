@@ -17,7 +17,10 @@ class OptionTables:
         self._unpack()
 
     def fits(self, push: pserver_pb2.Push) -> bool:
-        return len(push.options) in (0, len(self._fixed))
+        packed = push.options
+        if not packed or packed == self._packed:
+            return True
+        return len(packed) == len(self._fixed) and bool(np.isfinite(np.frombuffer(packed)).all())
 
     def of(self, push: pserver_pb2.Push) -> Options:
         """Those that the push carries, or else the spec's. Valid until the next call."""

@@ -2,10 +2,10 @@
 
 import sys
 
-from shoal.cluster import lifeline, memory, rpc
-from shoal.cluster.exits import GRACE_SECONDS, exit_code, leave_on_signal
-from shoal.cluster.job_dir import open_store
+from shoal.cluster import lifeline, memory
+from shoal.cluster.exits import GRACE_SECONDS, exit_code
 from shoal.cluster.membership import Membership
+from shoal.cluster.server import Server
 from shoal.cluster.settings import Settings
 from shoal.cluster.view import PSERVER
 from shoal.proto import pserver_pb2_grpc
@@ -16,31 +16,26 @@ from shoal.pserver.shard import Shard
 
 
 def run_pserver(settings: Settings) -> int:
-    store = open_store(settings)
-    server, address = rpc.open_server(settings.listen)
+    server = Server(settings, PSERVER)
+    membership = server.membership
     # numba would load SciPy's BLAS, which no kernel uses, at the cost of tens of megabytes.
     sys.modules.setdefault("scipy.linalg", None)  # type: ignore[arg-type]
     kernels.compile_all()
-    membership = Membership(store, PSERVER, settings.lease_ttl, address)
 
     def max_memory(slots: int) -> int:
         sharers = slots if lifeline.held() else 1  # a launcher's shards have one container
         return settings.max_memory or memory.default_limit() // sharers
 
     shard = Shard(membership.id, max_memory)
-    pserver_pb2_grpc.add_ShardServicer_to_server(
-        ShardService(shard, Doorbell(shard, settings.transport).name), server
-    )
-    server.add_generic_rpc_handlers([stream_handler(shard)])
-    server.start()
-    leave_on_signal(membership)
-    membership.start()
+    doorbell = Doorbell(shard, settings.transport, server.proof)
+    pserver_pb2_grpc.add_ShardServicer_to_server(ShardService(shard, doorbell.name), server.grpc)
+    server.grpc.add_generic_rpc_handlers([stream_handler(shard)])
     try:
+        server.start(shard.figures)
         serve(membership)
         return exit_code(membership)
     finally:
-        membership.close()
-        server.stop(None)
+        server.close()
 
 
 def serve(membership: Membership) -> None:

@@ -3,13 +3,14 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from shoal.checkpoint.parts import part_path
 from shoal.cluster.layout import Layout, Piece, lazy_memory
-from shoal.cluster.rows import Rows, Values
+from shoal.cluster.prometheus import Figure
+from shoal.cluster.rows import MOST_ROW_BYTES, Rows, Values
 from shoal.files import sync
 from shoal.proto import pserver_pb2 as pb
 from shoal.pserver.blocks import Outlet, floats
@@ -21,6 +22,7 @@ log = logging.getLogger("shoal")
 
 # A waiting trainer goes back to the master this often, in case it must take over a dead one's tasks.
 _WAIT_SECONDS = 0.25
+_MOST_SLOTS = 10**6
 
 
 class RefusedError(Exception):
@@ -43,11 +45,14 @@ class Shard:
         self._generation = self._term = self._barrier = 0
         self._holding: Holding | None = None
         self._lock = threading.Condition()
+        self._busy_seconds = 0.0
 
     def load(self, request: pb.LoadRequest) -> pb.LedgerReply:
         fence = request.fence
         with self._lock:
             self._check_addressee(fence)
+            if not 0 <= request.slot < request.slots <= _MOST_SLOTS:
+                raise RefusedError(f"there is no slot {request.slot} of {request.slots}")
             authority = fence.generation, fence.term, fence.barrier
             if authority < (self._generation, self._term, self._barrier):
                 raise self._too_old()
@@ -112,13 +117,32 @@ class Shard:
         self._check_addressee(fence)
         return pb.MeasureReply(tables=self._admit(fence.generation, self._term).tables.sizes())
 
-    def look_up(self, lane: LaneState, asked: Rows) -> Values:
+    def figures(self) -> Iterator[Figure]:
+        """For Prometheus, and without the lock too."""
+        holding, busy = self._holding, self._busy_seconds
+        yield Figure("shard_busy_seconds_total", "Spent on pushes, pulls and lookups.", busy)
+        yield Figure(
+            "shard_slot", "From 1, or 0 before it has one.", holding.slot + 1 if holding else 0
+        )
+        if holding:
+            yield Figure("shard_step", "The steps in its ledger.", holding.ledger.steps)
+            for size in holding.tables.sizes():
+                yield Figure("table_rows", "On this shard.", size.rows, {"table": size.name})
+                yield Figure("table_bytes", "On this shard.", size.bytes, {"table": size.name})
+
+    def look_up(self, lane: LaneState, asked: Rows) -> tuple[pb.Reply, Values]:
         """It changes nothing, so work that has been voided may do it too."""
+        arrived = time.monotonic()
         with self._lock:
-            tables = self._admit(lane.generation, self._term).tables.all
+            began, tables = time.monotonic(), self._admit(lane.generation, self._term).tables.all
             if not asked.table or asked.number >= len(tables):
                 raise RefusedError("the lookup is for a model with other tables")
-            return tables[asked.number].look_up(asked.ids)
+            table = tables[asked.number]
+            if 4 * asked.ids.size * table.described.dim > MOST_ROW_BYTES:
+                raise RefusedError(f"the lookup is for over {MOST_ROW_BYTES >> 30} GiB of rows")
+            values, now = table.look_up(asked.ids), time.monotonic()
+            self._busy_seconds += now - began
+            return pb.Reply(seconds=now - arrived), values
 
     def exchange(
         self, lane: LaneState, request: pb.Exchange, rows: Sequence[Rows] = ()
@@ -127,20 +151,22 @@ class Shard:
 
         Where only some rows of a tensor have changed, those are returned instead.
         """
+        arrived, waited = time.monotonic(), 0.0
         with self._lock:
-            holding = self._admit_trainer(lane, request)
+            began, holding = time.monotonic(), self._admit_trainer(lane, request)
             ledger, staging = holding.ledger, holding.staging
             push = request.push if request.HasField("push") else None
             if push and not holding.fits(push, rows):
                 raise RefusedError("the push is for a model with other tensors")
-            ledger.stop |= request.stop
-            ledger.save |= request.save
             if staging:
-                self._sync_exchange(holding, staging, lane, request, push, rows)
+                waited = self._sync_exchange(holding, staging, lane, request, push, rows)
             elif push and not ledger.has(push):
                 if not ledger.is_next(push):
                     raise RefusedError("the batch is out of order")
                 holding.apply_push(push, lane.gradients, rows, lane.outlet)
+            if request.stop or request.save:
+                ledger.stop |= request.stop
+                ledger.save |= request.save
             changed_rows = [] if request.averaged else holding.sparse.refresh(lane.outlet)
             reply = pb.Reply(
                 step=ledger.steps,
@@ -152,6 +178,10 @@ class Shard:
             if request.HasField("logged"):
                 ledger.windows.forget(request.logged)
                 reply.windows.extend(() if holding.slot else ledger.windows.whole())
+            now = time.monotonic() - waited
+            reply.seconds, self._busy_seconds = now - arrived, self._busy_seconds + now - began
+            if waited:
+                reply.waited = waited
             return reply, changed_rows
 
     def _sync_exchange(
@@ -162,7 +192,8 @@ class Shard:
         request: pb.Exchange,
         push: pb.Push | None,
         rows: Sequence[Rows],
-    ) -> None:
+    ) -> float:
+        """Return the seconds that it waited for other trainers."""
         ledger, step = holding.ledger, request.step
         _catch_up(holding, step, lane.outlet)
         if push and not ledger.has(push):
@@ -173,12 +204,15 @@ class Shard:
                 self._lock.notify_all()
                 if holding.slots == 1:  # so it is complete everywhere
                     holding.apply_staged(lane.outlet)
-        if request.wait:
-            self._lock.wait_for(
-                lambda: staging.complete or ledger.steps > step or self._holding is not holding,
-                _WAIT_SECONDS,
-            )
-            self._admit_trainer(lane, request)
+        if not request.wait:
+            return 0.0
+        began = time.monotonic()
+        self._lock.wait_for(
+            lambda: staging.complete or ledger.steps > step or self._holding is not holding,
+            _WAIT_SECONDS,
+        )
+        self._admit_trainer(lane, request)
+        return time.monotonic() - began
 
     def _check_addressee(self, fence: pb.Fence) -> None:
         if fence.shard != self._id:

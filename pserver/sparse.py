@@ -8,6 +8,7 @@ import numpy as np
 from shoal.checkpoint.parts import WEIGHT
 from shoal.cluster.row_kernels import copy_rows
 from shoal.cluster.rows import Ids, Rows
+from shoal.cluster.spec import ROW_RULES
 from shoal.proto import job_pb2
 from shoal.pserver.blocks import Blocks, Outlet
 from shoal.pserver.kernels import Floats, Options
@@ -38,7 +39,10 @@ class SparseUpdates:
         tensor, width = self._spec.tensors[gradient.number], gradient.values.shape[1]
         if not tensor.HasField("group") or list(tensor.shape[1:]) != [width]:
             return False
-        return self._spec.groups[tensor.group].optimizer in ("SGD", "Adagrad", "SparseAdam")
+        ids = gradient.ids
+        in_range = not ids.size or 0 <= ids[0] <= ids[-1] < tensor.shape[0]
+        in_order = bool(in_range and (ids[1:] > ids[:-1]).all())
+        return in_order and self._spec.groups[tensor.group].optimizer in ROW_RULES
 
     def update(self, gradient: Rows, divisor: float, options: Options) -> None:
         blocks, row, width = self._blocks, self._rows[gradient.number], gradient.values.shape[1]

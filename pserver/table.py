@@ -53,7 +53,8 @@ class Table:
         if not self.described.HasField("group") or rows.values.shape[1] != self._dim:
             return False
         counts = row_kernels.bucket_counts(rows.ids)
-        return bool(counts[self._buckets.start : self._buckets.stop].sum() == len(rows.ids))
+        ours = counts[self._buckets.start : self._buckets.stop].sum() == len(rows.ids)
+        return bool(ours) and not row_kernels.repeats(rows.ids)
 
     def look_up(self, ids: Ids) -> Values:
         out, rows = np.empty((len(ids), self._dim), np.float32), self._find(ids)

@@ -1,11 +1,10 @@
 """Each page's Python examples run in order, as one script."""
 
 import re
-from dataclasses import fields
 
 import pytest
 
-from shoal.cluster.settings import Settings, flag
+from shoal.cluster.settings import FLAGS, Settings, flag
 from tests.support.processes import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -23,7 +22,7 @@ def test_the_examples_print_what_their_comments_say(page, capsys):
 
 def test_every_setting_is_documented():
     text = (ROOT / "docs/commands.md").read_text()
-    assert [s.name for s in fields(Settings) if f"`{flag(s.name)}" not in text] == []
+    assert [name for name in FLAGS if f"`{flag(name)}" not in text] == []
 
 
 def test_the_example_config_loads(tmp_path):

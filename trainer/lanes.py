@@ -9,15 +9,18 @@ import struct
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import Any, Protocol
 
 import grpc
 
-from shoal.cluster import frames, rpc
-from shoal.cluster.layout import Layout, Piece, lazy_memory, selector
+from shoal.cluster import frames
+from shoal.cluster.access import PROOF
+from shoal.cluster.layout import Layout, lazy_memory
 from shoal.cluster.peers import Peers, whereabouts
 from shoal.cluster.rows import Rows, Values, headers, payload, raw, read_rows
 from shoal.cluster.rpc import CallError
+from shoal.cluster.wire import EXACT, Codec, Fill, Spans
 from shoal.proto import job_pb2
 from shoal.proto import pserver_pb2 as pb
 from shoal.trainer.routing import Routing
@@ -30,11 +33,12 @@ _REPLY_SECONDS = 600
 class Lane(Protocol):
     """One request at a time. Raises OSError, EOFError or grpc.RpcError when it is broken."""
 
-    reader: frames.ChunkReader | frames.SocketReader
+    fill: Fill
+    codec: Codec
 
-    def send(self, header: bytes, present: bytes, rows: Sequence[memoryview] = ()) -> None: ...
+    def send(self, header: bytes, present: bytes, rows: Sequence[Rows] = ()) -> None: ...
 
-    def receive(self) -> pb.Reply:
+    def receive(self, codec: Codec) -> pb.Reply:
         """By the time this returns, the changed weights are in the lane's memory. Rows follow."""
 
     def close(self) -> None:
@@ -44,7 +48,8 @@ class Lane(Protocol):
 class SharedLane:
     def __init__(self, name: str, fence: pb.Fence, descriptor: int) -> None:
         self._socket = socket.socket(socket.AF_UNIX)
-        self.reader: frames.ChunkReader | frames.SocketReader = frames.SocketReader(self._socket)
+        self._reader, self.codec = frames.SocketReader(self._socket), EXACT
+        self.fill: Fill = self._reader.fill
         try:
             frames.widen(self._socket)
             # Unlike settimeout, this adds no system call to each exchange.
@@ -56,11 +61,11 @@ class SharedLane:
             self._socket.close()
             raise
 
-    def send(self, header: bytes, present: bytes, rows: Sequence[memoryview] = ()) -> None:
-        frames.send(self._socket, header, rows)
+    def send(self, header: bytes, present: bytes, rows: Sequence[Rows] = ()) -> None:
+        frames.send(self._socket, header, payload(rows, EXACT) if rows else ())
 
-    def receive(self) -> pb.Reply:
-        return pb.Reply.FromString(self.reader.header())
+    def receive(self, codec: Codec) -> pb.Reply:
+        return pb.Reply.FromString(self._reader.header())
 
     def close(self) -> None:
         with suppress(OSError):
@@ -72,23 +77,24 @@ class SharedLane:
 
 class StreamLane:
     def __init__(
-        self, address: str, fence: pb.Fence, memory: memoryview, pieces: Sequence[Piece]
+        self, peers: Peers, shard: job_pb2.Member, fence: pb.Fence, weights: Spans, gradients: Spans
     ) -> None:
-        self._weights = selector(memory, pieces)
-        self._gradients = selector(memory[len(memory) // 2 :], pieces)
+        self._weights, self._gradients, self.codec = weights, gradients, Codec(fence.compression)
         self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._channel = rpc.open_channel(address, frames.CHUNK_BYTES)
+        self._channel = peers.access.channel(shard.address, frames.CHUNK_BYTES)
         chunks = (chunk for frame in iter(self._outbox.get, None) for chunk in frame)
         method: Any = self._channel.stream_stream(f"/{frames.LANE_SERVICE}/{frames.LANE_METHOD}")
-        self.reader: frames.ChunkReader | frames.SocketReader = frames.ChunkReader(method(chunks))
+        self._reader = frames.ChunkReader(method(chunks, metadata=peers.metadata(shard)))
+        self.fill: Fill = self._reader.fill
         self.send(fence.SerializeToString(), b"")
 
-    def send(self, header: bytes, present: bytes, rows: Sequence[memoryview] = ()) -> None:
-        self._outbox.put(frames.chunks(header, [*self._gradients(present), *rows]))
+    def send(self, header: bytes, present: bytes, rows: Sequence[Rows] = ()) -> None:
+        tensors = chain(self._gradients.pack(present, self.codec), payload(rows, self.codec))
+        self._outbox.put(frames.chunks(header, tensors))
 
-    def receive(self) -> pb.Reply:
-        reply = pb.Reply.FromString(self.reader.header())
-        self.reader.fill(self._weights(reply.changed))
+    def receive(self, codec: Codec) -> pb.Reply:
+        reply = pb.Reply.FromString(self._reader.header())
+        self._weights.unpack(reply.changed, codec, self.fill)
         return reply
 
     def close(self) -> None:
@@ -103,8 +109,8 @@ class Lanes:
     still read or write there.
     """
 
-    def __init__(self, job: job_pb2.Job, layout: Layout) -> None:
-        self.generation = job.generation
+    def __init__(self, job: job_pb2.Job, layout: Layout, peers: Peers, compression: str) -> None:
+        self.generation, self._peers, self._compression = job.generation, peers, compression
         self.memory = memoryview(b"")  # the weights, and then the gradients
         self._shards, self._layout = list(job.shards), layout
         self._pieces = layout.pieces(len(self._shards))
@@ -112,7 +118,7 @@ class Lanes:
         self._lanes: list[Lane] = []
         self._closed = False
 
-    def open(self, peers: Peers, transport: str) -> None:
+    def open(self, transport: str) -> None:
         size, descriptor = 2 * self._layout.size, None
         if transport == "auto" and sys.platform == "linux":
             descriptor = os.memfd_create("shoal-lane", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
@@ -125,8 +131,12 @@ class Lanes:
             )
             for shard, pieces in zip(self._shards, self._pieces, strict=True):
                 fence = pb.Fence(shard=shard.id, generation=self.generation)
-                if descriptor is None or not self._share(peers, shard, fence, descriptor):
-                    self._add(StreamLane(shard.address, fence, self.memory, pieces))
+                if descriptor is None or not self._share(shard, fence, descriptor):
+                    fence.compression = self._compression
+                    halves = (
+                        Spans(self.memory[at:], self._layout, pieces) for at in (0, size // 2)
+                    )
+                    self._add(StreamLane(self._peers, shard, fence, *halves))
                     self._receive(len(self._lanes) - 1)
         finally:
             if descriptor is not None:
@@ -138,31 +148,35 @@ class Lanes:
         slots, shares = range(len(self._lanes)), list(map(self._routing.split, rows))
         for slot in slots:
             self._send(slot, header, present, [share[slot] for share in shares if slot in share])
-        return list(map(self._receive, slots))
+        exact = request.exact
+        return [self._receive(slot, exact) for slot in slots]
 
-    def look_up(self, rows: Rows) -> None:
+    def look_up(self, rows: Rows, *, exact: bool) -> list[pb.Reply]:
         """Fill in the values, asking each shard that holds any of the ids. Raises CallError."""
         shares = {
             slot: share for slot, share in self._routing.split(rows).items() if share.ids.size
         }
+        header = pb.Exchange(exact=exact).SerializeToString()
         for slot, share in shares.items():
-            self._send(slot, b"", b"", [share._replace(values=share.values[:, :0])])
-        for slot, share in shares.items():
-            self._receive(slot, share.values)
+            self._send(slot, header, b"", [share._replace(values=share.values[:, :0])])
+        return [self._receive(slot, exact, share.values) for slot, share in shares.items()]
 
     def close(self) -> None:
         self._closed = True
         for lane in self._lanes:
             lane.close()
 
-    def _share(self, peers: Peers, shard: job_pb2.Member, fence: pb.Fence, descriptor: int) -> bool:
+    def _share(self, shard: job_pb2.Member, fence: pb.Fence, descriptor: int) -> bool:
         """Trying is the test: two containers may have one host name and no memory in common."""
-        call = peers.shard(shard).Doorbell.future(fence, timeout=_OPEN_SECONDS)
+        peers = self._peers
+        call = peers.call(shard, "Doorbell", fence, _OPEN_SECONDS)
         (doorbell,) = peers.gather([(shard, call)], lambda view: view.serves(self.generation))
         if not doorbell.socket:
             return False
         try:
-            lane = SharedLane(doorbell.socket, fence, descriptor)
+            proven = pb.Fence(proof=dict(peers.metadata(shard))[PROOF])
+            proven.MergeFrom(fence)
+            lane = SharedLane(doorbell.socket, proven, descriptor)
         except OSError:
             return False
         self._add(lane)
@@ -182,30 +196,31 @@ class Lanes:
         if rows:  # protobuf merges messages that are joined
             header += pb.Exchange(rows=headers(rows)).SerializeToString()
         try:
-            self._lanes[slot].send(header, present, payload(rows) if rows else ())
+            self._lanes[slot].send(header, present, rows)
         except OSError as error:
             raise CallError(f"a shard does not answer ({error})") from None
 
-    def _receive(self, slot: int, looked_up: Values | None = None) -> pb.Reply:
+    def _receive(self, slot: int, exact: bool = False, looked_up: Values | None = None) -> pb.Reply:
         lane = self._lanes[slot]
+        codec = EXACT if exact else lane.codec
         try:
-            reply = lane.receive()
+            reply = lane.receive(codec)
             if not reply.refusal:
                 if looked_up is not None:
-                    lane.reader.fill([raw(looked_up)])
+                    codec.unpack(lane.fill, [raw(looked_up)])
                 elif reply.rows:
-                    self._take_rows(slot, reply)
+                    self._take_rows(slot, reply, read_rows(reply.rows, lane.fill, codec))
                 return reply
             trouble = f"refuses ({reply.refusal})"
         except grpc.RpcError as error:
-            trouble = f"does not answer ({rpc.explain(error)})"
+            trouble = f"does not answer ({self._peers.access.explain(self._shards[slot], error)})"
         except (OSError, EOFError, ValueError) as error:  # ValueError: the channel was closed
             trouble = f"does not answer ({error})"
         raise CallError(f"{whereabouts(self._shards[slot])}: the shard {trouble}")
 
-    def _take_rows(self, slot: int, reply: pb.Reply) -> None:
+    def _take_rows(self, slot: int, reply: pb.Reply, sent: Sequence[Rows]) -> None:
         changed = bytearray(reply.changed)
-        for rows in read_rows(reply.rows, self._lanes[slot].reader.fill):
+        for rows in sent:
             self._routing.write(slot, rows, self.memory)
             changed[rows.number] = 1
         reply.changed = bytes(changed)

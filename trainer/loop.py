@@ -189,6 +189,8 @@ class Loop:
             seat.settings.transport,
             self._join,
             self,
+            access=seat.access,
+            compression=self._recipe.compression,
             check=seat.check,
             launched=seat.own_job or lifeline.held(),
         )
@@ -208,13 +210,15 @@ class Loop:
         return not self._void
 
     def _batches(self) -> Iterator[Any]:
-        session, follower = self._session, self._follower
+        session, follower, stopwatch = self._session, self._follower, self._session.stopwatch
         for batch in session.batches():
             self._batch, step = batch, session.step
             asked = self._state.stop, self._state.save
             try:
                 follower.move_to(batch.epoch, step)
+                stopwatch.compute += stopwatch.lap()
                 decoded = self._feed.get(batch)
+                stopwatch.data += stopwatch.lap()
                 if decoded.records:
                     self._replica.begin()
                     self._state.values = {}

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from shoal.checkpoint.manifest import read_manifest
 from shoal.cluster import job_dir, logs
+from shoal.cluster.access import Access
 from shoal.cluster.membership import Membership
 from shoal.cluster.peers import Peers
 from shoal.cluster.rpc import CallError
@@ -48,17 +49,16 @@ class MasterClient:
     ) -> None:
         self._wait = wait
         settings = Settings.load({"etcd": etcd, "job": job, "dir": dir})
-        logs.configure("client", settings.log_level, unless_configured=True)
+        logs.configure("client", settings, unless_configured=True)
+        access = Access(settings)
         self._membership = Membership(job_dir.open_store(settings), TRAINER, settings.lease_ttl)
-        self._peers = Peers(self._membership)
+        self._peers = Peers(self._membership, access)
         self._close = weakref.finalize(self, _leave, self._membership, self._peers)
         self._membership.start()
         self._join: master_pb2.JoinRequest | None = None
         self._source: tuple[Plan, Catalog, Reader] | None = None
         self._records: Iterator[Any] = iter(())
-        self._task: int | None = (
-            None  # the last one dealt, until the master has heard that it is done
-        )
+        self._task: int | None = None  # the last one, until the master knows that it is done
         self._epoch, self._joined = 0, False
         self._bad: set[int] = set()
 
@@ -74,6 +74,8 @@ class MasterClient:
         max_bad_records: int = 0,
     ) -> None:
         """Register the dataset, or agree with the one that the job has. It waits for a master."""
+        if not self._close.alive and not self._join:
+            raise ShoalError("The client is closed. Make a new one.")
         dataset = Dataset(
             files,
             format=format,

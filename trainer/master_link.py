@@ -4,6 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import grpc
+
 from shoal.cluster.membership import Membership
 from shoal.cluster.peers import Peers
 from shoal.cluster.rpc import CallError
@@ -28,12 +30,21 @@ class MasterLink:
     ) -> None:
         self._membership, self._peers, self._write_initial = membership, peers, write_initial
         self._unwritable: Path | None = None
+        self._admitted = False  # so a master that refuses the token is the one at fault
         self._join = pb.JoinRequest(trainer=membership.id)
         self._join.MergeFrom(join)
 
     def join(self) -> pb.JoinReply | None:
         """None if the job has no plan yet."""
-        reply: pb.JoinReply = self._call("Join", self._join, _POLL_SECONDS)
+        # Until the master has noted the job's folder, a launcher's token cannot be found there.
+        settled = not self._admitted and self._membership.view.job.dir
+        try:
+            reply: pb.JoinReply = self._call("Join", self._join, _POLL_SECONDS)
+        except CallError as error:
+            if settled and error.code == grpc.StatusCode.UNAUTHENTICATED:
+                raise ShoalError(f"Cannot join the job: {error}.") from None
+            raise
+        self._admitted = True
         if reply.refusal:
             raise JobMismatchError(reply.refusal)
         if reply.initial_folder:
@@ -70,7 +81,7 @@ class MasterLink:
         if not master:
             raise CallError("there is no master")
         request.master = master.id
-        call = getattr(self._peers.master(master), method).future(request, timeout=timeout)
+        call = self._peers.call(master, method, request, timeout)
 
         def wanted(view: View) -> bool:
             same = view.master is not None and view.master.id == master.id

@@ -1,11 +1,13 @@
 """Shows the job's progress: a bar on a terminal, plain lines anywhere else."""
 
+import logging
 import sys
 import time
 from collections import deque
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
+from shoal.cluster import logs
 from shoal.data.plan import Plan, ceil_div
 
 if TYPE_CHECKING:
@@ -32,7 +34,7 @@ class Progress:
         while len(seen) > 2 and seen[1][0] < now - _RATE_SECONDS:
             seen.popleft()
         self._total, per_epoch = total, self._plan.epoch_steps
-        if sys.stderr.isatty():
+        if sys.stderr.isatty() and not logs.is_json():
             self._draw(step, loss)
         elif step < total and (
             step // per_epoch > self._printed_step // per_epoch
@@ -54,10 +56,8 @@ class Progress:
         if not self._lines:
             return
         self._printed_at, self._printed_step = time.monotonic(), step
-        sys.stderr.write(
-            f"{self._epoch(step)}  step {step}/{self._total}  {self._rest(step, loss)}\n"
-        )
-        sys.stderr.flush()
+        line = f"{self._epoch(step)}  step {step}/{self._total}  {self._rest(step, loss)}"
+        logs.show(line, logging.INFO)
 
     def _draw(self, step: int, loss: float | None) -> None:
         if not self._bar:

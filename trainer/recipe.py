@@ -17,4 +17,5 @@ class Recipe:
     device: torch.device
     gradient_clip_val: float  # 0 for none
     skip_nonfinite: bool
+    compression: str  # empty for none
     seed: int

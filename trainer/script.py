@@ -5,7 +5,7 @@ import runpy
 import sys
 from collections.abc import Sequence
 
-from shoal.cluster import lifeline
+from shoal.cluster import lifeline, logs
 from shoal.cluster.exits import FAILED, FINISHED, INTERRUPTED, REFUSED
 from shoal.cluster.settings import Settings
 from shoal.errors import JobFailedError, ShoalError
@@ -28,14 +28,14 @@ def run_trainer(settings: Settings, script: Sequence[str]) -> int:
         if error.code in (None, 0) or seat.taken:
             raise
         if not isinstance(error.code, int):
-            print(error.code, file=sys.stderr)
+            logs.show(str(error.code))
         return REFUSED
     except KeyboardInterrupt:
         return INTERRUPTED
     except Exception as error:
         if isinstance(error, JobFailedError) and lifeline.held():
             return FAILED  # `shoal run` says why, once for all trainers
-        sys.stderr.write(users_traceback(error) + "\n")
+        logs.show(users_traceback(error))
         if seat.report_crash:
             seat.report_crash(error)
         in_job = seat.report_crash and not isinstance(error, ShoalError)

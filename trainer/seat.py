@@ -10,6 +10,7 @@ from typing import Any
 from weakref import WeakSet
 
 from shoal.cluster import job_dir, logs
+from shoal.cluster.access import Access
 from shoal.cluster.launcher import Launcher
 from shoal.cluster.membership import Membership
 from shoal.cluster.settings import Settings
@@ -23,6 +24,7 @@ log = logging.getLogger("shoal")
 class Seat:
     settings: Settings
     membership: Membership
+    access: Access
     own_job: bool
     check: Callable[[], None] = lambda: None
     taken: bool = False
@@ -54,9 +56,10 @@ threading._register_atexit(close_loops)  # type: ignore[attr-defined]
 
 
 def join(settings: Settings, *, own_job: bool) -> Seat:
+    access = Access(settings)
     membership = Membership(job_dir.open_store(settings), TRAINER, settings.lease_ttl)
     membership.start()
-    return Seat(settings, membership, own_job)
+    return Seat(settings, membership, access, own_job)
 
 
 @contextmanager
@@ -77,7 +80,7 @@ def take_seat(folder: Path | None) -> Iterator[Seat]:
 @contextmanager
 def _own_job(folder: Path | None) -> Iterator[Seat]:
     settings = Settings.load()
-    logs.configure(TRAINER, settings.log_level, unless_configured=True)
+    logs.configure(TRAINER, settings, unless_configured=True)
     with Launcher(replace(settings, dir=folder or settings.dir), script=None) as launcher:
 
         def check() -> None:

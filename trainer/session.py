@@ -9,20 +9,23 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
+from shoal.cluster.access import Access
 from shoal.cluster.agenda import VALIDATION_HOOKS
 from shoal.cluster.layout import Layout
 from shoal.cluster.membership import Membership
 from shoal.cluster.peers import Peers
 from shoal.cluster.rows import Rows
 from shoal.cluster.rpc import CallError
-from shoal.cluster.store import StoreError
-from shoal.cluster.view import STOP_KEY, View
+from shoal.cluster.settings import Settings
+from shoal.cluster.stopping import StopRequest
+from shoal.cluster.view import View
 from shoal.data.plan import BatchId, Plan
 from shoal.proto import job_pb2, master_pb2, pserver_pb2
 from shoal.proto.master_pb2 import Grant
 from shoal.trainer.ending import Ending
 from shoal.trainer.lanes import Lanes
 from shoal.trainer.master_link import MasterLink
+from shoal.trainer.stopwatch import Stopwatch
 
 _AFTER_FAILURE_SECONDS = 0.5
 
@@ -54,6 +57,8 @@ class Session:
         join: master_pb2.JoinRequest,
         worker: Worker,
         *,
+        access: Access | None = None,
+        compression: str = "",
         check: Callable[[], None] = lambda: None,
         launched: bool = False,
     ) -> None:
@@ -61,8 +66,10 @@ class Session:
         self._membership, self._transport, self._worker = membership, transport, worker
         spec, limits = join.spec, join.limits
         self._spec, self._limits, self._check = spec, limits, check
-        self._layout = Layout(spec.tensors)
-        self._peers = Peers(membership)
+        self._layout, self._sync = Layout(spec.tensors), spec.batches_per_step > 0
+        self._peers = Peers(membership, access or Access(Settings()))
+        self._compression, self.stopwatch = compression, Stopwatch()
+        self._exact = False  # a hook or validation must see the weights uncompressed
         self._master = MasterLink(membership, self._peers, join, worker.write_initial)
         self._ending = Ending(membership, spec, limits, launched)
         self._plan: Plan | None = None
@@ -97,29 +104,38 @@ class Session:
         """Yield batches until the job ends. Each gets one `submit` or one `fail`."""
         while not self._over():
             try:
-                if not (work := self._ask()):
+                work = self._ask()
+                self.stopwatch.asked(waited=not isinstance(work, Grant) or work.waited)
+                if not work:
                     continue
                 self._authority = work.term, work.barrier
+                self._exact = isinstance(work, master_pb2.Call)
                 if isinstance(work, master_pb2.Call):
-                    self._run_call(work)
+                    with self.stopwatch.at_barrier():
+                        self._run_call(work)
                 else:
                     self._report.last.CopyFrom(work)
                     self._report.done, self._pulled = work.start, None
-                    run = self._run_steps if self._spec.batches_per_step else self._run_task
+                    run = self._run_steps if self._sync else self._run_task
                     yield from run(work)
             except CallError as error:
                 self._trouble = str(error)
                 self._membership.pause()
+                self.stopwatch.asked(waited=True)
 
     def submit(self, push: pserver_pb2.Push, rows: Sequence[Rows] = ()) -> None:
         """Push the batch in hand. If that fails, it will be granted again."""
-        with suppress(CallError):
-            if self._spec.batches_per_step:
+        step = self.step
+        try:
+            if self._sync:
                 self._staged.add(BatchId(push.epoch, push.task, push.index))
-                self._exchange_step(self.step, push, self._last_of_step, rows)
+                self._exchange_step(step, push, self._last_of_step, rows)
             else:
                 self._exchange(pserver_pb2.Exchange(push=push), rows)
                 self._report.done, self._fresh = push.index + 1, True
+            self.stopwatch.pushed(push, 0 if self._sync else max(0, self.step - step - 1))
+        except CallError:
+            self.stopwatch.asked(waited=True)
         if push.skips:
             self._report.bad_records |= any(skip.HasField("record") for skip in push.skips)
 
@@ -127,7 +143,8 @@ class Session:
         """Fill in a table's rows. If that fails, the batch or call in hand is void."""
         if lanes := self._lanes:
             try:
-                lanes.look_up(rows)
+                self.stopwatch.compute += self.stopwatch.lap()
+                self.stopwatch.exchanged(lanes.look_up(rows, exact=self._exact))
             except BaseException as error:
                 self._drop_lanes()
                 if not isinstance(error, CallError):
@@ -155,11 +172,14 @@ class Session:
 
     def stop(self) -> None:
         """Have the job end where it is, and wait for that."""
-        while not self._over():
-            if not self._membership.view.stop and self._membership.lease:
-                with suppress(StoreError):
-                    self._membership.store.write(STOP_KEY, b"", lease=self._membership.lease)
-            self._membership.pause(1.0)
+        membership = self._membership
+        request = StopRequest(membership, membership.ttl)
+        try:
+            while not self._over():
+                request.keep()
+                membership.pause(min(1.0, membership.ttl / 4))
+        finally:
+            request.withdraw()
 
     def close(self) -> None:
         self._drop_lanes()
@@ -217,6 +237,7 @@ class Session:
                 self._worker.on_plan(self._plan, reply, Path(reply.dir))
 
     def _tell_master(self) -> master_pb2.NextReply:
+        self.stopwatch.move_into(self._report)
         reply = self._master.next(self._report)
         self._joined = not reply.join
         if self._joined:
@@ -232,10 +253,11 @@ class Session:
             self._report.leave = False
 
     def _connect(self, view: View) -> None:
-        lanes = self._lanes = Lanes(view.job, self._layout)
+        lanes = self._lanes = Lanes(view.job, self._layout, self._peers, self._compression)
         self._on_view(self._membership.view)
         try:
-            lanes.open(self._peers, "grpc" if view.job.grpc_only else self._transport)
+            # Shared memory rounds nothing, and a sync job's bits must not depend on the lane.
+            lanes.open("grpc" if view.job.grpc_only or self._spec.compression else self._transport)
         except CallError:
             self._drop_lanes()
             raise
@@ -337,11 +359,16 @@ class Session:
         request.term, request.barrier = self._authority
         if self.logged is not None:
             request.logged = self.logged
+        if self._exact:
+            request.exact = True
+        stopwatch = self.stopwatch
+        stopwatch.compute += stopwatch.lap()
         try:
             replies = self._lanes.exchange(request, rows)
         except BaseException:  # an interrupt too leaves a lane in the middle of a frame
             self._drop_lanes()
             raise
+        stopwatch.exchanged(replies)
         first = replies[0]
         self.step, self.means, self.windows = first.step, first.means, first.windows
         self._worker.on_weights([reply.changed for reply in replies])

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from shoal.cluster.rows import Rows
+from shoal.cluster.spec import ROW_RULES
 from shoal.errors import ShoalError
 from shoal.proto import job_pb2
 from shoal.trainer.failures import NonFiniteError
@@ -17,7 +18,7 @@ _TWO_OPTIMIZERS = (
 
 
 def rows_refusal(name: str, group: job_pb2.Group, *, table: bool) -> ShoalError | None:
-    if group.optimizer not in ("SGD", "Adagrad", "SparseAdam"):
+    if group.optimizer not in ROW_RULES:
         what = group.optimizer
     elif group.options["weight_decay"]:
         what = f"{group.optimizer} with weight_decay"

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 from shoal.checkpoint import kept
 from shoal.cluster.agenda import SAVED, kept_name
 from shoal.cluster.settings import Settings
+from shoal.cluster.wire import COMPRESSIONS
 from shoal.data.dataset import Dataset
 from shoal.errors import ShoalError, real_number, whole_number
 from shoal.proto import job_pb2, master_pb2
@@ -61,6 +62,7 @@ class Trainer:
         metrics: torchmetrics objects for validation, by name.
         gradient_clip_val: The largest norm of a batch's gradients.
         averaging: A ModelAverage, which validation then uses.
+        compression: "bf16" or "fp16" halves what travels between hosts. The shards keep float32.
         device: "cpu", "cuda", "cuda:N" or "auto". By default, where the model is.
         skip_nonfinite: Skip a batch whose gradient is not finite, instead of failing the job.
         dir: The job's folder, when the script starts the job itself.
@@ -83,6 +85,7 @@ class Trainer:
         metrics: Mapping[str, nn.Module] | Sequence[nn.Module] | nn.Module | None = None,
         gradient_clip_val: float | None = None,
         averaging: ModelAverage | None = None,
+        compression: str | None = None,
         device: str | torch.device | None = None,
         skip_nonfinite: bool = False,
         dir: str | os.PathLike[str] | None = None,
@@ -97,6 +100,9 @@ class Trainer:
         self._seed = whole_number("seed", seed, 0, 2**64 - 1)
         self._clip = real_number("gradient_clip_val", gradient_clip_val or 0, 0)
         self._averaging = describe_averaging(averaging)
+        if compression not in (None, *COMPRESSIONS):
+            raise ShoalError(f"compression must be 'bf16', 'fp16' or None, not {compression!r}.")
+        self._compression = compression or ""
         self._scheduling = scheduler_interval, scheduler_monitor
         self.device = choose_device(device, unwrapped(model))
         if device is not None:
@@ -253,6 +259,7 @@ class Trainer:
             device=self.device,
             gradient_clip_val=self._clip,
             skip_nonfinite=self._skip_nonfinite,
+            compression=self._compression,
             seed=self._seed,
         )
 
@@ -291,6 +298,7 @@ class Trainer:
             batches_per_step=self._batches_per_step,
             seed=self._seed,
             averaging=self._averaging,
+            compression=self._compression if self._batches_per_step else "",
             tables=replica.tables.described,
         )
         embeddings = embedding_names(self.model)

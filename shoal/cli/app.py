@@ -2,7 +2,7 @@
 
 import typer
 
-from shoal.cli import checkpoints, control, data, roles
+from shoal.cli import checkpoints, control, data, roles, status
 from shoal.cli.options import add_command
 from shoal.cluster import lifeline
 
@@ -14,28 +14,23 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-_WHERE = ("etcd", "job", "dir")
+_ETCD = ("etcd_ca", "etcd_cert", "etcd_key", "etcd_user", "etcd_password_file")
+_WHERE = ("etcd", "job", "dir", *_ETCD)
+_TLS = ("tls_ca", "tls_cert", "tls_key", "tls_name")
+_CALLER = (*_WHERE, "token_file", *_TLS)
+_ROLE = (*_CALLER, "transport", "lease_ttl")
+_SERVER = (*_ROLE, "listen", "advertise", "insecure", "metrics")
 _MASTER = ("pservers", "checkpoint_interval", "keep_checkpoints", "task_timeout")
-_TRAINER = ("threads", "transport")
 
-add_command(
-    app,
-    roles.run,
-    *_WHERE,
-    "trainers",
-    *_MASTER,
-    *_TRAINER,
-    "max_memory",
-    "listen",
-    "lease_ttl",
-    script=True,
-)
-add_command(app, roles.master, *_WHERE, *_MASTER, "transport", "listen", "lease_ttl")
-add_command(app, roles.pserver, *_WHERE, "max_memory", "transport", "listen", "lease_ttl")
-add_command(app, roles.trainer, *_WHERE, *_TRAINER, "lease_ttl", script=True)
-add_command(app, control.status, *_WHERE, "json")
-add_command(app, control.scale, *_WHERE, "pservers")
-add_command(app, control.stop, *_WHERE)
+add_command(app, roles.run, "trainers", *_MASTER, "threads", "max_memory", *_SERVER, script=True)
+add_command(app, roles.master, *_MASTER, *_SERVER)
+add_command(app, roles.pserver, "max_memory", *_SERVER)
+add_command(app, roles.trainer, "threads", *_ROLE, script=True)
+add_command(app, status.status, "json", "watch", *_CALLER)
+add_command(app, status.health, "listen", *_TLS)
+add_command(app, control.scale, "pservers", *_CALLER)
+add_command(app, control.stop, *_CALLER)
+add_command(app, control.clean, *_CALLER)
 app.command()(checkpoints.checkpoints)
 app.command()(checkpoints.export)
 app.add_typer(data.app, name="data")

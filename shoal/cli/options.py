@@ -1,23 +1,18 @@
 """Makes commands whose flags are settings, so that each is declared once."""
 
 import inspect
-import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import fields
 from typing import Annotated, Any
 
 import typer
 
 from shoal.cluster import logs
 from shoal.cluster.exits import INTERRUPTED, REFUSED
-from shoal.cluster.settings import Settings, flag, variable
+from shoal.cluster.settings import FLAGS, Settings, flag, variable
 from shoal.errors import ShoalError
 
-log = logging.getLogger("shoal")
-
-_SETTINGS = {setting.name: setting for setting in fields(Settings)}
 _CONFIG = typer.Option(metavar="FILE.yaml", help="A file of settings. Variable: SHOAL_CONFIG.")
 _SCRIPT = typer.Argument(help="A Python script and its arguments.")
 
@@ -28,7 +23,7 @@ def refusing(command: str) -> Iterator[None]:
     try:
         yield
     except ShoalError as error:
-        typer.echo(f"shoal {command}: {error}", err=True)
+        logs.show(f"shoal {command}: {error}")
         raise typer.Exit(REFUSED) from None
     except KeyboardInterrupt:
         raise typer.Exit(INTERRUPTED) from None
@@ -42,7 +37,7 @@ def add_command(
     def command(config: str | None, script: list[str] | None = None, **flags: Any) -> None:
         with refusing(function.__name__):
             settings = Settings.load(flags, config)
-            logs.configure(function.__name__, settings.log_level)
+            logs.configure(function.__name__, settings)
             if script and not os.path.isfile(script[0]):
                 raise ShoalError(
                     f"There is no script {script[0]!r}. Name a Python file after the flags."
@@ -51,7 +46,7 @@ def add_command(
         raise typer.Exit(status)
 
     annotations: dict[str, Any] = {"script": Annotated[list[str], _SCRIPT]} if script else {}
-    annotations |= {name: _option(name) for name in (*names, "log_level")}
+    annotations |= {name: _option(name) for name in (*names, "log_level", "log_format")}
     annotations["config"] = Annotated[str | None, _CONFIG]
     parameters = [
         inspect.Parameter(
@@ -70,7 +65,7 @@ def add_command(
 
 
 def _option(name: str) -> Any:
-    setting = _SETTINGS[name]
+    setting = FLAGS[name]
     default = f" Default: {setting.default}." if setting.default else ""
     text = f"{setting.metadata['help']}{default} Variable: {variable(name)}."
     if setting.type is bool:

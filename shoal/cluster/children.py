@@ -13,7 +13,7 @@ from pathlib import Path
 
 from shoal.cluster import lifeline
 from shoal.cluster.settings import Settings
-from shoal.cluster.view import TRAINER
+from shoal.cluster.view import PSERVER, TRAINER
 
 LOCAL_RANK = "SHOAL_LOCAL_RANK"  # tells a trainer which of the host's GPUs is its own
 
@@ -53,7 +53,7 @@ class Spawner:
         try:
             process = subprocess.Popen(
                 [*command, "--", *self._script] if trainer else command,
-                env=self._environment(trainer) | {LOCAL_RANK: str(child.rank)},
+                env=self._environment(child.role) | {LOCAL_RANK: str(child.rank)},
                 stdin=None if trainer else subprocess.DEVNULL,
                 pass_fds=self._lifeline[:1],
             )
@@ -71,9 +71,11 @@ class Spawner:
         for descriptor in self._lifeline:
             os.close(descriptor)
 
-    def _environment(self, trainer: bool) -> dict[str, str]:
+    def _environment(self, role: str) -> dict[str, str]:
         settings, environment = self._settings, dict(os.environ)
-        if trainer:
+        if role == PSERVER and settings.metrics:  # the port is the master's
+            settings = replace(settings, metrics=settings.metrics.rpartition(":")[0] + ":0")
+        if role == TRAINER:
             cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
             environment.setdefault("OMP_NUM_THREADS", str(max(1, cores // settings.trainers)))
         else:

@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 from urllib.parse import quote
 
@@ -11,28 +11,61 @@ import grpc
 from google.protobuf.message import Message
 
 from shoal.cluster import rpc
+from shoal.cluster.settings import HTTPS
 from shoal.cluster.store import Entry, Snapshot, StoreError
+from shoal.cluster.tls import Certificates
 from shoal.proto import etcd_pb2 as pb
 
 _M = TypeVar("_M", bound=Message)
 # Without this, a member that is cut off from its peers keeps a watch open and silent.
-_NEED_LEADER = (("hasleader", "true"),)
+_NEED_LEADER = ("hasleader", "true")
+_LOGIN, _LOGIN_SECONDS = "Auth/Authenticate", 5.0
 _QUOTA_REMEDY = (
     "its quota is full. Run `etcdctl compact`, `etcdctl defrag` and `etcdctl alarm disarm`, "
     "and start etcd with --auto-compaction-retention"
 )
 
 
+# What etcd says of a token that has expired, is older than a change of users, or is not there.
+_NOT_LOGGED_IN = ("invalid auth token", "revision of auth store is old", "user name is empty")
+_REFUSALS = {
+    "authentication failed": "the user or password. Check --etcd-user and SHOAL_ETCD_PASSWORD",
+    "authentication is not enabled": "the user, since it has none. Leave out --etcd-user",
+    "user name is empty": "callers who do not log in. Give --etcd-user and SHOAL_ETCD_PASSWORD",
+    "permission denied": "this user. Grant it readwrite on the prefix /shoal/",
+}
+
+
+class CredentialsError(StoreError):
+    """etcd is there, but one side does not accept the other."""
+
+
 class _LeaseEnded(StoreError):
+    pass
+
+
+class _LoggedOut(StoreError):
     pass
 
 
 class EtcdStore:
     """Calls one endpoint until it fails, and then the next."""
 
-    def __init__(self, endpoints: Sequence[str], job: str, timeout: float) -> None:
+    def __init__(
+        self,
+        endpoints: Sequence[str],
+        job: str,
+        timeout: float,
+        certificates: Certificates | None = None,
+        login: tuple[str, str] | None = None,
+    ) -> None:
         self._endpoints, self._timeout = endpoints, timeout
-        self._channels = [rpc.open_channel(endpoint) for endpoint in endpoints]
+        self._certificates, self._login, self._token = certificates, login, ""
+        credentials = certificates.for_channel() if certificates else None
+        self._channels = [
+            rpc.open_channel(endpoint.removeprefix(HTTPS), credentials=credentials)
+            for endpoint in endpoints
+        ]
         self._current = 0
         self._watches: set[Any] = set()
         self._lock = threading.Lock()
@@ -83,6 +116,7 @@ class EtcdStore:
                 if error.code() not in (
                     grpc.StatusCode.DEADLINE_EXCEEDED,
                     grpc.StatusCode.CANCELLED,
+                    grpc.StatusCode.UNAUTHENTICATED,  # the next read logs in again
                 ):
                     raise
             finally:
@@ -112,19 +146,33 @@ class EtcdStore:
         """Try each endpoint once. Repeating is safe: a write compares, or sets the same value."""
         for tries_left in reversed(range(len(self._channels))):
             try:
-                with self._endpoint() as channel:
-                    # On the wire, a stream of one message each way is a unary call.
-                    (answer,) = self._stream(channel, method, request, self._timeout)
-                    return reply.FromString(answer)
+                if self._token or not self._login:
+                    with suppress(_LoggedOut):
+                        return self._call_once(method, request, reply)
+                self._log_in()
+                return self._call_once(method, request, reply)
             except StoreError as error:
                 if isinstance(error, _LeaseEnded) or not tries_left:
                     raise
         raise AssertionError("no endpoints")
 
-    @staticmethod
-    def _stream(channel: grpc.Channel, method: str, request: Message, timeout: float) -> Any:
+    def _call_once(self, method: str, request: Message, reply: type[_M]) -> _M:
+        # Checking a password is slow by design, and a job's processes tend to start together.
+        timeout = _LOGIN_SECONDS if method == _LOGIN else self._timeout
+        with self._endpoint() as channel:
+            # On the wire, a stream of one message each way is a unary call.
+            (answer,) = self._stream(channel, method, request, timeout)
+            return reply.FromString(answer)
+
+    def _log_in(self) -> None:
+        assert self._login
+        request = pb.AuthenticateRequest(name=self._login[0], password=self._login[1])
+        self._token = self._call_once(_LOGIN, request, pb.AuthenticateResponse).token
+
+    def _stream(self, channel: grpc.Channel, method: str, request: Message, timeout: float) -> Any:
         call: Any = channel.unary_stream(f"/etcdserverpb.{method}")
-        return call(request.SerializeToString(), timeout=timeout, metadata=_NEED_LEADER)
+        token = [("token", self._token)] if self._token and method != _LOGIN else []
+        return call(request.SerializeToString(), timeout=timeout, metadata=[_NEED_LEADER, *token])
 
     @contextmanager
     def _endpoint(self) -> Iterator[grpc.Channel]:
@@ -139,8 +187,14 @@ class EtcdStore:
                 raise _LeaseEnded from None
             if "database space exceeded" in details:
                 raise StoreError(f"etcd refuses writes: {_QUOTA_REMEDY}") from None
+            if self._login and any(sign in details for sign in _NOT_LOGGED_IN):
+                raise _LoggedOut(details) from None
+            if refused := next((text for sign, text in _REFUSALS.items() if sign in details), ""):
+                raise CredentialsError(f"etcd refuses {refused}") from None
             self._move_on(used)
             where = ", ".join(self._endpoints)
+            if self._certificates and (cause := self._certificates.explain(details)):
+                raise CredentialsError(f"cannot use etcd at {where}: {cause}") from None
             raise StoreError(f"cannot reach etcd at {where} ({rpc.explain(error)})") from None
 
     def _move_on(self, failed: int) -> None:

@@ -7,7 +7,8 @@ are left out, since both ends see them in shared memory.
 
 import socket
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 
 LANE_SERVICE, LANE_METHOD = "shoal.Lane", "Exchange"
 CHUNK_BYTES = 1 << 20
@@ -19,10 +20,10 @@ def frame(header: bytes) -> bytes:
     return _LENGTH.pack(len(header)) + header
 
 
-def chunks(header: bytes, tensors: Sequence[memoryview]) -> Iterator[bytes]:
+def chunks(header: bytes, tensors: Iterable[memoryview]) -> Iterator[bytes]:
     held: list[memoryview] = []
     room = CHUNK_BYTES
-    for view in (memoryview(frame(header)), *tensors):
+    for view in chain([memoryview(frame(header))], tensors):
         while len(view) >= room:
             yield b"".join((*held, view[:room]))
             held, view, room = [], view[room:], CHUNK_BYTES
@@ -91,7 +92,7 @@ def widen(doorbell: socket.socket) -> None:
     doorbell.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
 
 
-def send(doorbell: socket.socket, header: bytes, rows: Sequence[memoryview]) -> None:
+def send(doorbell: socket.socket, header: bytes, rows: Iterable[memoryview]) -> None:
     doorbell.sendall(frame(header), socket.MSG_NOSIGNAL)
     for view in rows:
         if view:

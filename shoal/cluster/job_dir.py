@@ -10,10 +10,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from shoal.cluster.etcd import EtcdStore
-from shoal.cluster.settings import Settings
+from shoal.cluster.etcd import CredentialsError, EtcdStore
+from shoal.cluster.settings import HTTPS, Settings
 from shoal.cluster.sqlite import SqliteStore
-from shoal.cluster.store import Store
+from shoal.cluster.store import Store, StoreError
+from shoal.cluster.tls import Certificates
 from shoal.errors import ShoalError
 from shoal.files import replacing
 
@@ -83,8 +84,31 @@ def open_store(settings: Settings) -> Store:
     # Short enough to try another endpoint within one lease.
     timeout = min(5.0, max(1.0, settings.lease_ttl / 4))
     if settings.etcd and settings.job:
-        return EtcdStore(settings.etcd.split(","), settings.job, timeout)
+        return _open_etcd(settings, settings.etcd.split(","), settings.job, timeout)
     if settings.dir and not settings.etcd:
         prepare(settings.dir)
         return SqliteStore(settings.dir / _STORE_FILE, timeout)
     raise ShoalError("Name the job: pass --etcd URL and --job NAME or, on one host, --dir DIR.")
+
+
+def _open_etcd(settings: Settings, endpoints: list[str], job: str, timeout: float) -> Store:
+    files, certificates = (settings.etcd_ca, settings.etcd_cert, settings.etcd_key), None
+    if endpoints[0].startswith(HTTPS):
+        certificates = Certificates("etcd", *files)
+        certificates.check_files()
+    elif any(files):
+        raise ShoalError("etcd's certificates would not be used. Begin --etcd with https://.")
+    if bool(settings.etcd_user) != bool(settings.etcd_password):
+        raise ShoalError(
+            "Give both --etcd-user and a password, in SHOAL_ETCD_PASSWORD or --etcd-password-file."
+        )
+    login = (settings.etcd_user, settings.etcd_password) if settings.etcd_user else None
+    store = EtcdStore(endpoints, job, timeout, certificates, login)
+    try:
+        store.read()
+    except CredentialsError as error:
+        store.close()
+        raise ShoalError(f"{error}.") from None
+    except StoreError:
+        pass  # it may start later than this process
+    return store

@@ -12,10 +12,13 @@ from dataclasses import replace
 from typing import Self
 
 from shoal.cluster import job_dir
+from shoal.cluster.access import Access, new_token
 from shoal.cluster.children import Child, Spawner, describe_exit, end
 from shoal.cluster.exits import FAILED, GRACE_SECONDS, LEFT, REFUSED
+from shoal.cluster.peers import Peers
 from shoal.cluster.settings import Settings
-from shoal.cluster.status import live_progress
+from shoal.cluster.status import ask_master
+from shoal.cluster.stopping import StopRequest
 from shoal.cluster.store import StoreError
 from shoal.cluster.stored import encode
 from shoal.cluster.view import (
@@ -59,14 +62,20 @@ class Launcher:
         self._saw_end: set[int] = set()
         self._best_step = 0
         self._ended_at: float | None = None
-        self._stop_lease = 0
 
     def __enter__(self) -> Self:
         with ExitStack() as cleanup:
             job_dir.prepare(self._dir)
             cleanup.enter_context(job_dir.claim(self._dir, "launcher", secrets.token_hex(4)))
+            if not self.settings.token:
+                token = cleanup.enter_context(new_token(self._dir))
+                self.settings = replace(self.settings, token=token)
+            access = Access(self.settings)
             self._watcher = Watcher(job_dir.open_store(self.settings))
             cleanup.callback(self._watcher.close)
+            self._peers = Peers(self._watcher, access)
+            cleanup.callback(self._peers.close)
+            self._stop = StopRequest(self._watcher, self.settings.lease_ttl)
             self._watcher.start()
             self._spawner = Spawner(self.settings, self._script or (), self._watcher.wake)
             cleanup.callback(self._spawner.close)
@@ -200,10 +209,8 @@ class Launcher:
             return self._script_status
         if not job.checkpoint:
             self.failure = "The script ended without calling fit() or batches() on a shoal.Trainer."
-        elif not (self._stop_lease and watcher.store.renew(self._stop_lease)):
-            # Every trainer has left its loop by `break`.
-            self._stop_lease = watcher.store.grant(self.settings.lease_ttl)
-            watcher.store.write(STOP_KEY, b"", lease=self._stop_lease)
+        else:  # every trainer has left its loop by `break`
+            self._stop.keep()
         return None
 
     def _dismiss_stragglers(self, trainers: list[Child], since_end: float) -> None:
@@ -232,7 +239,7 @@ class Launcher:
     def _note_progress(self) -> None:
         if not any(child.deaths for child in self._children):
             return
-        step = live_progress(self._watcher.view)[1]
+        step = ask_master(self._watcher.view, self._peers)[0].step
         if step > self._best_step:
             self._best_step = step
             for child in self._children:
@@ -252,8 +259,7 @@ class Launcher:
             raise
         end(servers, GRACE_SECONDS + 1)
         with suppress(StoreError):
-            if self._stop_lease:
-                self._watcher.store.revoke(self._stop_lease)
+            self._stop.withdraw()
             view = self._watcher.refresh()
             self._revoke(self._is_dead_child)
             job = Job()

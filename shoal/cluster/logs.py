@@ -1,28 +1,66 @@
-"""Where Shoal's log lines go."""
+"""Where Shoal's log lines go, and in what form."""
 
+import json
 import logging
 import os
+import re
 import sys
+from datetime import UTC, datetime
+
+from shoal.cluster.settings import Settings
 
 log = logging.getLogger("shoal")
+
+_CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+
+
+def plain(text: str) -> str:
+    """Users' text can neither steer a terminal nor, since it is indented, pass for another line."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text).replace("\n", "\n    ")
 
 
 class _Stderr(logging.Handler):
     """Looks stderr up for each line, since a progress bar or a notebook may have replaced it."""
 
+    def __init__(self, role: str, settings: Settings) -> None:
+        super().__init__()
+        self._role, self._job, self.json = role, settings.job, settings.log_format == "json"
+
     def emit(self, record: logging.LogRecord) -> None:
-        try:
-            sys.stderr.write(self.format(record) + "\n")
-            sys.stderr.flush()
-        except (OSError, ValueError):
-            return  # a closed pipe must not end the job
+        message, time = self.format(record), datetime.fromtimestamp(record.created, UTC)
+        if self.json:
+            when = {"time": time.isoformat(timespec="milliseconds")}
+            who = {"job": self._job, "role": self._role, "pid": os.getpid()}
+            _write(
+                json.dumps(when | {"level": record.levelname.lower(), **who, "message": message})
+            )
+        else:
+            _write(f"{time.astimezone():%X} {self._role}[{os.getpid()}]: {plain(message)}")
 
 
-def configure(role: str, level: str | None, *, unless_configured: bool = False) -> None:
+def configure(role: str, settings: Settings, *, unless_configured: bool = False) -> None:
     if unless_configured and log.hasHandlers():
         return
-    handler = _Stderr()
-    handler.setFormatter(logging.Formatter(f"%(asctime)s {role}[{os.getpid()}]: %(message)s", "%X"))
-    log.handlers[:] = [handler]
-    log.setLevel((level or "info").upper())
+    log.handlers[:] = [_Stderr(role, settings)]
+    log.setLevel((settings.log_level or "info").upper())
     log.propagate = False
+
+
+def is_json() -> bool:
+    return any(isinstance(handler, _Stderr) and handler.json for handler in log.handlers)
+
+
+def show(text: str, level: int = logging.ERROR) -> None:
+    """Write text as it is, unless a program reads the log."""
+    if is_json():
+        log.log(level, "%s", text)
+    else:
+        _write(text)
+
+
+def _write(text: str) -> None:
+    try:
+        sys.stderr.write(text + "\n")
+        sys.stderr.flush()
+    except (OSError, ValueError):
+        return  # a closed pipe must not end the job

@@ -30,8 +30,9 @@ class Membership(Watcher):
         super().__init__(store)
         self.id = new_id(role)
         self.lease = 0
-        self._ttl = ttl
-        self._member = Member(
+        self.ttl = ttl
+        # What others see of this process. It may be added to until `start`.
+        self.member = Member(
             role=role, id=self.id, host=socket.gethostname(), pid=os.getpid(), address=address
         )
         self._published = False
@@ -43,7 +44,7 @@ class Membership(Watcher):
 
     def refresh(self) -> View:
         view = super().refresh()
-        self._member.generation = max(self._member.generation, view.job.generation)
+        self.member.generation = max(self.member.generation, view.job.generation)
         return view
 
     @property
@@ -52,11 +53,11 @@ class Membership(Watcher):
 
     @property
     def leaving(self) -> bool:
-        return self._member.leaving
+        return self.member.leaving
 
     def announce_leaving(self) -> None:
         with self.changed:
-            self._member.leaving, self._published = True, False
+            self.member.leaving, self._published = True, False
             self.changed.notify_all()
 
     def close(self) -> None:
@@ -74,7 +75,7 @@ class Membership(Watcher):
             try:
                 self._renew()
                 self._refused.show("")
-                self.wait_for(lambda: self._closed or not self._published, self._ttl / 3)
+                self.wait_for(lambda: self._closed or not self._published, self.ttl / 3)
             except StoreError as error:
                 if not self.wait_for(lambda: self._closed, RETRY_SECONDS):
                     self._refused.show(f"cannot keep a lease: {error}")
@@ -85,10 +86,10 @@ class Membership(Watcher):
             self.lease = 0
         if not self.lease:
             self._published = False
-            self.lease = self.store.grant(self._ttl)
+            self.lease = self.store.grant(self.ttl)
         if not self._published:
-            value = encode(self._member)
+            value = encode(self.member)
             written = self.store.write(MEMBER_PREFIX + self.id, value, lease=self.lease)
             with self.changed:
-                self._published = bool(written) and value == encode(self._member)
-                self._member.since = self._member.since or written or 0
+                self._published = bool(written) and value == encode(self.member)
+                self.member.since = self.member.since or written or 0

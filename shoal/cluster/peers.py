@@ -6,9 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import grpc
+from google.protobuf.message import Message
 
 from shoal.cluster import rpc
-from shoal.cluster.view import View
+from shoal.cluster.access import Access, Metadata
+from shoal.cluster.view import MASTER, View
 from shoal.cluster.watcher import Watcher
 from shoal.proto import job_pb2, master_pb2_grpc, pserver_pb2_grpc
 
@@ -26,21 +28,27 @@ def whereabouts(member: job_pb2.Member) -> str:
 class Peers:
     """Keeps a channel to each member that has been called, for as long as it is a member."""
 
-    def __init__(self, watcher: Watcher) -> None:
-        self._watcher = watcher
+    def __init__(self, watcher: Watcher, access: Access) -> None:
+        self._watcher, self.access = watcher, access
         self._open: dict[str, tuple[grpc.Channel, Any]] = {}
         self._lock = threading.Lock()
 
-    def master(self, member: job_pb2.Member) -> master_pb2_grpc.MasterStub:
-        return self._stub(member, master_pb2_grpc.MasterStub)  # type: ignore[no-any-return]
+    def call(self, member: job_pb2.Member, method: str, request: Message, timeout: float) -> Any:
+        """Start a call, for `gather` to wait for."""
+        start = getattr(self._stub(member), method).future
+        return start(request, timeout=timeout, metadata=self.metadata(member))
 
-    def shard(self, member: job_pb2.Member) -> pserver_pb2_grpc.ShardStub:
-        return self._stub(member, pserver_pb2_grpc.ShardStub)  # type: ignore[no-any-return]
+    def ask(self, member: job_pb2.Member, method: str, request: Message, timeout: float) -> Any:
+        """Raises CallError."""
+        return self.gather([(member, self.call(member, method, request, timeout))])[0]
+
+    def metadata(self, member: job_pb2.Member) -> Metadata:
+        return self.access.metadata(member, self._watcher.view.job.dir)
 
     def gather(
         self,
         calls: Sequence[tuple[job_pb2.Member, "grpc._CallFuture[_Reply]"]],
-        wanted: Callable[[View], bool],
+        wanted: Callable[[View], bool] = lambda view: True,
     ) -> list[_Reply]:
         """Wait for calls, but only while the store shows a reason to: a paused peer never answers."""
         watcher, replies = self._watcher, []
@@ -54,7 +62,7 @@ class Peers:
                 replies.append(call.result())
             return replies
         except grpc.RpcError as error:
-            message = f"{whereabouts(member)}: {rpc.explain(error)}"
+            message = f"{whereabouts(member)}: {self.access.explain(member, error)}"
             raise rpc.CallError(message, error.code()) from None
         finally:
             for _, call in calls:
@@ -65,11 +73,12 @@ class Peers:
             while self._open:
                 self._open.popitem()[1][0].close()
 
-    def _stub(self, member: job_pb2.Member, kind: Callable[[grpc.Channel], Any]) -> Any:
+    def _stub(self, member: job_pb2.Member) -> Any:
+        kind = master_pb2_grpc.MasterStub if member.role == MASTER else pserver_pb2_grpc.ShardStub
         with self._lock:
             if member.id not in self._open:
                 for gone in self._open.keys() - self._watcher.view.members.keys():
                     self._open.pop(gone)[0].close()
-                channel = rpc.open_channel(member.address)
+                channel = self.access.channel(member.address)
                 self._open[member.id] = channel, kind(channel)
             return self._open[member.id][1]

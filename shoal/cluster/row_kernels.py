@@ -86,6 +86,11 @@ def distinct(ids: Ids, padded: bool, padding: int) -> tuple[Ids, Ids]:
 
 
 @kernel
+def repeats(ids: Ids) -> bool:
+    return bool(distinct(ids, False, 0)[0].size < ids.size)
+
+
+@kernel
 def bucket_counts(ids: Ids) -> Ids:
     counts = np.zeros(BUCKETS, np.int64)
     for id in ids:

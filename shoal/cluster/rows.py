@@ -3,16 +3,17 @@
 An id's key is a hash of it, and the key's top byte is its bucket. Each shard holds a range of buckets.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shoal.cluster.wire import Codec, Fill
 from shoal.proto import pserver_pb2
 
 BUCKETS, BUCKET_SHIFT = 256, 56
-_MOST_BYTES = 1 << 33
+MOST_ROW_BYTES = 1 << 33
 
 Ids = NDArray[np.int64]
 Values = NDArray[np.float32]
@@ -46,19 +47,20 @@ def headers(rows: Iterable[Rows]) -> list[pserver_pb2.Rows]:
     ]
 
 
-def payload(rows: Iterable[Rows]) -> list[memoryview]:
-    return [raw(array) for each in rows for array in (each.ids, each.values)]
+def payload(rows: Iterable[Rows], codec: Codec) -> Iterator[memoryview]:
+    for each in rows:
+        yield raw(each.ids)
+        yield from codec.pack([raw(each.values)])
 
 
-def read_rows(
-    described: Iterable[pserver_pb2.Rows], fill: Callable[[Sequence[memoryview]], None]
-) -> list[Rows]:
+def read_rows(described: Iterable[pserver_pb2.Rows], fill: Fill, codec: Codec) -> list[Rows]:
     rows = []
     for header in described:
         count, width = header.count, header.width
-        if count * (8 + 4 * width) > _MOST_BYTES:
+        if count * (8 + 4 * width) > MOST_ROW_BYTES:
             raise EOFError(f"a header claims {count} rows of {width}")
         ids, values = np.empty(count, np.int64), np.empty((count, width), np.float32)
-        fill((raw(ids), raw(values)))
+        fill([raw(ids)])
+        codec.unpack(fill, [raw(values)])
         rows.append(Rows(header.table, header.number, ids, values))
     return rows

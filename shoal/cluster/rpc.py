@@ -1,14 +1,11 @@
 """gRPC channels and servers, set up the same way in every role."""
 
-import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
-from shoal.errors import ShoalError
-
 # Control messages are small, but a spec lists every file and a ledger every skip.
-_CONTROL_BYTES = 256 << 20
+CONTROL_BYTES = 256 << 20
 # A trainer holds one thread of each server. Threads are made only when needed.
 _MOST_THREADS = 4096
 _PING_MS = 10_000  # etcd drops a client that pings more often than every 5 s
@@ -45,26 +42,31 @@ class CallError(Exception):
         self.code = code
 
 
-def open_channel(address: str, most_bytes: int = _CONTROL_BYTES) -> grpc.Channel:
-    limits = {
+def open_channel(
+    address: str,
+    most_bytes: int = CONTROL_BYTES,
+    credentials: grpc.ChannelCredentials | None = None,
+    name: str = "",
+) -> grpc.Channel:
+    """With `name`, the peer's certificate must have that name rather than its address."""
+    options: dict[str, int | str] = {
+        **_OPTIONS,
+        **_CLIENT_OPTIONS,
         "grpc.max_send_message_length": most_bytes,
         "grpc.max_receive_message_length": most_bytes,
     }
-    return grpc.insecure_channel(address, list((_OPTIONS | _CLIENT_OPTIONS | limits).items()))
+    if not credentials:
+        return grpc.insecure_channel(address, list(options.items()))
+    if name:
+        options["grpc.ssl_target_name_override"] = name
+    return grpc.secure_channel(address, credentials, list(options.items()))
 
 
-def open_server(listen: str) -> tuple[grpc.Server, str]:
-    """A server that is not started yet, and the address under which others will reach it."""
-    options = _OPTIONS | _SERVER_OPTIONS | {"grpc.max_receive_message_length": _CONTROL_BYTES}
-    server = grpc.server(ThreadPoolExecutor(_MOST_THREADS), options=list(options.items()))
-    try:
-        port = server.add_insecure_port(listen)
-    except RuntimeError:
-        raise ShoalError(
-            f"Cannot listen on {listen!r}. Give --listen an address of this machine and a free port."
-        ) from None
-    host = listen.rpartition(":")[0]
-    return server, f"{socket.gethostname() if host in ('0.0.0.0', '[::]') else host}:{port}"
+def new_server(guard: "grpc.ServerInterceptor") -> grpc.Server:
+    options = _OPTIONS | _SERVER_OPTIONS | {"grpc.max_receive_message_length": CONTROL_BYTES}
+    return grpc.server(
+        ThreadPoolExecutor(_MOST_THREADS), interceptors=[guard], options=list(options.items())
+    )
 
 
 def explain(error: grpc.RpcError) -> str:

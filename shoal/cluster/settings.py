@@ -1,17 +1,24 @@
 """Settings: a flag beats a SHOAL_* variable, which beats a key of the config file."""
 
+import codecs
 import difflib
 import math
 import os
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
+from ipaddress import IPv6Address
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from shoal.errors import ShoalError
+
+HTTPS = "https://"
+_SECRETS = ("token", "etcd_password")
+_MOST_SECRET_BYTES = 4096
 
 
 def _count(text: str) -> int:
@@ -54,23 +61,37 @@ def _switch(text: str) -> bool:
     return _choice("true", "false", "1", "0", "yes", "no")(text) in ("true", "1", "yes")
 
 
-def _address(text: str, default_port: int) -> str:
+def _address(text: str, default_port: int = 0) -> str:
+    with suppress(ValueError):  # as Kubernetes gives a pod's address
+        text = f"[{IPv6Address(text)}]"
     match = re.fullmatch(r"([\w.-]+|\[[0-9a-fA-F:.]+\])(?::([0-9]{1,5}))?", text)
     if not match or int(match[2] or 0) > 65535:
-        raise ValueError("HOST or HOST:PORT")
+        raise ValueError("HOST, HOST:PORT or [IPV6]:PORT")
     return f"{match[1]}:{match[2] or default_port}"
 
 
 def _endpoints(text: str) -> str:
+    if "@" in text:  # not a ValueError, whose message would repeat the password
+        raise ShoalError(
+            "etcd's URL must not hold a user or password. Use --etcd-user and SHOAL_ETCD_PASSWORD."
+        )
+    urls = [url.strip().rstrip("/") for url in text.split(",")]
+    scheme = HTTPS * urls[0].startswith(HTTPS)
     try:
-        urls = (url.strip().removeprefix("http://").rstrip("/") for url in text.split(","))
-        return ",".join(_address(url, 2379) for url in urls)
+        return ",".join(scheme + _address(u.removeprefix(scheme or "http://"), 2379) for u in urls)
     except ValueError:
-        raise ValueError("http://HOST:PORT, or several with commas between them") from None
+        raise ValueError(
+            "http://HOST:PORT or https://HOST:PORT, or several of one kind with commas between them"
+        ) from None
 
 
 def _folder(text: str) -> Path:
     return Path(text).expanduser().resolve()
+
+
+def _file(text: str) -> Path:
+    # Not resolved: a Secret's files are links, which move when it is renewed.
+    return Path(text).expanduser().absolute()
 
 
 def _setting(default: Any, parse: Callable[[str], Any], metavar: str, help: str) -> Any:
@@ -92,8 +113,25 @@ class Settings:
     transport: str = _setting(
         "auto", _choice("auto", "grpc"), "auto|grpc", "auto uses shared memory within a host."
     )
-    listen: str = _setting(
-        "127.0.0.1:0", lambda text: _address(text, 0), "HOST[:PORT]", "Where to serve."
+    listen: str = _setting("127.0.0.1:0", _address, "HOST[:PORT]", "Where to serve.")
+    advertise: str | None = _setting(
+        None, _address, "HOST[:PORT]", "Where others call this process, if not where it listens."
+    )
+    metrics: str | None = _setting(None, _address, "HOST[:PORT]", "Where to serve Prometheus.")
+    token_file: Path | None = _setting(
+        None, _file, "FILE", "A file with the job's token. Or put the token in SHOAL_TOKEN."
+    )
+    insecure: bool = _setting(False, _switch, "", "Listen beyond loopback with no token.")
+    tls_ca: Path | None = _setting(None, _file, "FILE", "Who signs the roles' certificates.")
+    tls_cert: Path | None = _setting(None, _file, "FILE", "This process's certificate.")
+    tls_key: Path | None = _setting(None, _file, "FILE", "That certificate's key.")
+    tls_name: str = _setting("shoal", str, "NAME", "The DNS name in the roles' certificates.")
+    etcd_ca: Path | None = _setting(None, _file, "FILE", "Who signed etcd's certificate.")
+    etcd_cert: Path | None = _setting(None, _file, "FILE", "A client certificate for etcd.")
+    etcd_key: Path | None = _setting(None, _file, "FILE", "That certificate's key.")
+    etcd_user: str | None = _setting(None, str, "NAME", "The user to log in to etcd as.")
+    etcd_password_file: Path | None = _setting(
+        None, _file, "FILE", "A file with that user's password. Or put it in SHOAL_ETCD_PASSWORD."
     )
     lease_ttl: float = _setting(
         10.0, _seconds(1), "SECONDS", "How soon a silent process counts as dead."
@@ -114,7 +152,12 @@ class Settings:
         "LEVEL",
         "debug, info, warning or error.",
     )
+    log_format: str = _setting("text", _choice("text", "json"), "text|json", "Of the log's lines.")
     json: bool = _setting(False, _switch, "", "Print JSON.")
+    watch: bool = _setting(False, _switch, "", "Keep showing the status until the job ends.")
+    # Secrets are no flags, which anyone can read in the list of processes.
+    token: str = field(default="", repr=False)
+    etcd_password: str = field(default="", repr=False)
 
     @property
     def shards(self) -> int:
@@ -124,9 +167,8 @@ class Settings:
     def load(cls, flags: Mapping[str, object] = {}, config: str | None = None) -> "Settings":
         config = config or os.environ.get("SHOAL_CONFIG")
         in_file = _read_config(config) if config else {}
-        values = {}
-        for setting in fields(cls):
-            name = setting.name
+        values, named = {}, set()
+        for name, setting in FLAGS.items():
             sources = (
                 (flags.get(name), flag(name)),
                 (os.environ.get(variable(name)) or None, variable(name)),
@@ -135,7 +177,15 @@ class Settings:
             for value, source in sources:
                 if value is not None:
                     values[name] = _parse(setting.metadata["parse"], str(value), source)
+                    named |= {name} if source == flag(name) else set()
                     break
+        for name in _SECRETS:
+            given, file = (
+                os.environ.get(variable(name), "").strip(),
+                values.pop(f"{name}_file", None),
+            )
+            from_file = file and (f"{name}_file" in named or not given)
+            values[name] = read_secret(file) if from_file else given
         return cls(**values)
 
     def environment(self) -> dict[str, str]:
@@ -144,6 +194,27 @@ class Settings:
         return {name: "" if v is None else str(v) for name, v in values.items()} | {
             "SHOAL_CONFIG": ""
         }
+
+
+FLAGS = {setting.name: setting for setting in fields(Settings) if setting.metadata}
+
+
+def read_secret(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(_MOST_SECRET_BYTES + 1)
+        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = raw.decode("utf-16" if wide else "utf-8-sig").strip()
+    except OSError as error:
+        raise ShoalError(f"Cannot read {str(path)!r}: {error.strerror}. Check its path.") from None
+    except UnicodeError:
+        text = ""
+    if not text or "\0" in text or len(raw) > _MOST_SECRET_BYTES:
+        raise ShoalError(
+            f"{str(path)!r} must hold a secret as text, of 1 to {_MOST_SECRET_BYTES} bytes. "
+            "`openssl rand -hex 32` makes one."
+        )
+    return text
 
 
 def flag(name: str) -> str:
@@ -171,7 +242,7 @@ def _read_config(path: str) -> dict[str, str]:
         raise ShoalError(f"Cannot read the config file {path!r}: {error}") from None
     if not isinstance(loaded, dict):
         raise ShoalError(f"{path!r} must hold lines of the form `key: value`.")
-    known, values = [setting.name for setting in fields(Settings)], {}
+    known, values = list(FLAGS), {}
     for key, value in loaded.items():
         name = key.replace("-", "_")
         if name not in known:

@@ -36,7 +36,7 @@ RULES = {
     ),
 }
 
-
+ROW_RULES = ("SGD", "Adagrad", "SparseAdam")  # those that can take a gradient of single rows
 OPTION_COLUMNS = max(len(rule.options) for rule in RULES.values())
 
 
@@ -82,6 +82,7 @@ def _facts(spec: job_pb2.Spec) -> Iterator[tuple[str, str]]:
     if spec.batches_per_step:
         yield "batches_per_step", str(spec.batches_per_step)
         yield "threads", str(spec.threads)
+        yield "compression", repr(spec.compression or None)
     yield "seed", str(spec.seed)
     if spec.record_epochs:
         yield "MasterClient's epochs", str(spec.record_epochs)

@@ -1,57 +1,87 @@
 """A job's state, as `shoal status` shows it."""
 
+import math
+import time
 from typing import Any
 
-import grpc
+from shoal.cluster import timing
+from shoal.cluster.peers import Peers
+from shoal.cluster.rpc import CallError
+from shoal.cluster.view import ENDS, PSERVER, TRAINER, View
+from shoal.proto import master_pb2
+from shoal.proto.job_pb2 import Job, Member, Report
 
-from shoal.cluster import rpc
-from shoal.cluster.view import ENDS, TRAINER, View
-from shoal.proto import master_pb2, master_pb2_grpc
-from shoal.proto.job_pb2 import Job
-
-_ASK_SECONDS = 1.0
-
-
-def live_progress(view: View) -> tuple[int, int]:
-    """The epoch and step from the master or, failing that, those of the last checkpoint."""
-    if view.master and view.job.state == Job.RUNNING:
-        with rpc.open_channel(view.master.address) as channel:
-            request = master_pb2.StatusRequest(master=view.master.id)
-            try:
-                reply = master_pb2_grpc.MasterStub(channel).Status(request, timeout=_ASK_SECONDS)
-            except grpc.RpcError:
-                reply = master_pb2.StatusReply()
-        if reply.HasField("step"):
-            return reply.epoch, reply.step
-    return view.job.epoch, view.job.step
+ASK_SECONDS = 1.0
 
 
-def status(view: View) -> dict[str, Any]:
-    job = view.job
-    ended = job.state in ENDS
-    epoch, step = live_progress(view)
-    active = {shard.id for shard in job.shards} | ({view.master.id} if view.master else set())
+def ask_master(view: View, peers: Peers) -> tuple[master_pb2.StatusReply, str]:
+    """The master's figures or, failing that, the last checkpoint's and why."""
+    job, trouble = view.job, ""
+    if view.master and job.state == Job.RUNNING:
+        request = master_pb2.StatusRequest(master=view.master.id)
+        try:
+            if (reply := peers.ask(view.master, "Status", request, ASK_SECONDS)).HasField("step"):
+                return reply, ""
+        except CallError as error:
+            trouble = str(error)
+    return master_pb2.StatusReply(epoch=job.epoch, step=job.step, report=job.report), trouble
+
+
+def status(view: View, peers: Peers) -> dict[str, Any]:
+    job, state, (live, trouble) = view.job, _state(view), ask_master(view, peers)
+    ended, report = job.state in ENDS, live.report
+    moving = state == "running" and report.steps_per_second > 0
+    left = max(0, report.total_steps - live.step)
     return {
-        "state": _state(view),
+        "state": state,
         "waiting_for": None if ended else view.waiting_for() or None,
         "reason": job.reason if ended else None,
-        "epoch": epoch,
-        "step": step,
+        "epoch": live.epoch,
+        "step": live.step,
+        "total_steps": report.total_steps or None,
+        "seconds_left": left / report.steps_per_second if moving else None,
+        **_speed(report),
+        # JSON has no NaN.
+        "metrics": {n: v if math.isfinite(v) else None for n, v in sorted(report.metrics.items())},
         "generation": job.generation,
         "pservers": job.pservers,
         "dir": job.dir or None,
         "checkpoint": job.checkpoint or None,
         "checkpoint_step": job.step,
-        "members": [
-            {
-                "role": member.role,
-                "id": member.id,
-                "host": member.host,
-                "pid": member.pid,
-                "standby": member.role != TRAINER and member.id not in active,
-            }
-            for member in view.members.values()
-        ],
+        "checkpoint_age": max(0.0, time.time() - job.checkpoint_time)
+        if job.checkpoint_time
+        else None,
+        "recoveries": [{"time": r.time, "cause": r.cause, "step": r.step} for r in job.recoveries],
+        "members": [_member(member, view, live) for member in view.members.values()],
+        "trouble": trouble or None,
+    }
+
+
+def _speed(report: Report) -> dict[str, Any]:
+    spent = report.timing
+    return {
+        "samples_per_second": report.samples_per_second if spent.batches else None,
+        "staleness": spent.staleness / spent.batches if spent.batches else None,
+        "batch_seconds": timing.per_batch(spent) or None,
+        "bottleneck": timing.bottleneck(spent),
+    }
+
+
+def _member(member: Member, view: View, live: master_pb2.StatusReply) -> dict[str, Any]:
+    active = {shard.id for shard in view.job.shards} | ({view.master.id} if view.master else set())
+    standby = member.role != TRAINER and member.id not in active
+    speed = _speed(live.trainers[member.id])
+    if member.role == PSERVER and not standby:  # every batch goes to every shard
+        speed["samples_per_second"] = _speed(live.report)["samples_per_second"]
+    return {
+        "role": member.role,
+        "id": member.id,
+        "host": member.host,
+        "pid": member.pid,
+        "standby": standby,
+        "address": member.address or None,
+        "metrics_address": member.metrics or None,
+        **speed,
     }
 
 

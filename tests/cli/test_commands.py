@@ -15,6 +15,7 @@ from tests.support.waiting import wait_until
 
 def test_status_shows_a_running_and_an_ended_job_given_only_its_folder(new_job, etcd):
     job = new_job(etcd, gates=[80])
+    del job.environment["SHOAL_TOKEN"]
     run = job.run("--trainers", 2, "--pservers", 2)
     job.wait_gate(80, trainers=2)
     job.etcd = None

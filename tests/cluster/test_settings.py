@@ -39,7 +39,7 @@ def test_children_get_the_same_settings(monkeypatch):
         ("pservers: two", "pservers in 'c.yaml' must be a whole number of at least 1, not 'two'"),
         ("lease_ttl: nan", "must be a number of seconds"),
         ("transport: [grpc]", "must be a single value"),
-        ("etcd: https://a", "must be http://HOST:PORT"),
+        ("etcd: https://a,http://b", "must be http://HOST:PORT"),
         ("- a", "must hold lines of the form"),
         ("a: [", "Cannot read the config file"),
     ],

@@ -31,7 +31,7 @@ class Network:
     def delay(self):
         return self.random.random() * (6.0 if self.suffers("delay") else 0.005)
 
-    def open_channel(self, address, most_bytes=None):
+    def open_channel(self, address, *_):
         return Channel(self, address)
 
 
@@ -40,13 +40,13 @@ class Channel:
         self._network, self._address, self._streams = network, address, []
 
     def unary_unary(self, path, **_):
-        def future(request, timeout):
+        def future(request, timeout, metadata):
             return Call(self._network, self._address, path.rpartition("/")[2], request, timeout)
 
         return SimpleNamespace(future=future)
 
     def stream_stream(self, _):
-        def start(requests):
+        def start(requests, metadata):
             self._streams.append(Stream(self._network, self._address, requests))
             return self._streams[-1].replies
 

@@ -94,7 +94,7 @@ class Scheduler:
             "threading": SimpleNamespace(
                 Thread=thread, Lock=lambda: Condition(self), Condition=lambda: Condition(self)
             ),
-            "time": SimpleNamespace(monotonic=lambda: self.now),
+            "time": SimpleNamespace(monotonic=lambda: self.now, time=lambda: self.now),
             "queue": SimpleNamespace(SimpleQueue=lambda: Queue(self)),
         }
 

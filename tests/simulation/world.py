@@ -17,12 +17,13 @@ import numpy as np
 from shoal.checkpoint import folders, kept, manifest
 from shoal.checkpoint.parts import Parts
 from shoal.cluster import job_dir, membership, peers, rpc, watcher
+from shoal.cluster.access import Access
 from shoal.cluster.membership import Membership
 from shoal.cluster.settings import Settings
 from shoal.cluster.stored import decode, encode
 from shoal.cluster.view import JOB_KEY, MASTER, PSERVER, SCALE_KEY, TRAINER, View
 from shoal.data.plan import Plan
-from shoal.master import checkpoints, dispatcher, supervisor, term
+from shoal.master import checkpoints, dispatcher, record, supervisor, term
 from shoal.master.process import campaign
 from shoal.master.service import MasterService
 from shoal.proto import job_pb2, master_pb2
@@ -32,7 +33,7 @@ from shoal.pserver import process as pserver_process
 from shoal.pserver import shard as shard_module
 from shoal.pserver.lanes import serve_stream
 from shoal.pserver.service import ShardService
-from shoal.trainer import lanes
+from shoal.trainer import lanes, stopwatch
 from shoal.trainer.ending import final_checkpoint
 from shoal.trainer.session import Session
 from tests.simulation import hooks, store
@@ -47,7 +48,9 @@ _SIMULATED = (
     lanes,
     membership,
     peers,
+    record,
     shard_module,
+    stopwatch,
     supervisor,
     watcher,
 )
@@ -160,7 +163,9 @@ class World:
         service = MasterService(member)
         self.network.servers[process.name] = process, service, None
         member.start()
-        campaign(member, peers.Peers(member), service, self.settings, self.dir)
+        campaign(
+            member, peers.Peers(member, Access(self.settings)), service, self.settings, self.dir
+        )
         assert member.over or member.leaving
 
     def _shard(self, process, member):

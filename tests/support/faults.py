@@ -28,7 +28,7 @@ def die_between_shards(pushes):
         if len(seen) == pushes:
             share = [lanes._routing.split(each)[0] for each in rows]
             lanes._send(0, request.SerializeToString(), request.push.present, share)
-            assert not lanes._lanes[0].receive().refusal
+            assert not lanes._lanes[0].receive(lanes._lanes[0].codec).refusal
             os.kill(os.getpid(), signal.SIGKILL)
 
     _before(Lanes, "exchange", die)

@@ -9,6 +9,7 @@ import sys
 from contextlib import closing, suppress
 from io import BytesIO
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 from safetensors.numpy import load_file
@@ -17,10 +18,13 @@ from shoal.checkpoint import kept
 from shoal.checkpoint.manifest import read_manifest
 from shoal.checkpoint.weights import Weights
 from shoal.cluster import job_dir
+from shoal.cluster.access import Access
+from shoal.cluster.peers import Peers
 from shoal.cluster.settings import Settings
 from shoal.cluster.status import status
 from shoal.cluster.store import StoreError
 from shoal.cluster.view import View
+from shoal.cluster.watcher import Watcher
 from shoal.errors import ShoalError
 from tests.support.processes import SHOAL, Process
 from tests.support.waiting import wait_until
@@ -48,7 +52,7 @@ class Job:
         self.folder, self.etcd, self.name = Path(folder), etcd, name or secrets.token_hex(4)
         self.dir, self.data = self.folder / "job", write_numbers(self.folder / "data")
         self.options = {}  # for train.py
-        self.environment = {_MARK: secrets.token_hex(8)}
+        self.environment = {_MARK: secrets.token_hex(8), "SHOAL_TOKEN": secrets.token_hex(16)}
         self.processes = []
 
     def where(self):
@@ -98,13 +102,23 @@ class Job:
         process.wait()
         return process
 
+    def settings(self):
+        """Those that a command gets."""
+        where = {"etcd": self.etcd.url, "job": self.name} if self.etcd else {"dir": self.dir}
+        with patch.dict(os.environ, {name: str(v) for name, v in self.environment.items()}):
+            return Settings.load(where)
+
     def view(self):
-        where = Settings(etcd=",".join(self.etcd.endpoints), job=self.name) if self.etcd else None
-        with closing(job_dir.find_store(where or Settings(dir=self.dir))) as store:
+        with closing(job_dir.find_store(self.settings())) as store:
             return View(store.read())
 
     def status(self):
-        return status(self.view())
+        settings = self.settings()
+        with (
+            closing(Watcher(job_dir.find_store(settings))) as watcher,
+            closing(Peers(watcher, Access(settings))) as peers,
+        ):
+            return status(watcher.refresh(), peers)
 
     def wait_status(self, what, condition):
         def check():

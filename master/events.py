@@ -1,0 +1,63 @@
+"""The job's TensorBoard event files."""
+
+import logging
+import re
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from shoal.data.tfrecord import write_tfrecord
+from shoal.master.monitor import Point
+from shoal.proto.events_pb2 import Event
+
+log = logging.getLogger("shoal")
+
+_NAME = "events.out.tfevents.{:010d}.shoal"  # TensorBoard reads them in order of name
+
+
+class Events:
+    """Each start has a file of its own, which first tells readers to drop what was rolled back.
+
+    So a deposed master can add only to what its successor's file overrules.
+    """
+
+    def __init__(self, job_dir: Path) -> None:
+        self._folder = job_dir / "tensorboard"
+        self._path: Path | None = None
+        self._from_step = 0
+        self._warned = False
+
+    def restart(self, step: int) -> None:
+        self._path, self._from_step = None, step
+        self.write([])
+
+    def write(self, points: Sequence[Point]) -> None:
+        try:
+            if not self._path:
+                self._path = self._new_path()
+                start = Event(step=self._from_step, session_log=Event.Start(status=1))
+                self._append(self._path, [Event(file_version="brain.Event:2"), start])
+            self._append(self._path, map(_event, points))
+        except OSError as error:
+            self._path = None  # nobody could read past half a record
+            if not self._warned:
+                log.warning("cannot write TensorBoard's events, and trains on: %s", error)
+            self._warned = True
+        else:
+            self._from_step = points[-1].step + 1 if points else self._from_step
+
+    def _new_path(self) -> Path:
+        self._folder.mkdir(exist_ok=True)
+        found = (re.search(r"\.([0-9]+)\.shoal$", path.name) for path in self._folder.iterdir())
+        return self._folder / _NAME.format(max((int(f[1]) for f in found if f), default=0) + 1)
+
+    @staticmethod
+    def _append(path: Path, events: Iterable[Event]) -> None:
+        now = Event(wall_time=time.time()).SerializeToString()
+        with path.open("ab") as file:
+            write_tfrecord(file, (now + event.SerializeToString() for event in events))
+
+
+def _event(point: Point) -> Event:
+    value = Event.Summary.Value(tag=point.name, simple_value=point.value)
+    return Event(step=point.step, summary=Event.Summary(value=[value]))

@@ -1,0 +1,41 @@
+"""A master's metrics for Prometheus."""
+
+import time
+from collections.abc import Iterator
+
+from shoal.cluster.prometheus import Figure
+from shoal.cluster.timing import per_batch
+from shoal.cluster.view import MASTER, PSERVER, TRAINER, View
+from shoal.proto.master_pb2 import StatusReply
+
+
+def master_figures(view: View, status: StatusReply | None) -> Iterator[Figure]:
+    """Only the master that leads has a `status`, so that each of the job's figures is there once."""
+    yield Figure("master_leading", "Whether this master leads.", status is not None)
+    if status is None:
+        return
+    job, report = view.job, status.report
+    yield Figure("running", "0 while the job waits or recovers.", not view.waiting_for())
+    yield Figure("generation", "It rises whenever the shards load a checkpoint.", job.generation)
+    yield Figure("term", "It rises with each election.", job.term)
+    for role in (MASTER, PSERVER, TRAINER):
+        yield Figure("members", "The job's processes.", len(view.staying(role)), {"role": role})
+    if job.checkpoint_time:
+        age = time.time() - job.checkpoint_time
+        yield Figure("checkpoint_age_seconds", "Since the last checkpoint.", age)
+    if not status.HasField("step"):
+        return
+    yield Figure("step", "The steps that are applied.", status.step)
+    yield Figure("last_step", "The step at which the job ends.", report.total_steps)
+    yield Figure("epoch", "Counted from 0.", status.epoch)
+    yield Figure("samples_per_second", "Of the whole job.", report.samples_per_second)
+    for name, value in report.metrics.items():
+        yield Figure("metric", "The loss, and what is logged or validated.", value, {"name": name})
+    for phase, seconds in per_batch(report.timing).items():
+        yield Figure("batch_seconds", "Where a batch's time goes.", seconds, {"phase": phase})
+    if batches := report.timing.batches:
+        text = "The steps between a batch's weights and its own."
+        yield Figure("staleness", text, report.timing.staleness / batches)
+    for id, trainer in status.trainers.items():
+        rate = trainer.samples_per_second
+        yield Figure("trainer_samples_per_second", "Of each trainer.", rate, {"trainer": id})

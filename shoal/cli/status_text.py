@@ -1,0 +1,75 @@
+"""A job's status, for people."""
+
+import json
+from collections.abc import Iterator
+from datetime import datetime, timedelta
+from typing import Any
+
+from shoal.cluster.logs import plain
+
+_BOTTLENECKS = {
+    "data": "Reading and decoding the data. Make decode faster, or add trainers.",
+    "compute": "The model's forward and backward passes. Add trainers, or give them more threads.",
+    "network": (
+        "The network between trainers and shards or, within one host, the wait for a free core. "
+        "Try larger batches, compression, or shards on more hosts."
+    ),
+    "shard": "The shards' updates. Add shards, on cores of their own, or try larger batches.",
+}
+
+
+def as_text(report: dict[str, Any]) -> str:
+    return "\n".join(f"{name:<16} {plain(str(value))}" for name, value in _rows(report) if value)
+
+
+def _rows(report: dict[str, Any]) -> Iterator[tuple[str, object]]:
+    step, total, left = report["step"], report["total_steps"], report["seconds_left"]
+    yield "state", report["state"]
+    yield "waiting for", report["waiting_for"]
+    yield "reason", report["reason"]
+    yield "epoch", str(report["epoch"])
+    yield "step", f"{step} of {total} ({100 * step // total}%)" if total else str(step)
+    yield "time left", None if left is None else _span(left)
+    metrics = report["metrics"].items()
+    yield (
+        "metrics",
+        ", ".join(f"{_name(n)} {'NaN' if v is None else f'{v:.5g}'}" for n, v in metrics),
+    )
+    if spent := report["batch_seconds"]:
+        whole = sum(spent.values()) or 1.0
+        shares = ", ".join(f"{phase} {seconds / whole:.0%}" for phase, seconds in spent.items())
+        yield "speed", _speed(report)
+        yield "a batch", f"{1000 * whole:.3g} ms: {shares}"
+        yield "bottleneck", f"{report['bottleneck']}: {_BOTTLENECKS[report['bottleneck']]}"
+    for name in ("generation", "pservers", "dir", "checkpoint", "checkpoint_step"):
+        yield name.replace("_", " "), None if report[name] is None else str(report[name])
+    age = report["checkpoint_age"]
+    yield "checkpoint age", None if age is None else _span(age)
+    for recovery in report["recoveries"]:
+        when = f"{datetime.fromtimestamp(recovery['time']):%Y-%m-%d %X}"
+        yield "recovery", f"{when}, from step {recovery['step']}: {recovery['cause']}"
+    for member in report["members"]:
+        facts = [f"pid {member['pid']} on {member['host']}", "standing by" * member["standby"]]
+        facts += [_speed(member), member["bottleneck"] and f"mostly {member['bottleneck']}"]
+        facts.append(member["metrics_address"] and f"metrics at {member['metrics_address']}")
+        yield plain(member["id"]), ", ".join(filter(None, facts))
+    for row in report["tables"]:
+        size = f"{row['rows']:,} rows, {row['bytes']:,} bytes"
+        yield "table", f"{row['table']!r} on shard {row['shard']}: {size}"
+    if trouble := report["trouble"]:
+        yield "note", f"These figures are the last checkpoint's. {trouble}."
+
+
+def _speed(figures: dict[str, Any]) -> str:
+    rate, staleness = figures["samples_per_second"], figures["staleness"]
+    if rate is None:
+        return ""
+    return f"{rate:,.0f} samples/s" + ("" if staleness is None else f", staleness {staleness:.1f}")
+
+
+def _span(seconds: float) -> str:
+    return str(timedelta(seconds=round(min(seconds, 1e12))))
+
+
+def _name(name: str) -> str:
+    return name if name.isidentifier() else json.dumps(name, ensure_ascii=False)

@@ -1,0 +1,93 @@
+"""What a process shows to call the job's other members: the token's proof, and its certificate.
+
+The token itself never travels. A proof holds for one member at one address, so a stranger who gets
+that address, or puts another in the store, learns nothing that opens a live process.
+"""
+
+import hmac
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import grpc
+
+from shoal.cluster import rpc
+from shoal.cluster.settings import Settings, read_secret
+from shoal.cluster.tls import Certificates
+from shoal.errors import ShoalError
+from shoal.proto.job_pb2 import Member
+
+ADDRESSEE, PROOF = "shoal-addressee", "shoal-proof"
+TOKEN_REMEDY = "Give every role the same SHOAL_TOKEN or --token-file"
+_TOKEN_FILE = ".shoal-token"
+
+Metadata = tuple[tuple[str, str], ...]
+
+
+def proof_for(token: str, member: Member) -> str:
+    text = f"{member.id} {member.address}".encode()
+    return hmac.new(os.fsencode(token), text, "sha256").hexdigest() if token else ""
+
+
+def proves(given: str | bytes, expected: str) -> bool:
+    """A process that has no token expects nothing."""
+    raw = given.encode() if isinstance(given, str) else given
+    return not expected or hmac.compare_digest(raw, expected.encode())
+
+
+@contextmanager
+def new_token(job_dir: Path) -> Iterator[str]:
+    """A launcher's own. It is in the job's folder meanwhile, for this user's other commands."""
+    token, path = secrets.token_hex(32), job_dir / _TOKEN_FILE
+    path.unlink(missing_ok=True)
+    try:
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+            file.write(token)
+        yield token
+    finally:
+        path.unlink(missing_ok=True)
+
+
+class Access:
+    def __init__(self, settings: Settings) -> None:
+        """Raises ShoalError if no peer would accept this process's certificate."""
+        self.token, self._dir, self._name = settings.token, settings.dir, settings.tls_name
+        self.certificates: Certificates | None = None
+        if any(files := (settings.tls_ca, settings.tls_cert, settings.tls_key)):
+            if not all(files):
+                raise ShoalError("TLS needs all of --tls-ca, --tls-cert and --tls-key.")
+            self.certificates = Certificates("tls", *files)
+            self.certificates.check_own(self._name)
+
+    def channel(self, address: str, most_bytes: int = rpc.CONTROL_BYTES) -> grpc.Channel:
+        credentials = self.certificates.for_channel() if self.certificates else None
+        return rpc.open_channel(address, most_bytes, credentials, self._name)
+
+    def proof(self, member: Member, job_dir: str) -> str:
+        """`job_dir` is what the store says, for a process that was given no token and no folder."""
+        token = self.token
+        if not token and (folder := job_dir or self._dir):
+            with suppress(ShoalError):
+                token = read_secret(Path(folder, _TOKEN_FILE))
+        return proof_for(token, member)
+
+    def metadata(self, member: Member, job_dir: str) -> Metadata:
+        return (ADDRESSEE, member.id), (PROOF, self.proof(member, job_dir))
+
+    def explain(self, member: Member, error: grpc.RpcError) -> str:
+        """Why a call failed, in words."""
+        plain, ours = rpc.explain(error), self.certificates
+        if error.code() != grpc.StatusCode.UNAVAILABLE:
+            return plain
+        if member.tls != bool(ours):
+            who = "it has" if member.tls else "this process has"
+            return f"only {who} a TLS certificate. Give --tls-* to every role, or to none"
+        if not ours:
+            return plain
+        try:
+            ours.check_own(self._name)  # it may have expired since the start
+        except ShoalError as refusal:
+            return str(refusal).rstrip(".")
+        return ours.explain(plain) or plain

@@ -1,0 +1,92 @@
+"""A master's or shard's gRPC server, and its place among the job's members."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2_grpc
+
+from shoal.cluster import addresses, rpc
+from shoal.cluster.access import ADDRESSEE, PROOF, TOKEN_REMEDY, Access, proof_for, proves
+from shoal.cluster.exits import leave_on_signal
+from shoal.cluster.job_dir import open_store
+from shoal.cluster.membership import Membership
+from shoal.cluster.prometheus import Collect, serve_metrics
+from shoal.cluster.settings import Settings
+from shoal.cluster.watcher import Notice
+from shoal.errors import ShoalError
+
+STRANGER = "another process now has this address"
+
+
+class Server:
+    """Add services to `grpc`, and then call `start`."""
+
+    def __init__(self, settings: Settings, role: str) -> None:
+        host = addresses.split(settings.listen)[0]
+        if not (settings.token or settings.insecure or addresses.is_loopback(host)):
+            raise ShoalError(
+                f"Listening on {host!r} with no token would let anyone there change the model. "
+                f"{TOKEN_REMEDY}; `openssl rand -hex 32` makes one. Or pass --insecure."
+            )
+        self._settings, self._guard = settings, _Guard()
+        self.access = Access(settings)
+        self.grpc = rpc.new_server(self._guard)
+        health_pb2_grpc.add_HealthServicer_to_server(health.HealthServicer(), self.grpc)
+        port = self._bind()
+        given, given_port = addresses.split(settings.advertise or addresses.join(host, 0))
+        address = addresses.join(addresses.reachable(given, settings), given_port or port)
+        self.membership = Membership(open_store(settings), role, settings.lease_ttl, address)
+        member = self.membership.member
+        member.tls = bool(self.access.certificates)
+        self.proof = proof_for(settings.token, member)
+        self._guard.id, self._guard.proof = member.id, self.proof
+
+    def start(self, collect: Collect) -> None:
+        if self._settings.metrics:
+            self.membership.member.metrics = serve_metrics(self._settings, collect)
+        self.grpc.start()
+        leave_on_signal(self.membership)
+        self.membership.start()
+
+    def close(self) -> None:
+        self.membership.close()
+        self.grpc.stop(None)
+
+    def _bind(self) -> int:
+        listen, certificates = self._settings.listen, self.access.certificates
+        try:
+            if certificates:
+                return self.grpc.add_secure_port(listen, certificates.for_server())
+            return self.grpc.add_insecure_port(listen)
+        except RuntimeError:
+            raise ShoalError(
+                f"Cannot listen on {listen!r}. Give --listen an address of this machine and a free port."
+            ) from None
+
+
+class _Guard(grpc.ServerInterceptor):
+    """Stands before every method but the health checks, and reads no message of a call it refuses."""
+
+    def __init__(self) -> None:
+        self.id = self.proof = ""
+        self._refused = Notice(logging.WARNING, after=0)
+
+    def intercept_service(
+        self, continuation: Callable[[grpc.HandlerCallDetails], Any], call: grpc.HandlerCallDetails
+    ) -> Any:
+        metadata = dict(call.invocation_metadata)
+        if metadata.get(ADDRESSEE, self.id) != self.id:
+            return _refusing(grpc.StatusCode.FAILED_PRECONDITION, STRANGER)
+        is_open = call.method.startswith(f"/{health.SERVICE_NAME}/")
+        if is_open or proves(metadata.get(PROOF, ""), self.proof):
+            return continuation(call)
+        self._refused.show("refuses a caller whose token is missing, or is not this process's")
+        return _refusing(
+            grpc.StatusCode.UNAUTHENTICATED, f"the token is missing or wrong. {TOKEN_REMEDY}"
+        )
+
+
+def _refusing(code: grpc.StatusCode, why: str) -> Any:
+    return grpc.stream_unary_rpc_method_handler(lambda _, context: context.abort(code, why))
