@@ -80,16 +80,16 @@ def calm(tmp_path_factory):
     """The model's bytes after a sync job of train.py on one trainer and one shard, with no fault."""
     known = {}
 
-    def run(sync, epochs=2):
-        if (sync, epochs) not in known:
+    def run(sync, epochs=2, **more):
+        if (key := (sync, epochs, *more.items())) not in known:
             job = Job(tmp_path_factory.mktemp("calm"))
-            job.options = {"sync": sync, "epochs": epochs}
+            job.options = {"sync": sync, "epochs": epochs} | more
             try:
                 job.start(1, 1)
-                known[sync, epochs] = job.finish()
+                known[key] = job.finish()
             finally:
                 job.close()
-        return known[sync, epochs]
+        return known[key]
 
     return run
 

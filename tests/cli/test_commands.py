@@ -28,8 +28,17 @@ def test_status_shows_a_running_and_an_ended_job_given_only_its_folder(new_job, 
     assert {member["pid"] for member in status["members"]} == {child.pid for child in children}
     listening = [c.laddr.ip for p in children for c in p.net_connections() if c.status == "LISTEN"]
     assert [ip.removeprefix("::ffff:") for ip in listening] == ["127.0.0.1"] * 3
+    assert status["trouble"] is None  # so it found the launcher's token
+    assert (job.dir / ".shoal-token").stat().st_mode & 0o777 == 0o600
+    token = (job.dir / ".shoal-token").read_text()
+    assert {child.environ()["SHOAL_TOKEN"] for child in children} == {token}
+    job.etcd = etcd
+    job.trainer()  # with neither the token nor the folder
+    job.wait_gate(80, trainers=3)
+    job.etcd = None
     job.open_gate(80)
     job.finish()
+    assert not (job.dir / ".shoal-token").exists()
     assert re.search(
         r"state +finished\nreason +max_epochs\nepoch +2\nstep +140", job.command("status").output
     )

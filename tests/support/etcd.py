@@ -9,11 +9,12 @@ from contextlib import closing
 from pathlib import Path
 from random import SystemRandom
 
-import grpc
 from google.protobuf import empty_pb2, unknown_fields
 
+from shoal.cluster import rpc
 from shoal.cluster.etcd import EtcdStore
 from shoal.cluster.store import StoreError
+from shoal.cluster.tls import Certificates
 from shoal.proto import etcd_pb2
 from tests.support.waiting import wait_until
 
@@ -29,13 +30,18 @@ def free_port():
 
 
 class Etcd:
-    def __init__(self, folder, members=1, host="127.0.0.1", flags=()):
+    def __init__(self, folder, members=1, host="127.0.0.1", flags=(), tls=None):
+        """`tls` is what Authority.issue gives. Then every client needs a certificate too."""
         self._program = shutil.which("etcd", path=f"{os.environ['PATH']}{os.pathsep}{_TOOLS}")
         assert self._program, "the tests need an etcd server: run `make etcd`"
-        self._folder, self._flags = Path(folder), flags
+        self._folder, self._flags = Path(folder), tuple(flags)
+        self._certificates = tls and Certificates("etcd", **tls)
+        if tls:
+            files = {"trusted-ca": tls["ca"], "cert": tls["cert"], "key": tls["key"]}
+            self._flags += ("--client-cert-auth", *(f"--{n}-file={f}" for n, f in files.items()))
         self.endpoints = [f"{host}:{free_port()}" for _ in range(members)]
         self._peers = [f"http://127.0.0.1:{free_port()}" for _ in range(members)]
-        self.url = ",".join(f"http://{endpoint}" for endpoint in self.endpoints)
+        self.url = ",".join(f"http{'s' * bool(tls)}://{endpoint}" for endpoint in self.endpoints)
         self.processes = {}
 
     def start(self):
@@ -45,7 +51,7 @@ class Etcd:
         for number, peer in enumerate(self._peers):
             if number in self.processes:
                 continue
-            client = f"http://{self.endpoints[number]}"
+            client = self.url.split(",")[number]
             flags = {
                 "name": f"m{number}",
                 "data-dir": self._folder / f"m{number}",
@@ -64,7 +70,21 @@ class Etcd:
         return self
 
     def store(self, job):
-        return EtcdStore(self.endpoints, job, timeout=5)
+        return EtcdStore(self.endpoints, job, 5, self._certificates)
+
+    def require_login(self, user, password):
+        """That user may use Shoal's keys, and no others."""
+
+        def call(method, *fields):
+            self.call(self.endpoints[0], f"Auth/{method}", _message(*fields))
+
+        for name in ("root", user):
+            call("UserAdd", name.encode(), password.encode())
+            call("RoleAdd", name.encode())
+            call("UserGrantRole", name.encode(), name.encode())
+        read_and_write = b"\x08\x02" + _message(b"", b"/shoal/", b"/shoal0")[2:]
+        call("RoleGrantPermission", user.encode(), read_and_write)
+        call("AuthEnable")
 
     def revision(self):
         with closing(self.store("")) as store:
@@ -75,14 +95,14 @@ class Etcd:
 
     def leader(self):
         for number, endpoint in enumerate(self.endpoints):
-            fields = _fields(self._call(endpoint, "Maintenance/Status", b""))
+            fields = _fields(self.call(endpoint, "Maintenance/Status", b""))
             if number in self.processes and _fields(fields[1])[2] == fields[4]:
                 return number
         return None
 
     def compact(self):
         request = etcd_pb2.LeaseRequest(id=self.revision())  # field 1 is the revision
-        self._call(self.endpoints[0], "KV/Compact", request.SerializeToString())
+        self.call(self.endpoints[0], "KV/Compact", request.SerializeToString())
 
     def kill(self, number=0):
         process = self.processes.pop(number)
@@ -94,10 +114,16 @@ class Etcd:
             self.kill(number)
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    @staticmethod
-    def _call(endpoint, method, request):
-        with grpc.insecure_channel(endpoint) as channel:
-            return channel.unary_unary(f"/etcdserverpb.{method}")(request, timeout=10)
+    def call(self, endpoint, method, request, metadata=()):
+        credentials = self._certificates and self._certificates.for_channel()
+        with rpc.open_channel(endpoint, credentials=credentials) as channel:
+            send = channel.unary_unary(f"/etcdserverpb.{method}")
+            return send(request, timeout=10, metadata=metadata)
+
+
+def _message(*fields):
+    """Of short fields of bytes, numbered from 1."""
+    return b"".join(bytes([8 * n + 2, len(field)]) + field for n, field in enumerate(fields, 1))
 
 
 def _fields(message):

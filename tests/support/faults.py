@@ -3,6 +3,7 @@
 import errno
 import os
 import signal
+import time
 
 from tests.support.waiting import wait_until
 
@@ -77,3 +78,9 @@ def limit_memory(room):
     from shoal.cluster import memory
 
     memory.default_limit = lambda: memory.resident() + room
+
+
+def slow_updates(seconds):
+    from shoal.pserver.blocks import Blocks
+
+    _before(Blocks, "update", lambda *_: time.sleep(seconds))

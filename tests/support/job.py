@@ -127,6 +127,11 @@ class Job:
 
         return wait_until(check, what)
 
+    def member(self, role):
+        """The one that the job uses."""
+        view = self.view()
+        return view.master if role == "master" else view.job.shards[0]
+
     def pids(self, role):
         return [member["pid"] for member in self.status()["members"] if member["role"] == role]
 

@@ -45,6 +45,7 @@ class Model(nn.Module):
 
 
 def decode(lines):
+    time.sleep(option("decode_seconds", 0))
     return torch.tensor([int(line) for line in lines])
 
 
@@ -139,6 +140,8 @@ def step_fn(model, records):
         os.kill(os.getpid(), signal.SIGKILL)
     if option("raising_record") in records.tolist():
         raise ArithmeticError("the model cannot take this record")
+    if name := option("logs"):
+        trainer.log(name, trainer.global_step)
     loss = -share(records) * sum(counts[records].sum() for counts in model.counts)
     if option("tables"):
         loss = loss - share(records) * model.tally(records * 2**50 - 7).sum()
@@ -177,6 +180,7 @@ trainer = shoal.Trainer(
     mode="sync" if sync else "async",
     batches_per_step=sync,
     max_staleness=option("max_staleness"),
+    compression=option("compression"),
     **extras,
 )
 limits = {"max_epochs": option("epochs", 2), "max_steps": option("steps")}

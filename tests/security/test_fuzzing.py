@@ -1,0 +1,201 @@
+"""The fuzzer has the token and knows the job, so that its requests get as far as any can."""
+
+import fcntl
+import os
+import socket
+from collections import Counter
+from contextlib import closing, suppress
+from random import Random
+
+import grpc
+import numpy as np
+
+from shoal.checkpoint.manifest import read_manifest
+from shoal.cluster import frames, rpc
+from shoal.cluster.access import PROOF, proof_for
+from shoal.cluster.layout import Layout, lazy_memory
+from shoal.cluster.rows import raw
+from shoal.cluster.spec import pack_options
+from shoal.cluster.wire import EXACT, Spans
+from shoal.data.plan import Plan
+from shoal.proto import master_pb2
+from shoal.proto import pserver_pb2 as pb
+from shoal.trainer.ending import final_checkpoint
+
+STEP = 5
+EXTREMES = [-(2**31), -1, 2**31 - 1]
+
+
+class Fuzzer:
+    def __init__(self, job, seed):
+        view, self._random = job.view(), Random(seed)
+        manifest = read_manifest(final_checkpoint(view.job))
+        self._spec, self._plan = manifest.spec, Plan(manifest.spec, manifest.plan)
+        self._layout = Layout(self._spec.tensors)
+        self._stock = [tensor.name for tensor in self._spec.tensors].index("stock.weight")
+        self._members = {"Master": view.master, "Shard": view.job.shards[0]}
+        self._channels = {name: rpc.open_channel(m.address) for name, m in self._members.items()}
+        token = job.environment["SHOAL_TOKEN"]
+        self._proofs = {name: proof_for(token, member) for name, member in self._members.items()}
+        self._fence = pb.Fence(
+            shard=view.job.shards[0].id, generation=1, proof=self._proofs["Shard"]
+        )
+        answer = self._call("Shard", "Doorbell", self._fence.SerializeToString())
+        self._doorbell = pb.DoorbellReply.FromString(answer).socket
+        self.refusals = Counter()
+
+    def close(self):
+        for channel in self._channels.values():
+            channel.close()
+
+    def weights(self):
+        """All the dense ones, and some rows of each table."""
+        asked = frames.frame(pb.Exchange(term=1).SerializeToString())
+        for number in range(len(self._spec.tables)):
+            lookup = pb.Exchange(rows=[pb.Rows(table=True, number=number, count=100)])
+            asked += frames.frame(lookup.SerializeToString()) + np.arange(100).tobytes()
+        reader = frames.ChunkReader(self._stream(self._fence.SerializeToString(), asked))
+        reader.header()
+        memory = lazy_memory(self._layout.size)
+        spans = Spans(memory, self._layout, self._layout.pieces(1)[0])
+        spans.unpack(pb.Reply.FromString(reader.header()).changed, EXACT, reader.fill)
+        found = [bytes(memory)]
+        for table in self._spec.tables:
+            reader.header()
+            reader.fill([rows := memoryview(bytearray(400 * table.dim))])
+            found.append(bytes(rows))
+        return found
+
+    def sound(self, lane, step):
+        """The refusal of a push with no flaw. If there is none, it may have changed the weights."""
+        request, body = self._request(step)
+        return self._send(lane, self._fence, frames.frame(request.SerializeToString()) + body)
+
+    def flawed(self, lane):
+        random, fence = self._random, pb.Fence.FromString(self._fence.SerializeToString())
+        request, body = self._request(STEP)
+        push, rows, flaw = request.push, request.rows[0], random.randrange(16)
+        if flaw == 0:
+            push.present = bytes(random.choice([0, 1, len(push.present) + 1, 10**5]))
+        elif flaw == 1:
+            push.records = random.choice([*EXTREMES, 17])
+        elif flaw == 2:
+            options = pack_options(self._spec.groups)
+            push.options = random.choice([options[:-8], options * 2, b"\xff" * len(options)])
+        elif flaw == 3:
+            rows.number = random.choice([len(self._spec.tables), 2**32 - 1])
+        elif flaw == 4:
+            rows.width = random.choice([0, 2, 2**20, 2**32 - 1])
+        elif flaw == 5:
+            rows.count = random.choice([3, 2**20, 2**32 - 1])
+        elif flaw == 6:
+            body = np.full(2, random.getrandbits(63)).tobytes() + body[16:]
+        elif flaw == 7:
+            ids = random.choice([[-1, 0], [0, 4000], [1, 1], [2, 1], [-(2**63), 2**63 - 1]])
+            request.rows.add(number=self._stock, count=2, width=9)
+            body += np.array(ids).tobytes() + raw(np.ones((2, 9), np.float32))
+        elif flaw == 8:
+            request.rows.append(rows)
+            body *= 2
+        elif flaw == 9:
+            setattr(push, random.choice(["epoch", "task", "index"]), 2**31 - 1)
+        elif flaw == 10:
+            setattr(request, random.choice(["term", "barrier"]), random.choice(EXTREMES))
+        elif flaw == 11:
+            setattr(fence, *random.choice([("generation", 2), ("shard", "another")]))
+        elif flaw == 12:
+            request.step = 2**62
+        data = frames.frame(request.SerializeToString()) + body
+        if flaw == 13:
+            data = data[: random.randrange(len(data))]
+        elif flaw == 14:
+            data = random.randbytes(random.randrange(200))
+        elif flaw == 15:
+            data = frames.frame(random.randbytes(random.randrange(200)))
+        refusal = self._send(lane, fence, data)
+        self.refusals[lane, flaw] += 1
+        return refusal
+
+    def call(self):
+        random, service = self._random, self._random.choice(["Master", "Shard"])
+        module = master_pb2 if service == "Master" else pb
+        method = random.choice(list(module.DESCRIPTOR.services_by_name[service].methods)).name
+        request = random.randbytes(random.randrange(30))
+        if method == "Load":
+            fence = pb.Fence(shard=self._fence.shard, generation=99, term=99)
+            request = pb.LoadRequest(fence=fence, slots=random.choice(EXTREMES)).SerializeToString()
+        with suppress(grpc.RpcError):
+            self._call(service, method, request, timeout=0.05)
+
+    def _request(self, step):
+        batch = self._plan.batches_of(step)[-1]
+        push = pb.Push(**batch._asdict(), records=16, present=bytes(len(self._spec.tensors)))
+        rows = pb.Rows(table=True, number=0, count=2, width=1)
+        body = np.array([-7, 1]).tobytes() + np.ones(2, np.float32).tobytes()
+        return pb.Exchange(term=1, step=step, push=push, rows=[rows]), body
+
+    def _send(self, lane, fence, data):
+        try:
+            if lane == "grpc":
+                return self._refusal(
+                    frames.ChunkReader(self._stream(fence.SerializeToString(), data))
+                )
+            return self._ring(fence, data)
+        except (EOFError, OSError, grpc.RpcError):
+            return "the lane closed"
+
+    @staticmethod
+    def _refusal(reader, send=lambda: None):
+        if refusal := pb.Reply.FromString(reader.header()).refusal:
+            return refusal
+        send()
+        return pb.Reply.FromString(reader.header()).refusal
+
+    def _stream(self, fence, data):
+        call = self._channels["Shard"].stream_stream(f"/{frames.LANE_SERVICE}/{frames.LANE_METHOD}")
+        return call(iter([frames.frame(fence), data]), metadata=[(PROOF, self._proofs["Shard"])])
+
+    def _ring(self, fence, data):
+        with socket.socket(socket.AF_UNIX) as doorbell:
+            doorbell.connect("\0" + self._doorbell)
+            with open(os.memfd_create("fuzz", os.MFD_ALLOW_SEALING), "rb") as memory:
+                os.ftruncate(memory.fileno(), 2 * self._layout.size)
+                fcntl.fcntl(memory, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+                opening = frames.frame(fence.SerializeToString())
+                socket.send_fds(doorbell, [opening], [memory.fileno()])
+
+            def send():
+                doorbell.sendall(data)
+                doorbell.shutdown(socket.SHUT_WR)
+
+            return self._refusal(frames.SocketReader(doorbell), send)
+
+    def _call(self, service, method, request, timeout=30):
+        call = self._channels[service].unary_unary(f"/shoal.{service}/{method}")
+        return call(request, metadata=[(PROOF, self._proofs[service])], timeout=timeout)
+
+
+def test_flawed_requests_on_both_lanes_change_nothing(new_job, calm):
+    job = new_job(sync=4, tables=True, gates=[STEP, 30])
+    master, (shard,), _ = job.start(1, 1)
+    job.wait_gate(STEP)
+    with closing(Fuzzer(job, seed=0)) as fuzzer:
+        before = fuzzer.weights()
+        for lane in ("grpc", "shared memory"):
+            assert fuzzer.sound(lane, STEP - 1) == ""  # it is known already, so only acknowledged
+            assert all(fuzzer.flawed(lane) for _ in range(400))
+        assert len(fuzzer.refusals) == 2 * 16
+        for _ in range(100):
+            fuzzer.call()
+        assert fuzzer.weights() == before
+
+        job.open_gate(STEP)
+        while not list(job.folder.glob("at-30.*")):
+            assert master.running and shard.running
+            fuzzer.flawed("grpc")
+            fuzzer.flawed("shared memory")
+        assert fuzzer.weights() != before
+    job.open_gate(30)
+    assert job.finish() == calm(4, tables=True)
+    assert job.status()["generation"] == 1
+    assert "Traceback" not in job.logs()
