@@ -90,4 +90,4 @@ class Access:
             ours.check_own(self._name)  # it may have expired since the start
         except ShoalError as refusal:
             return str(refusal).rstrip(".")
-        return ours.explain(plain) or plain
+        return ours.explain(plain, member.address, self._name) or plain

@@ -193,9 +193,12 @@ class EtcdStore:
                 raise CredentialsError(f"etcd refuses {refused}") from None
             self._move_on(used)
             where = ", ".join(self._endpoints)
-            if self._certificates and (cause := self._certificates.explain(details)):
-                raise CredentialsError(f"cannot use etcd at {where}: {cause}") from None
-            raise StoreError(f"cannot reach etcd at {where} ({rpc.explain(error)})") from None
+            why, address = rpc.explain(error), self._endpoints[used].removeprefix(HTTPS)
+            if self._certificates and (cause := self._certificates.explain(details, address)):
+                raise CredentialsError(f"cannot use etcd at {address}: {cause}") from None
+            if not self._certificates and "Socket closed" in details:
+                why = "it closed the connection, as it would if its URL should begin with https://"
+            raise StoreError(f"cannot reach etcd at {where} ({why})") from None
 
     def _move_on(self, failed: int) -> None:
         with self._lock:

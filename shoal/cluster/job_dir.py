@@ -95,7 +95,7 @@ def _open_etcd(settings: Settings, endpoints: list[str], job: str, timeout: floa
     files, certificates = (settings.etcd_ca, settings.etcd_cert, settings.etcd_key), None
     if endpoints[0].startswith(HTTPS):
         certificates = Certificates("etcd", *files)
-        certificates.check_files()
+        certificates.check_client()
     elif any(files):
         raise ShoalError("etcd's certificates would not be used. Begin --etcd with https://.")
     if bool(settings.etcd_user) != bool(settings.etcd_password):

@@ -1,6 +1,7 @@
 """Certificates: reading them, and saying what is wrong with one."""
 
 import re
+import socket
 import ssl
 from contextlib import suppress
 from dataclasses import dataclass
@@ -8,25 +9,18 @@ from pathlib import Path
 
 import grpc
 
+from shoal.cluster import addresses
 from shoal.errors import ShoalError
 
-# What gRPC's messages have in them, and what that means.
-_CAUSES = {
-    "certificate has expired": "its certificate has expired",
-    "not yet valid": "its certificate is not valid yet, by this machine's clock",
-    "CERTIFICATE_VERIFY_FAILED": "its certificate is not signed by the CA of --{0}-ca",
-    "Hostname Verification|Peer name .* is not in": "its certificate is for another name",
-    "CERTIFICATE_EXPIRED": "it says that the certificate of --{0}-cert has expired",
-    "UNKNOWN_CA|BAD_CERTIFICATE|CERTIFICATE_(REQUIRED|UNKNOWN)|DECRYPT_ERROR": (
-        "it does not accept the certificate of --{0}-cert"
-    ),
-    "WRONG_VERSION_NUMBER": "it does not speak TLS, so it has no certificate",
-}
+_PROBE_SECONDS = 1.0
+# What gRPC says of a peer that was reached. It does not pass on why a handshake failed.
+_REACHED = re.compile("TSI_|handshake|verification|Socket closed|reset|Broken pipe", re.I)
+_NOT_TLS = ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE")
 
 
 @dataclass(frozen=True)
 class Certificates:
-    """The files are read for each new connection, so they may be renewed in place."""
+    """A server reads the files for each connection, and a client for each new peer."""
 
     prefix: str  # of their flags
     ca: Path | None
@@ -43,17 +37,60 @@ class Certificates:
 
         return grpc.dynamic_ssl_server_credentials(configuration(), configuration, True)
 
-    def check_files(self) -> None:
+    def check_client(self) -> None:
+        """Its CA may be another than the server's, so only its files and dates can be checked."""
         if bool(self.cert) != bool(self.key):
             raise ShoalError(f"Give both --{self.prefix}-cert and --{self.prefix}-key, or neither.")
-        self._context(ssl.PROTOCOL_TLS_CLIENT)
+        client = self._context(ssl.PROTOCOL_TLS_CLIENT)
+        if self.cert:
+            client.check_hostname, client.verify_mode = False, ssl.CERT_NONE
+            server = self._context(ssl.PROTOCOL_TLS_SERVER)
+            server.load_verify_locations(self.cert)
+            server.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+            self._rehearse(client, server, None, "current, and for clients")
 
     def check_own(self, name: str) -> None:
+        ends = self._context(ssl.PROTOCOL_TLS_CLIENT), self._context(ssl.PROTOCOL_TLS_SERVER)
+        wanted = (
+            f"current, signed by the CA in {str(self.ca)!r}, and for both servers and clients of "
+            f"the DNS name {name!r} (--tls-name)"
+        )
+        self._rehearse(*ends, name, wanted)
+
+    def explain(self, details: str, address: str, name: str = "") -> str:
+        """Shake hands again to see why gRPC could not. "" if it is not about a certificate."""
+        if not _REACHED.search(details):
+            return ""
+        host, port = addresses.split(address)
+        try:
+            context = self._context(ssl.PROTOCOL_TLS_CLIENT)
+            context.set_alpn_protocols(["h2"])
+            with (
+                socket.create_connection((host, port), _PROBE_SECONDS) as plain,
+                context.wrap_socket(plain, server_hostname=name or host) as secured,
+            ):
+                secured.recv(1)  # in TLS 1.3, a server's verdict comes after the handshake
+        except ssl.SSLCertVerificationError as error:
+            why = error.verify_message.rstrip(".")
+            return f"its certificate is refused ({why}). Renew it, or check --{self.prefix}-ca"
+        except ssl.SSLError as error:
+            if "ALERT" in (reason := error.reason or ""):
+                return (
+                    f"it refuses this process's certificate ({reason}). Check --{self.prefix}-cert"
+                )
+            return "it does not speak TLS" * (reason in _NOT_TLS)
+        except (OSError, ShoalError):
+            pass
+        return ""
+
+    def _rehearse(
+        self, client: ssl.SSLContext, server: ssl.SSLContext, name: str | None, wanted: str
+    ) -> None:
         """Shake hands with ourselves, as a peer would."""
         to_client, to_server = ssl.MemoryBIO(), ssl.MemoryBIO()
         ends = (
-            self._context(ssl.PROTOCOL_TLS_CLIENT).wrap_bio(to_client, to_server, False, name),
-            self._context(ssl.PROTOCOL_TLS_SERVER).wrap_bio(to_server, to_client, True),
+            client.wrap_bio(to_client, to_server, False, name),
+            server.wrap_bio(to_server, to_client, True),
         )
         try:
             for end in ends * 3:
@@ -63,14 +100,8 @@ class Certificates:
             why = getattr(error, "verify_message", None) or error.reason
             raise ShoalError(
                 f"The certificate {str(self.cert)!r} cannot be used: {why.rstrip('.')}. It must be "
-                f"current, signed by the CA in {str(self.ca)!r}, and for both servers and clients "
-                f"of the DNS name {name!r} (--tls-name)."
+                f"{wanted}."
             ) from None
-
-    def explain(self, details: str) -> str:
-        """Why a connection failed, or "" if it is not known to be about a certificate."""
-        causes = (cause for sign, cause in _CAUSES.items() if re.search(sign, details))
-        return next(causes, "").format(self.prefix)
 
     def _context(self, protocol: int) -> ssl.SSLContext:
         context = ssl.SSLContext(protocol)
@@ -79,6 +110,8 @@ class Certificates:
         try:
             if self.ca:
                 context.load_verify_locations(self.ca)
+            else:
+                context.load_default_certs()
             files = f"{str(self.cert)!r} with the key {str(self.key)!r}"
             if self.cert:
                 context.load_cert_chain(self.cert, self.key, password="")

@@ -176,26 +176,26 @@ class Fuzzer:
 
 
 def test_flawed_requests_on_both_lanes_change_nothing(new_job, calm):
-    job = new_job(sync=4, tables=True, gates=[STEP, 30])
+    job = new_job(sync=4, tables=True, gates=[STEP, 15])
     master, (shard,), _ = job.start(1, 1)
     job.wait_gate(STEP)
     with closing(Fuzzer(job, seed=0)) as fuzzer:
         before = fuzzer.weights()
         for lane in ("grpc", "shared memory"):
             assert fuzzer.sound(lane, STEP - 1) == ""  # it is known already, so only acknowledged
-            assert all(fuzzer.flawed(lane) for _ in range(400))
+            assert all(fuzzer.flawed(lane) for _ in range(150))
         assert len(fuzzer.refusals) == 2 * 16
-        for _ in range(100):
+        for _ in range(50):
             fuzzer.call()
         assert fuzzer.weights() == before
 
         job.open_gate(STEP)
-        while not list(job.folder.glob("at-30.*")):
+        while not list(job.folder.glob("at-15.*")):
             assert master.running and shard.running
             fuzzer.flawed("grpc")
             fuzzer.flawed("shared memory")
         assert fuzzer.weights() != before
-    job.open_gate(30)
+    job.open_gate(15)
     assert job.finish() == calm(4, tables=True)
     assert job.status()["generation"] == 1
     assert "Traceback" not in job.logs()

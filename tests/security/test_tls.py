@@ -76,11 +76,14 @@ def test_what_etcd_refuses_is_named_at_once(strict_etcd, authority, tmp_path):
         ({"etcd_password": "wrong"}, "etcd refuses the user or password"),
         ({"etcd_password": ""}, "Give both --etcd-user and a password"),
         ({"etcd_password": "", "etcd_user": None}, "etcd refuses this user"),
-        ({"etcd_ca": other["ca"]}, "its certificate is not signed by the CA of --etcd-ca"),
-        ({"etcd_cert": other["cert"], "etcd_key": other["key"]}, "certificate of --etcd-cert"),
-        ({"etcd_cert": None, "etcd_key": None}, "certificate of --etcd-cert"),
+        ({"etcd_ca": other["ca"]}, "its certificate is refused .* --etcd-ca"),
+        (
+            {"etcd_cert": other["cert"], "etcd_key": other["key"]},
+            "refuses this process's certificate",
+        ),
+        ({"etcd_cert": None, "etcd_key": None}, "refuses this process's certificate"),
         (flags(seconds=-60), "certificate .* has expired"),
-        ({"etcd": good.etcd.replace("127.0.0.1", "localhost")}, "is for another name"),
+        ({"etcd": good.etcd.replace("127.0.0.1", "localhost")}, "not valid for 'localhost'"),
         ({"etcd": good.etcd.removeprefix("https://")}, "Begin --etcd with https://"),
     ]:
         with pytest.raises(ShoalError, match=message):
@@ -114,11 +117,11 @@ def test_a_peers_wrong_or_expired_certificate_is_named(new_job, authority, tmp_p
     job.environment = plain | Authority(tmp_path).variables("TLS")
     foreign = job.trainer()
     bare.says("only it has a TLS certificate")
-    foreign.says("its certificate is not signed by the CA of --tls-ca")
+    foreign.says("Renew it, or check --tls-ca")
 
     # The servers' files are replaced under them, as a renewal would, but by an old certificate.
     expired = authority.issue(seconds=-60)
     for part in ("key", "cert"):
         ours[f"SHOAL_TLS_{part.upper()}"].write_bytes(expired[part].read_bytes())
     job.environment = plain | authority.variables("TLS")
-    job.trainer().says("its certificate has expired")
+    job.trainer().says("its certificate is refused (certificate has expired)")
