@@ -1,6 +1,5 @@
 """A job on a real etcd, whose roles a benchmark starts one by one."""
 
-import secrets
 import sys
 import tempfile
 import time
@@ -17,7 +16,7 @@ _PATIENCE_SECONDS = 300
 
 @contextmanager
 def job_on_etcd(host="127.0.0.1"):
-    """Its roles get a token, and the default lease in place of the tests' short one."""
+    """Its roles get the default lease in place of the tests' short one."""
     with (
         tempfile.TemporaryDirectory() as folder,
         closing(Etcd(Path(folder, "etcd"), host=host)) as etcd,
@@ -27,7 +26,6 @@ def job_on_etcd(host="127.0.0.1"):
             "OMP_NUM_THREADS": 1,
             "PYTHONPATH": ROOT,
             "SHOAL_LEASE_TTL": Settings().lease_ttl,
-            "SHOAL_TOKEN": secrets.token_hex(16),
         }
         yield job
 

@@ -36,12 +36,14 @@ def build(workload, sync=False, **options):
 
 
 def report(workload, seconds, batches, own_batches):
+    settings = Settings.load()
     common.report(
         "shoal",
         workload,
         batches / seconds,
         own_share=own_batches / batches,
-        checkpoint_interval=Settings.load().checkpoint_interval,
+        token=bool(settings.token),
+        checkpoint_interval=settings.checkpoint_interval,
     )
 
 

@@ -106,7 +106,7 @@ def measure(hosts, seconds, mbit, shards, compression):
     steps = sum((len(span) - 1) / (span[-1] - span[0]) for span in spans)
     run = Run(steps, rate("inward"), rate("outward"), rate("cpu"))
     print(
-        f"{mbit} Mbit/s, {shards} shard{'s' * (shards > 1)}, compression {compression}: "
+        f"{mbit} Mbit/s, {shards} shard{'s' * (shards > 1)}, {compression or 'float32'}: "
         f"{run.steps:.2f} steps a second, over {[len(span) - 1 for span in spans]} whole steps",
         file=sys.stderr,
     )

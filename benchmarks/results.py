@@ -90,8 +90,9 @@ class Results:
         """As the jobs themselves reported them."""
         ours = [self.reports[name] for name in s.OURS if name in self.reports]
         reports = [report for system in ours for rounds in system.values() for report in rounds]
-        for interval in {report["checkpoint_interval"] for report in reports}:
-            print(f"Shoal ran with its ledger and a checkpoint every {interval:g} s.")
+        for token, interval in {(r["token"], r["checkpoint_interval"]) for r in reports}:
+            guard = "a token" if token else "NO TOKEN"
+            print(f"Shoal ran with its ledger, {guard} and a checkpoint every {interval:g} s.")
             if interval > WARMUP_S + self.seconds:
                 print(f"A timed span of {self.seconds:g} s ends before the first of them is due.")
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).parents[1]
 _PEERS = ROOT / ".tools" / "peers"
-_PATIENCE_SECONDS = 600
+_PATIENCE_SECONDS, _DYING_SECONDS = 600, 20
 
 LIMIT, ALONE = "no communication", "one torch process"
 RPC, RPC_TCP, DDP = "torch RPC", "torch RPC, TCP", "torch DDP"
@@ -90,5 +90,8 @@ def measure(name, workload, seconds):
         finally:
             watchdog.cancel()
             kill()
-            process.communicate()  # until the last of them is gone, or it would slow the next
+            try:  # until the last of them is gone, or it would slow the next
+                process.communicate(timeout=_DYING_SECONDS)
+            except subprocess.TimeoutExpired:
+                print(f"A process of {name} is still there after SIGKILL.", file=sys.stderr)
     sys.exit(f"{name} gave no figure for {workload}:\n{''.join(said)}")
