@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test test-slow lint proto proto-check bench bench-footprint bench-recovery bench-table bench-data bench-quality sim chaos etcd
+.PHONY: demo test test-slow lint proto proto-check bench bench-footprint bench-recovery bench-table bench-data bench-quality bench-links bench-scale peers sim chaos etcd
 
 demo: $(READY)
 	$(BIN)/shoal run --trainers 2 --pservers 2 examples/digits.py
@@ -28,6 +28,15 @@ proto-check: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.throughput $(ARGS)
+
+peers: $(READY)
+	benchmarks/install-peers.sh $(ARGS)
+
+bench-links: $(READY) etcd
+	$(BIN)/python -m benchmarks.links $(ARGS)
+
+bench-scale: $(READY) etcd
+	$(BIN)/python -m benchmarks.scale $(ARGS)
 
 bench-footprint: $(READY)
 	$(BIN)/python -m benchmarks.footprint

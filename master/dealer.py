@@ -36,6 +36,8 @@ class Dealer:
         tasks = self._plan.tasks
         done = ledger.epoch * tasks + ledger.watermark
         self._queue = RecordQueue(manifest.spec.record_epochs * tasks, done)
+        records = manifest.spec.record_epochs * self._plan.epoch_records
+        self._report = job_pb2.Report(total_steps=records)
         self._closed = False
 
     def run(self, on_open: Callable[[], None]) -> None:
@@ -83,7 +85,7 @@ class Dealer:
 
     def status(self) -> pb.StatusReply:
         ledger = self._ledger()
-        return pb.StatusReply(epoch=ledger.epoch, step=ledger.steps)
+        return pb.StatusReply(epoch=ledger.epoch, step=ledger.steps, report=self._report)
 
     def _ledger(self) -> job_pb2.Ledger:
         plan = self._plan
@@ -96,6 +98,6 @@ class Dealer:
         watermark, ledger, checkpoints = self._queue.watermark, self._ledger(), self._checkpoints
         name = checkpoints.begin(self._record.job, ledger.steps)
         checkpoints.complete(name, self._manifest, ledger, [])
-        self._record.write(**self._record.pointer(name, ledger), **changes)
+        self._record.write(**self._record.pointer(name, ledger, self._report), **changes)
         checkpoints.prune(name)
         return watermark

@@ -86,7 +86,6 @@ class Dispatcher:
     def next(self, request: pb.NextRequest) -> pb.NextReply:
         trainer, changed, roster = request.trainer, self._watcher.changed, self.roster
         with changed:
-            changed.notify_all()
             if trainer not in roster.joined or not roster.agenda:
                 return pb.NextReply(join=True)
             self._hear(request)
@@ -94,12 +93,13 @@ class Dispatcher:
                 self._release(trainer)
                 return pb.NextReply()
             deadline, waited = time.monotonic() + POLL_SECONDS, False
-            while not (work := self._take(request)):
-                left = deadline - time.monotonic()
-                if left <= 0 or self.closed or trainer not in roster.joined:
+            if (work := self._take(request)) or not self._is_routine(request):
+                changed.notify_all()
+            while not work and not self.closed and trainer in roster.joined:
+                if (left := deadline - time.monotonic()) <= 0:
                     break
-                waited = True
                 changed.wait(left)
+                work, waited = self._take(request), True
             reply = pb.NextReply(
                 step=self.queue.step if self.queue else 0,
                 total_steps=roster.agenda.goal[0],
@@ -115,8 +115,8 @@ class Dispatcher:
             else:
                 work.waited = waited
                 reply.grant.CopyFrom(work)
-                if waited:
-                    changed.notify_all()  # in sync mode, this may have dealt to the others too
+                if waited and self.queue and self.queue.plan.sync:
+                    changed.notify_all()  # this may have dealt to the others too
             return reply
 
     def status(self) -> pb.StatusReply:
@@ -268,6 +268,15 @@ class Dispatcher:
             calls.report(trainer, request.answer if request.HasField("answer") else None, now)
             if calls.result_bytes > MOST_RESULT_BYTES:
                 self.failure = self.failure or TOO_MANY_RESULT_BYTES
+
+    def _is_routine(self, request: pb.NextRequest) -> bool:
+        """Whether a report that leaves its trainer no work leaves none to anyone else either.
+
+        To wake all who wait for each such report would make a barrier's cost cubic in the trainers.
+        """
+        queue, news = self.queue, request.halt or request.bad_records or request.HasField("answer")
+        alike = request.generation == self.generation and self.roster.max_staleness is None
+        return bool(queue and queue.busy and alike and not news)
 
     def _take(self, request: pb.NextRequest) -> pb.Grant | pb.Call | None:
         trainer, queue, roster = request.trainer, self.queue, self.roster

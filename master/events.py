@@ -1,6 +1,7 @@
 """The job's TensorBoard event files."""
 
 import logging
+import os
 import re
 import time
 from collections.abc import Iterable, Sequence
@@ -12,24 +13,42 @@ from shoal.proto.events_pb2 import Event
 
 log = logging.getLogger("shoal")
 
+_RUNS = ("train", "validation")
 _NAME = "events.out.tfevents.{:010d}.shoal"  # TensorBoard reads them in order of name
 
 
 class Events:
+    """Two of TensorBoard's runs. A job that goes on from a step may repeat its barrier, but not it."""
+
+    def __init__(self, job_dir: Path) -> None:
+        self._train, self._validation = (_Run(job_dir / "tensorboard" / name) for name in _RUNS)
+
+    def restart(self, step: int) -> None:
+        self._train.restart(step + 1)
+        self._validation.restart(step)
+
+    def write(self, points: Sequence[Point]) -> None:
+        for run, at_barrier in ((self._train, False), (self._validation, True)):
+            if own := [point for point in points if point.at_barrier == at_barrier]:
+                run.write(own)
+
+
+class _Run:
     """Each start has a file of its own, which first tells readers to drop what was rolled back.
 
     So a deposed master can add only to what its successor's file overrules.
     """
 
-    def __init__(self, job_dir: Path) -> None:
-        self._folder = job_dir / "tensorboard"
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
         self._path: Path | None = None
         self._from_step = 0
         self._warned = False
 
     def restart(self, step: int) -> None:
         self._path, self._from_step = None, step
-        self.write([])
+        if os.path.exists(self._folder):
+            self.write([])
 
     def write(self, points: Sequence[Point]) -> None:
         try:
@@ -47,7 +66,7 @@ class Events:
             self._from_step = points[-1].step + 1 if points else self._from_step
 
     def _new_path(self) -> Path:
-        self._folder.mkdir(exist_ok=True)
+        self._folder.mkdir(parents=True, exist_ok=True)
         found = (re.search(r"\.([0-9]+)\.shoal$", path.name) for path in self._folder.iterdir())
         return self._folder / _NAME.format(max((int(f[1]) for f in found if f), default=0) + 1)
 

@@ -28,14 +28,15 @@ def master_figures(view: View, status: StatusReply | None) -> Iterator[Figure]:
     yield Figure("step", "The steps that are applied.", status.step)
     yield Figure("last_step", "The step at which the job ends.", report.total_steps)
     yield Figure("epoch", "Counted from 0.", status.epoch)
-    yield Figure("samples_per_second", "Of the whole job.", report.samples_per_second)
     for name, value in report.metrics.items():
         yield Figure("metric", "The loss, and what is logged or validated.", value, {"name": name})
     for phase, seconds in per_batch(report.timing).items():
         yield Figure("batch_seconds", "Where a batch's time goes.", seconds, {"phase": phase})
     if batches := report.timing.batches:
+        rate = report.samples_per_second if view.staying(TRAINER) else 0
+        yield Figure("samples_per_second", "Of the whole job.", rate)
         text = "The steps between a batch's weights and its own."
         yield Figure("staleness", text, report.timing.staleness / batches)
-    for id, trainer in status.trainers.items():
-        rate = trainer.samples_per_second
+    for id in status.trainers.keys() & view.members.keys():
+        rate = status.trainers[id].samples_per_second
         yield Figure("trainer_samples_per_second", "Of each trainer.", rate, {"trainer": id})

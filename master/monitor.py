@@ -19,6 +19,7 @@ class Point(NamedTuple):
     step: int
     name: str
     value: float
+    at_barrier: bool = False  # from validation or a job hook
 
 
 @dataclass(slots=True)
@@ -34,7 +35,7 @@ class Monitor:
         self.restart(0, 0.0)
 
     def restart(self, step: int, now: float) -> None:
-        """The job goes on from this step, and the points from it on are void."""
+        """The job goes on from this step."""
         self._first = step
         self._sums: dict[str, list[float]] = {}
         self._newest: dict[str, Point] = {}
@@ -71,7 +72,9 @@ class Monitor:
         self, step: int, total: int, hooks: Hooks, now: float, *, standing: bool
     ) -> list[Point]:
         """Those that are due, in order. A job that is `standing` at a barrier gets one at once."""
-        points = [Point(at, name, hooks.metrics[name]) for name, at in hooks.metric_steps.items()]
+        points = [
+            Point(at, name, hooks.metrics[name], True) for name, at in hooks.metric_steps.items()
+        ]
         due = now >= self._point_time + _POINT_SECONDS or step >= self._point_step + total / _POINTS
         if step > self._point_step and (due or standing):
             sums, self._sums = self._sums, {}

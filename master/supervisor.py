@@ -215,7 +215,7 @@ class Supervisor:
             return
         step, noted = self._dispatcher.status().step, {}
         if job.generation == self._inherited:
-            noted, self._inherited = self._record.recovery("a master took over", step), 0
+            noted, self._inherited = self._record.recovery("a master began a new term", step), 0
         self._record.write(state=Job.RUNNING, reason="", **noted)
         self._events.restart(step)
         self._saved_at = time.monotonic()

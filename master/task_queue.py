@@ -43,6 +43,8 @@ class TaskQueue(Queue):
         self.observe(ledgers)
 
     def take(self, trainer: str, now: float) -> Grant | None:
+        if self.held and self.level:
+            return None
         own = [number for number, task in self._open.items() if task.holder in (trainer, None)]
         while len(own) < _TASKS_EACH and self._unopened < self.plan.tasks:
             own.append(self._open_next())
@@ -74,7 +76,7 @@ class TaskQueue(Queue):
             return
         if given and done > last.start:
             self._sizes[trainer] = pace(done - last.start, now - self._heard[trainer])
-            self._clocks[trainer] += done - last.start
+            self._clocks[trainer] = self._clocks.get(trainer, 0) + done - last.start
         if last.epoch == self.epoch and last.tasks[0] in self._open:
             self._advance(last.tasks[0], done, done)
             self._turn_epoch()
@@ -113,11 +115,11 @@ class TaskQueue(Queue):
 
     def _lead(self, trainer: str) -> int:
         """How many batches the trainer may run before it is too far ahead of the slowest."""
-        # A newcomer, or a trainer that had no task for a while, starts level with the slowest.
-        clock = self._clocks[trainer] = max(self._clocks.get(trainer, 0), self._slowest)
-        self._slowest = min([clock, *(self._clocks[other] for other in self._grants)])
         if self.max_staleness is None:
             return self.plan.task_batches
+        # A newcomer, or a trainer that had no task for a while, starts level with the slowest.
+        clock = self._clocks[trainer] = max(self._clocks.get(trainer, 0), self._slowest)
+        self._slowest = min([clock, *(self._clocks.get(other, clock) for other in self._grants)])
         return self._slowest + self.max_staleness + 1 - clock
 
     def _applied(self, ledger: job_pb2.Ledger, number: int) -> int:

@@ -9,21 +9,22 @@ import struct
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext, suppress
 from itertools import chain
 
 import grpc
 from google.protobuf.message import DecodeError
 
 from shoal.cluster import frames
-from shoal.cluster.access import TOKEN_REMEDY, proves
+from shoal.cluster.access import WRONG_TOKEN, proves
 from shoal.cluster.layout import lazy_memory
 from shoal.cluster.rows import headers, payload, raw, read_rows
 from shoal.cluster.watcher import RETRY_SECONDS
 from shoal.cluster.wire import COMPRESSIONS, EXACT, Codec, Fill, Spans
 from shoal.proto import pserver_pb2 as pb
 from shoal.pserver.shard import LaneState, RefusedError, Shard
+from shoal.pserver.turns import LEAST_BYTES
 
 _OPENED = pb.Reply().SerializeToString()
 _REFUSALS = (RefusedError, DecodeError, MemoryError)
@@ -58,18 +59,22 @@ def _exchange_chunks(shard: Shard, reader: frames.ChunkReader) -> Iterator[bytes
     weights, gradients = (Spans(memory[at:], layout, pieces) for at in (0, layout.size))
     lane = shard.open_lane(fence, memory)
     yield from frames.chunks(_OPENED, ())
-    exact = False
-    while True:
-        request = pb.Exchange.FromString(reader.header())
-        if len(present := request.push.present) == len(layout.counts):
-            gradients.unpack(present, codec, reader.fill)
-        if codec.compresses and request.exact != exact:
-            exact = request.exact
-            lane.outlet.seen.fill(-1)  # the trainer has the weights in the other form
-        back = EXACT if exact else codec
-        reply, rows = _answer(shard, lane, request, reader.fill, codec, back)
-        tensors = chain(weights.pack(reply.changed, back), rows)
-        yield from frames.chunks(reply.SerializeToString(), tensors)
+    exact, large = False, sum(piece.size for piece in pieces) >= LEAST_BYTES
+    try:
+        while True:
+            request = pb.Exchange.FromString(reader.header())
+            if len(present := request.push.present) == len(layout.counts):
+                with shard.turn(lane) if large else nullcontext():
+                    gradients.unpack(present, codec, reader.fill)
+            if codec.compresses and request.exact != exact:
+                exact = request.exact
+                lane.outlet.seen.fill(-1)  # the trainer has the weights in the other form
+            back = EXACT if exact else codec
+            reply, rows = _answer(shard, lane, request, reader.fill, codec, back)
+            tensors = chain(weights.pack(reply.changed, back), rows)
+            yield from frames.chunks(reply.SerializeToString(), tensors)
+    finally:
+        shard.close_lane(lane)
 
 
 def _answer(
@@ -94,7 +99,7 @@ def _answer(
 class Doorbell:
     """Serves shared-memory lanes on an abstract Unix socket, which leaves no file behind."""
 
-    def __init__(self, shard: Shard, transport: str, proof: str) -> None:
+    def __init__(self, shard: Shard, transport: str, proof: Callable[[], str]) -> None:
         self._shard, self._proof = shard, proof
         offered = transport == "auto" and sys.platform == "linux"
         self.name = f"shoal-{secrets.token_hex(16)}" if offered else ""
@@ -128,8 +133,8 @@ class Doorbell:
         reader = frames.SocketReader(connection, data)
         try:
             fence = pb.Fence.FromString(reader.header())
-            if not proves(fence.proof, self._proof):
-                raise RefusedError(f"the token is missing or wrong. {TOKEN_REMEDY}")
+            if not proves(fence.proof, self._proof()):
+                raise RefusedError(WRONG_TOKEN)
             memory = _map(descriptors, 2 * self._shard.share(fence)[0].size)
         finally:
             for descriptor in descriptors:

@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from shoal.pserver.blocks import Outlet, floats
 from shoal.pserver.holding import Holding
 from shoal.pserver.kernels import Floats
 from shoal.pserver.staging import Staging
+from shoal.pserver.turns import Turns
 
 log = logging.getLogger("shoal")
 
@@ -46,6 +48,7 @@ class Shard:
         self._holding: Holding | None = None
         self._lock = threading.Condition()
         self._busy_seconds = 0.0
+        self._turns, self._turns_lock = Turns(), threading.Lock()
 
     def load(self, request: pb.LoadRequest) -> pb.LedgerReply:
         fence = request.fence
@@ -111,6 +114,23 @@ class Shard:
             blocks = self._admit(fence.generation, self._term).blocks
             size = blocks.layout.size
             return LaneState(fence.generation, blocks.outlet(memory[:size]), floats(memory[size:]))
+
+    @contextmanager
+    def turn(self, lane: LaneState) -> Iterator[None]:
+        """For reading a large push. A sync step needs all of them before it has any reply."""
+        if not (holding := self._holding) or holding.staging:
+            yield
+            return
+        with self._turns_lock:
+            wait = self._turns.take(id(lane), time.monotonic())
+        time.sleep(wait)
+        yield
+        with self._turns_lock:
+            self._turns.arrived(id(lane), time.monotonic())
+
+    def close_lane(self, lane: LaneState) -> None:
+        with self._turns_lock:
+            self._turns.leave(id(lane))
 
     def measure(self, fence: pb.Fence) -> pb.MeasureReply:
         """Without the lock, which a checkpoint may hold for long."""

@@ -11,7 +11,7 @@ from shoal.cluster.means import means_of
 from shoal.cluster.rows import Rows
 from shoal.data.plan import BatchId, Plan
 from shoal.proto import job_pb2, master_pb2, pserver_pb2
-from shoal.trainer.callbacks.runner import Callbacks
+from shoal.trainer.callbacks.callbacks import Callbacks
 from shoal.trainer.job_hooks import JobHooks
 from shoal.trainer.recipe import Recipe
 from shoal.trainer.schedule import Schedule

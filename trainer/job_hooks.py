@@ -18,7 +18,7 @@ from shoal.data.permutation import derive
 from shoal.errors import ShoalError
 from shoal.proto import job_pb2
 from shoal.proto.master_pb2 import Answer, Call, Validated
-from shoal.trainer.callbacks.runner import Callbacks
+from shoal.trainer.callbacks.callbacks import Callbacks
 from shoal.trainer.recipe import Recipe
 from shoal.trainer.schedule import Schedule
 from shoal.trainer.seeds import seed_all

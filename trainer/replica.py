@@ -94,11 +94,13 @@ class Replica:
         if self._audited:
             self._mark(audited=connected)  # a shard that failed to answer may still be writing
 
-    def end(self) -> None:
-        if self._audited:
-            try:
+    def end(self, *, check: bool) -> None:
+        """Without `check`, only an audit looks: a batch's step() will see any other change."""
+        try:
+            if check or self._audited:
                 self.check_untouched()
-            finally:
+        finally:
+            if self._audited:
                 self._mark(audited=False)
 
     def check_untouched(self) -> None:

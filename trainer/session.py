@@ -118,6 +118,7 @@ class Session:
                     self._report.done, self._pulled = work.start, None
                     run = self._run_steps if self._sync else self._run_task
                     yield from run(work)
+                    self.stopwatch.compute += self.stopwatch.lap()
             except CallError as error:
                 self._trouble = str(error)
                 self._membership.pause()

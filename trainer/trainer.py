@@ -23,7 +23,7 @@ from shoal.proto import job_pb2, master_pb2
 from shoal.trainer import seat
 from shoal.trainer.averaging import ModelAverage, describe_averaging, final_average
 from shoal.trainer.callbacks.base import Callback
-from shoal.trainer.callbacks.runner import Callbacks
+from shoal.trainer.callbacks.callbacks import Callbacks
 from shoal.trainer.devices import choose_device
 from shoal.trainer.follower import Follower
 from shoal.trainer.loop import Loop
@@ -33,6 +33,7 @@ from shoal.trainer.optimizers import Optimizers
 from shoal.trainer.recipe import Recipe
 from shoal.trainer.replica import Replica
 from shoal.trainer.result import Result
+from shoal.trainer.runner import Runner
 from shoal.trainer.schedule import Schedule
 from shoal.trainer.sources import source_of
 from shoal.trainer.state import State
@@ -145,14 +146,14 @@ class Trainer:
                 try:
                     loss, _ = self._objective.run(self.model, batch)
                     if loss is None:
-                        loop.skip_batch("step_fn returned None")
+                        loop.runner.skip_batch("step_fn returned None")
                     else:
                         loss.backward()
-                        loop.step_batch(loss)
+                        loop.runner.step_batch(loss)
                 except BaseException as error:
                     if isinstance(error, ShoalError) or not isinstance(error, Exception):
                         batches.throw(error)
-                    loop.fail_batch(error)
+                    loop.runner.fail_batch(error)
         assert loop.result
         return loop.result
 
@@ -311,13 +312,13 @@ class Trainer:
         seat.open_loops.add(batches)
         return batches
 
-    def _with_batch(self, verb: str) -> Loop:
+    def _with_batch(self, verb: str) -> Runner:
         iterator: Any = self._iterator()
         if not self._loop or not iterator or not iterator.gi_suspended:
             raise ShoalError(
                 f"trainer.{verb}() belongs inside `for batch in trainer.batches(...)`."
             )
-        return self._loop
+        return self._loop.runner
 
 
 def _limits(

@@ -21,6 +21,7 @@ from shoal.proto.job_pb2 import Member
 
 ADDRESSEE, PROOF = "shoal-addressee", "shoal-proof"
 TOKEN_REMEDY = "Give every role the same SHOAL_TOKEN or --token-file"
+WRONG_TOKEN = f"the token is missing or wrong. {TOKEN_REMEDY}, and end any that has another"
 _TOKEN_FILE = ".shoal-token"
 
 Metadata = tuple[tuple[str, str], ...]

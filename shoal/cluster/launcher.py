@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Self
 
-from shoal.cluster import job_dir
+from shoal.cluster import addresses, job_dir
 from shoal.cluster.access import Access, new_token
 from shoal.cluster.children import Child, Spawner, describe_exit, end
 from shoal.cluster.exits import FAILED, GRACE_SECONDS, LEFT, REFUSED
@@ -33,6 +33,7 @@ from shoal.cluster.view import (
     TRAINER,
 )
 from shoal.cluster.watcher import Watcher
+from shoal.errors import ShoalError
 from shoal.proto.job_pb2 import Job
 
 log = logging.getLogger("shoal")
@@ -49,6 +50,11 @@ class Launcher:
     """Without a script it starts no trainers: the calling process is the one."""
 
     def __init__(self, settings: Settings, script: Sequence[str] | None) -> None:
+        for name in ("listen", "advertise"):
+            if (address := getattr(settings, name)) and addresses.split(address)[1]:
+                raise ShoalError(
+                    f"A master and its shards cannot share a port. Give --{name} none."
+                )
         folder = self._dir = settings.dir or job_dir.new_dir()
         digest = hashlib.sha256(os.fsencode(folder)).hexdigest()[:8]
         self.settings = replace(settings, dir=folder, job=settings.job or f"{folder.name}-{digest}")
@@ -67,7 +73,7 @@ class Launcher:
         with ExitStack() as cleanup:
             job_dir.prepare(self._dir)
             cleanup.enter_context(job_dir.claim(self._dir, "launcher", secrets.token_hex(4)))
-            if not self.settings.token:
+            if not (self.settings.token or self.settings.insecure):
                 token = cleanup.enter_context(new_token(self._dir))
                 self.settings = replace(self.settings, token=token)
             access = Access(self.settings)

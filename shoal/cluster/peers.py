@@ -30,7 +30,7 @@ class Peers:
 
     def __init__(self, watcher: Watcher, access: Access) -> None:
         self._watcher, self.access = watcher, access
-        self._open: dict[str, tuple[grpc.Channel, Any]] = {}
+        self._open: dict[tuple[str, str], tuple[grpc.Channel, Any]] = {}
         self._lock = threading.Lock()
 
     def call(self, member: job_pb2.Member, method: str, request: Message, timeout: float) -> Any:
@@ -76,9 +76,10 @@ class Peers:
     def _stub(self, member: job_pb2.Member) -> Any:
         kind = master_pb2_grpc.MasterStub if member.role == MASTER else pserver_pb2_grpc.ShardStub
         with self._lock:
-            if member.id not in self._open:
-                for gone in self._open.keys() - self._watcher.view.members.keys():
+            # By address too, since a proof must go only where it is meant for.
+            if (key := (member.id, member.address)) not in self._open:
+                for gone in [k for k in self._open if k[0] not in self._watcher.view.members]:
                     self._open.pop(gone)[0].close()
                 channel = self.access.channel(member.address)
-                self._open[member.id] = channel, kind(channel)
-            return self._open[member.id][1]
+                self._open[key] = channel, kind(channel)
+            return self._open[key][1]

@@ -8,7 +8,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2_grpc
 
 from shoal.cluster import addresses, rpc
-from shoal.cluster.access import ADDRESSEE, PROOF, TOKEN_REMEDY, Access, proof_for, proves
+from shoal.cluster.access import ADDRESSEE, PROOF, TOKEN_REMEDY, WRONG_TOKEN, Access, proves
 from shoal.cluster.exits import leave_on_signal
 from shoal.cluster.job_dir import open_store
 from shoal.cluster.membership import Membership
@@ -16,8 +16,6 @@ from shoal.cluster.prometheus import Collect, serve_metrics
 from shoal.cluster.settings import Settings
 from shoal.cluster.watcher import Notice
 from shoal.errors import ShoalError
-
-STRANGER = "another process now has this address"
 
 
 class Server:
@@ -30,18 +28,19 @@ class Server:
                 f"Listening on {host!r} with no token would let anyone there change the model. "
                 f"{TOKEN_REMEDY}; `openssl rand -hex 32` makes one. Or pass --insecure."
             )
-        self._settings, self._guard = settings, _Guard()
+        self._settings = settings
         self.access = Access(settings)
-        self.grpc = rpc.new_server(self._guard)
+        self.grpc = rpc.new_server(_Guard(self))
         health_pb2_grpc.add_HealthServicer_to_server(health.HealthServicer(), self.grpc)
         port = self._bind()
         given, given_port = addresses.split(settings.advertise or addresses.join(host, 0))
         address = addresses.join(addresses.reachable(given, settings), given_port or port)
         self.membership = Membership(open_store(settings), role, settings.lease_ttl, address)
-        member = self.membership.member
-        member.tls = bool(self.access.certificates)
-        self.proof = proof_for(settings.token, member)
-        self._guard.id, self._guard.proof = member.id, self.proof
+        self.membership.member.tls = bool(self.access.certificates)
+
+    def proof(self) -> str:
+        """What callers must show. A process that has no token takes that of the job's launcher."""
+        return self.access.proof(self.membership.member, self.membership.view.job.dir)
 
     def start(self, collect: Collect) -> None:
         if self._settings.metrics:
@@ -69,23 +68,23 @@ class Server:
 class _Guard(grpc.ServerInterceptor):
     """Stands before every method but the health checks, and reads no message of a call it refuses."""
 
-    def __init__(self) -> None:
-        self.id = self.proof = ""
+    def __init__(self, server: Server) -> None:
+        self._server = server
         self._refused = Notice(logging.WARNING, after=0)
 
     def intercept_service(
         self, continuation: Callable[[grpc.HandlerCallDetails], Any], call: grpc.HandlerCallDetails
     ) -> Any:
-        metadata = dict(call.invocation_metadata)
-        if metadata.get(ADDRESSEE, self.id) != self.id:
-            return _refusing(grpc.StatusCode.FAILED_PRECONDITION, STRANGER)
+        metadata, id = dict(call.invocation_metadata), self._server.membership.id
+        if metadata.get(ADDRESSEE, id) != id:
+            return _refusing(
+                grpc.StatusCode.FAILED_PRECONDITION, "another process now has this address"
+            )
         is_open = call.method.startswith(f"/{health.SERVICE_NAME}/")
-        if is_open or proves(metadata.get(PROOF, ""), self.proof):
+        if is_open or proves(metadata.get(PROOF, ""), self._server.proof()):
             return continuation(call)
         self._refused.show("refuses a caller whose token is missing, or is not this process's")
-        return _refusing(
-            grpc.StatusCode.UNAUTHENTICATED, f"the token is missing or wrong. {TOKEN_REMEDY}"
-        )
+        return _refusing(grpc.StatusCode.UNAUTHENTICATED, WRONG_TOKEN)
 
 
 def _refusing(code: grpc.StatusCode, why: str) -> Any:

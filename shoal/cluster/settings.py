@@ -65,7 +65,7 @@ def _address(text: str, default_port: int = 0) -> str:
     with suppress(ValueError):  # as Kubernetes gives a pod's address
         text = f"[{IPv6Address(text)}]"
     match = re.fullmatch(r"([\w.-]+|\[[0-9a-fA-F:.]+\])(?::([0-9]{1,5}))?", text)
-    if not match or int(match[2] or 0) > 65535:
+    if not match or match[1].isdecimal() or int(match[2] or 0) > 65535:
         raise ValueError("HOST, HOST:PORT or [IPV6]:PORT")
     return f"{match[1]}:{match[2] or default_port}"
 

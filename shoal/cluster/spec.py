@@ -1,11 +1,12 @@
 """Comparing specs, and what each optimizer's share of one means."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from shoal.errors import JobMismatchError
+from shoal.errors import JobMismatchError, ShoalError
 from shoal.proto import job_pb2
 
 _MOST_SHOWN = 5
@@ -46,6 +47,14 @@ def pack_options(groups: Sequence[job_pb2.Group]) -> bytes:
     for row, group in zip(table, groups, strict=True):
         values = [group.options[name] for name in RULES[group.optimizer].options]
         row[: len(values)] = values
+        if not all(map(math.isfinite, values)):
+            names = [
+                n for n in RULES[group.optimizer].options if not math.isfinite(group.options[n])
+            ]
+            raise ShoalError(
+                f"The optimizer's {names[0]} is {group.options[names[0]]}. Check its options and "
+                "its scheduler."
+            )
     return table.tobytes()
 
 

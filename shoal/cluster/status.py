@@ -30,6 +30,9 @@ def ask_master(view: View, peers: Peers) -> tuple[master_pb2.StatusReply, str]:
 def status(view: View, peers: Peers) -> dict[str, Any]:
     job, state, (live, trouble) = view.job, _state(view), ask_master(view, peers)
     ended, report = job.state in ENDS, live.report
+    metrics = dict(job.report.metrics) | dict(report.metrics)
+    if state != "running" and not ended:  # it has no speed, whatever it had
+        live = master_pb2.StatusReply(epoch=live.epoch, step=live.step)
     moving = state == "running" and report.steps_per_second > 0
     left = max(0, report.total_steps - live.step)
     return {
@@ -40,9 +43,9 @@ def status(view: View, peers: Peers) -> dict[str, Any]:
         "step": live.step,
         "total_steps": report.total_steps or None,
         "seconds_left": left / report.steps_per_second if moving else None,
-        **_speed(report),
+        **_speed(live.report),
         # JSON has no NaN.
-        "metrics": {n: v if math.isfinite(v) else None for n, v in sorted(report.metrics.items())},
+        "metrics": {n: v if math.isfinite(v) else None for n, v in sorted(metrics.items())},
         "generation": job.generation,
         "pservers": job.pservers,
         "dir": job.dir or None,

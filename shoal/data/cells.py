@@ -64,14 +64,14 @@ class Evidence:
     def __init__(self, declared: pa.DataType | None) -> None:
         self._declared = declared
         self.seen = False
-        self.integer = self.boolean = declared is None
+        self.boolean = declared is None
         self.marks = {".", ","} if declared is None or pa.types.is_floating(declared) else set()
         self.signs: set[str] = set()  # those of ".,e" that its numbers have
         self.example = ""  # of a cell with a mark
         self._plain = True  # pyarrow can cast each cell as it is
 
     def see(self, column: pa.Array) -> None:
-        if not (self.integer or self.boolean or self.marks):
+        if not (self.boolean or self.marks):
             return
         cells = column.drop_null()
         values = without_missing(cells, _ALL_MISSING_NUMBER).drop_null()
@@ -84,19 +84,16 @@ class Evidence:
             if not _casts(values, pa.int64()):
                 self._plain = False
                 if not _casts(pc.utf8_ltrim(values, "+"), pa.int64()):
-                    self.integer, self.marks = False, set()  # ids, which a float would round
+                    self.marks = set()  # ids, which a float would round
             return
-        self.integer = False
         self.marks = {m for m in self.marks if _all(values, NUMBER[m, self._declared is not None])}
         if self.marks:
             self._plain = self._plain and _casts(values, pa.float64())
             text = values.buffers()[2].to_pybytes()  # it may have missing cells too
-            for sign, pattern in {".": r"\.", ",": ",", "e": "[eEiI]"}.items():
-                if not any(letter.encode() in text for letter in pattern.strip("\\[]")):
+            for sign, letters in {".": ".", ",": ",", "e": "eEiI"}.items():
+                if sign in self.signs or not any(letter.encode() in text for letter in letters):
                     continue
-                if sign not in self.signs and len(
-                    found := values.filter(_matches(values, pattern))
-                ):
+                if len(found := values.filter(_matches(values, f"[{letters}]"))):
                     self.signs.add(sign)
                     self.example = self.example or found[0].as_py()
 
@@ -104,7 +101,7 @@ class Evidence:
         """Its type and its style, given its decimal mark. None means that it holds no numbers."""
         style = "" if self._plain and mark != "," else mark or "."
         if self._declared is not None:
-            return self._declared, (mark or ".") if mark else ""
+            return self._declared, mark or ""
         if not self.seen:
             return pa.null(), style
         if self.boolean:

@@ -139,9 +139,8 @@ def _scan(path: str, version: storage.Version, format_: Format, job_dir: Path, n
         if not notes.copied:
             rows[:, OFFSET] += notes.start
         elif rows[-1, OFFSET]:
-            if (
-                rows[-1, OFFSET] > 1 << 24
-            ):  # small ones may be thousands, and their spans are checked
+            # Small ones may be thousands, and their spans are checked.
+            if rows[-1, OFFSET] > 1 << 24:
                 sync(draft)
             draft.replace(copy_path(job_dir, name))
         text = json.dumps([vars(notes), version, crc, len(rows)]).encode()

@@ -136,6 +136,8 @@ def test_a_script_may_go_on_for_long_after_a_job_that_had_already_finished(new_j
         (["pserver", "--etcd", "127.0.0.1:1"], "--job NAME"),
         (["status", "--dir", "."], "holds no job"),
         (["scale", "--dir", "."], "--pservers N"),
+        (["master", "--metrics", "9100"], "--metrics must be HOST, HOST:PORT"),
+        (["run", "--advertise", "host:1", __file__], "cannot share a port"),
     ],
 )
 def test_bad_input(tmp_path, arguments, message):

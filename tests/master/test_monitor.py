@@ -44,7 +44,7 @@ def test_each_point_is_the_mean_since_the_last():
     script = [
         # step, loss, standing, points
         (1, 1.0, False, []),
-        (2, 3.0, True, [Point(2, "loss", 2.0), Point(2, "val", 7)]),
+        (2, 3.0, True, [Point(2, "loss", 2.0), Point(2, "val", 7, True)]),
         (2, 5.0, True, []),
         (12, 7.0, False, [Point(12, "loss", 6.0)]),
     ]
@@ -58,11 +58,13 @@ def test_a_deposed_masters_points_and_a_failed_write_leave_one_value_a_step(tmp_
     old, new = Events(tmp_path), Events(tmp_path)
     old.restart(0)
     old.write([Point(step, "loss", 1) for step in (1, 2, 3)])
-    new.restart(2)
+    new.restart(1)
     old.write([Point(4, "loss", 1)])
     new.write([Point(2, "loss", 2)])
-    (folder := tmp_path / "tensorboard").rename(tmp_path / "away")
+    (folder := tmp_path / "tensorboard/train").rename(tmp_path / "away")
+    folder.touch()
     new.write([Point(3, "loss", 2)])
+    folder.unlink()
     (tmp_path / "away").rename(folder)
     new.write([Point(5, "loss", 2)])
     read = plugin_event_accumulator.EventAccumulator(str(folder)).Reload()

@@ -48,13 +48,15 @@ def test_a_job_with_odd_names_is_watched_through_a_rollback(new_job, etcd):
     assert 75 < ours["shoal_step", None].value <= ours["shoal_shard_step", None].value == 90
     assert ours["shoal_shard_busy_seconds_total", None].value > 0
 
-    def events():
-        return EventAccumulator(str(job.dir / "tensorboard"), {"scalars": 0}).Reload()
+    def events(run="train"):
+        return EventAccumulator(str(job.dir / "tensorboard" / run), {"scalars": 0}).Reload()
 
     assert events().Scalars(ODD)[-1].step > 75  # so the rollback has something to take back
     assert job.command("clean").wait() == 2
     lost = job.member("pserver").id
     shard.kill()
+    standing = job.wait_status("its loss", lambda status: status["state"] == "recovering")
+    assert standing["samples_per_second"] is None and "train_loss" in standing["metrics"]
     job.pserver()
     job.wait_status("the rollback", lambda status: status["generation"] == 2)
     job.open_gate(90)
@@ -65,6 +67,8 @@ def test_a_job_with_odd_names_is_watched_through_a_rollback(new_job, etcd):
         steps = [event.step for event in read.Scalars(name)]
         assert steps == sorted(set(steps)), name
     assert read.Scalars(ODD)[-1].step == 140
+    assert 75 in [event.step for event in read.Scalars(ODD)]
+    read = events("validation")
     assert [event.step for event in read.Scalars("val_loss")] == [70, 140]
     assert read.Scalars("val_loss")[-1].value == pytest.approx(
         job.results()[0]["metrics"]["val_loss"]

@@ -12,7 +12,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from shoal import ShoalError
 from shoal.cluster import frames, rpc
-from shoal.cluster.access import ADDRESSEE, PROOF, proof_for
+from shoal.cluster.access import ADDRESSEE, PROOF, new_token, proof_for
 from shoal.cluster.settings import Settings
 from shoal.proto import pserver_pb2 as pb
 from shoal.proto.job_pb2 import Member
@@ -123,7 +123,7 @@ def test_shared_memory_is_refused_to_another_user_with_the_token():
     from shoal.pserver.lanes import Doorbell
     from shoal.pserver.shard import Shard
 
-    name = Doorbell(Shard("id"), "auto", "proof").name
+    name = Doorbell(Shard("id"), "auto", lambda: "proof").name
     with socket.socket(socket.AF_UNIX) as doorbell:
         if not (child := os.fork()):
             try:
@@ -159,10 +159,16 @@ def test_listening_beyond_loopback_needs_a_token(new_job, role):
         assert "with no token" in refused.output and "--insecure" in refused.output
 
 
-def test_roles_on_loopback_need_no_token(new_job):
-    job = new_job(epochs=1)
+def test_roles_on_loopback_need_no_token_but_take_a_launchers(new_job):
+    job = new_job(epochs=1, gates=[5])
     del job.environment["SHOAL_TOKEN"]
     job.start(1, 1)
+    job.wait_gate(5)
+    call = job.member("pserver"), "/shoal.Shard/Measure", []
+    assert code_of(*call) != grpc.StatusCode.UNAUTHENTICATED
+    with new_token(job.dir):
+        assert code_of(*call) == grpc.StatusCode.UNAUTHENTICATED
+    job.open_gate(5)
     job.finish()
 
 

@@ -113,3 +113,9 @@ def test_the_cloud_reader_example(new_job, etcd):
     reader = job.spawn("reader", script, command=[sys.executable])
     assert reader.wait() == 0
     assert "epoch 1: 3 records, with a mean price of 30.00" in reader.output
+
+
+def test_a_closed_client_refuses_a_dataset(tmp_path):
+    (client := shoal.MasterClient(dir=tmp_path)).close()
+    with pytest.raises(shoal.ShoalError, match="The client is closed"):
+        client.set_dataset(saved(tmp_path / "rows", "1\n"))

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import shoal
 from shoal.trainer import devices
-from tests.support.small import adding, total
+from tests.support.small import adding, numbers, total
 
 pytestmark = pytest.mark.usefixtures("forked_roles")
 
@@ -164,3 +164,12 @@ def test_validation_and_load_use_the_average(exponential):
 def test_bad_options_are_refused(make, message):
     with pytest.raises(shoal.ShoalError, match=message):
         make()
+
+
+def test_a_rate_that_is_not_finite_fails_the_job():
+    trainer = adding(scheduler_interval="step")
+    trainer.scheduler = torch.optim.lr_scheduler.LambdaLR(
+        trainer.optimizer, lambda step: 1.0 if step < 2 else float("nan")
+    )
+    with pytest.raises(shoal.ShoalError, match="The optimizer's lr is nan"):
+        trainer.fit(numbers(), max_epochs=1)
