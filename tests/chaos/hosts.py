@@ -43,6 +43,10 @@ class Host:
     def unblock(self, address):
         _ip(f"neigh flush to {address} nud all", self._inside)
 
+    def unplug(self):
+        """Its address goes silent for good, as a deleted pod's does."""
+        _ip("link delete eth0", self._inside)
+
     def reaches(self, address):
         probe = [*self._inside, sys.executable, "-S", "-c", _PROBE, address]
         return b"ConnectionRefusedError" in subprocess.run(probe, capture_output=True).stderr

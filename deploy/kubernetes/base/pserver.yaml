@@ -1,0 +1,33 @@
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: shoal-pserver
+  labels:
+    app.kubernetes.io/component: pserver
+spec:
+  # No `completions`: then this can change while the job runs, and exit status 0 ends the Job.
+  parallelism: 2
+  backoffLimit: 6
+  podFailurePolicy:
+    rules:
+      - action: Ignore
+        onPodConditions:
+          - {type: DisruptionTarget, status: "True"}
+      - action: Ignore
+        onExitCodes: {operator: In, values: [143]}
+      # Status 1 may be this shard's own crash, so it only counts toward backoffLimit.
+      - action: FailJob
+        onExitCodes: {operator: In, values: [2]}
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/component: pserver
+    spec:
+      restartPolicy: Never
+      containers:
+        - name: main
+          args: [shoal, pserver]
+          resources:
+            # A shard reads this limit, and checkpoints before its tables outgrow it.
+            requests: {cpu: 500m, memory: 2Gi}
+            limits: {memory: 2Gi}

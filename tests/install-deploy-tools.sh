@@ -1,0 +1,61 @@
+#!/bin/sh
+# Puts the tools of tests/deploy in .tools/bin. With --slow, also those of its slow tests.
+# Nothing is installed on the system. A test whose tool is missing is skipped.
+set -eu
+tools="$(cd "$(dirname "$0")/.." && pwd)/.tools"
+mkdir -p "$tools/bin"
+PATH="$PATH:/usr/sbin:/sbin"
+
+from_conda_forge() { # FOLDER "PACKAGES" PROGRAM...
+    folder=$1 packages=$2
+    shift 2
+    [ -x "$tools/bin/$1" ] && return
+    conda=$(command -v micromamba || command -v mamba || command -v conda) || {
+        echo "Cannot fetch $packages: there is no micromamba, mamba or conda." >&2
+        return 1
+    }
+    "$conda" create -q -y -p "$tools/$folder" --override-channels -c conda-forge $packages
+    for program; do
+        ln -sf "../$folder/bin/$program" "$tools/bin/$program"
+    done
+}
+
+from_debian() { # PACKAGE PROGRAM...
+    package=$1 root="$tools/debian/$1"
+    shift
+    [ -x "$tools/bin/$1" ] || command -v "$1" >/dev/null && return
+    apt="apt-get -qq -o Dir::State::Lists=$tools/debian/lists -o Dir::Cache=$root/cache"
+    apt="$apt -o Debug::NoLocking=1 -o APT::Sandbox::User=$(id -un)"
+    mkdir -p "$tools/debian/lists/partial" "$root/cache/archives/partial"
+    [ -n "${updated:-}" ] || $apt update
+    updated=1
+    # With the libraries that this machine lacks.
+    $apt install --download-only --reinstall --no-install-recommends -y "$package"
+    for archive in "$root"/cache/archives/*.deb; do
+        dpkg -x "$archive" "$root"
+    done
+    lib="lib/$(uname -m)-linux-gnu"
+    for program; do
+        cat >"$tools/bin/$program" <<WRAPPER
+#!/bin/sh
+root="\${0%/*}/../debian/$package"
+export LD_LIBRARY_PATH="\$root/usr/$lib:\$root/$lib" DEBOOTSTRAP_DIR="\$root/usr/share/debootstrap"
+exec "\$root/$(cd "$root" && find . -type f -path "*bin/$program")" "\$@"
+WRAPPER
+        chmod +x "$tools/bin/$program"
+    done
+}
+
+{
+    from_conda_forge clients "docker-compose kubernetes-client" kubectl docker-compose
+    if [ "${1:-}" = --slow ]; then
+        from_conda_forge kubernetes kubernetes-server kube-apiserver kube-controller-manager
+    fi
+} &
+fetching=$!
+from_debian iproute2 ip tc
+from_debian etcd-client etcdctl
+if [ "${1:-}" = --slow ]; then
+    from_debian debootstrap debootstrap
+fi
+wait $fetching
