@@ -14,7 +14,7 @@ RUN case "$TORCH" in \
         cuda) conda_torch= ;; \
         *) echo "TORCH must be cpu or cuda, not '$TORCH'." >&2; exit 1 ;; \
     esac \
-    && micromamba create --yes --quiet --prefix /opt/env --override-channels --channel conda-forge \
+    && micromamba create --yes --prefix /opt/env --override-channels --channel conda-forge \
         python=3.11 pip $conda_torch \
     && pip install "torch==$TORCH_VERSION"
 

@@ -18,7 +18,7 @@ from tests.deploy.tools import call
 from tests.support.processes import ROOT
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-_TRUSTED = "/run/trusted.crt"
+_TRUSTED = "/etc/ssl/certs/ca-certificates.crt"
 _IN_ROOT = """
 for path in /dev /etc/hosts /etc/resolv.conf; do mount --rbind $path "$0$path"; done
 exec unshare --pid --fork --mount-proc=/proc --root="$0" "$@"
@@ -42,9 +42,7 @@ class Image:
 
     def run(self, script, arguments):
         assert self.user == "root"
-        # Of this machine it gets only what finds and trusts the package registries.
-        trust = dict.fromkeys(("SSL_CERT_FILE", "PIP_CERT", "CONDA_SSL_VERIFY"), _TRUSTED)
-        variables = trust | {"HOME": "/root"} | arguments | self.environment
+        variables = {"HOME": "/root", "PIP_CERT": _TRUSTED} | arguments | self.environment
         command = ["env", "-i", *map("=".join, variables.items()), "sh", "-c", script]
         call(
             "unshare", "--mount", "sh", "-ec", _IN_ROOT, self.root, f"--wd={self.folder}", *command
@@ -87,7 +85,9 @@ def build(folder):
             image = stages[name] = stages.get(base, debian).copy(folder / f"stage-{number}")
             arguments = {}
             if base.startswith("mambaorg/micromamba:"):
-                shutil.copy(shutil.which("micromamba"), image.path("/usr/bin"))
+                # All that this image adds to Debian.
+                _copy(Path(shutil.which("micromamba")).resolve(), image.path("/usr/bin/micromamba"))
+                _copy(Path(ssl.get_default_verify_paths().cafile).resolve(), image.path(_TRUSTED))
             else:
                 assert base in stages or base == "debian:trixie-slim"
         elif word == "ARG":
@@ -123,7 +123,6 @@ def _debian(root):
     (root / "usr/sbin/policy-rc.d").write_text("#!/bin/sh\nexit 101\n")
     (root / "usr/sbin/policy-rc.d").chmod(0o755)
     (root / "etc/hosts").touch()
-    shutil.copy(ssl.get_default_verify_paths().cafile, root / _TRUSTED.lstrip("/"))
     return Image(root)
 
 
