@@ -69,7 +69,16 @@ def _play(scenario, containers, folder, start):
     # Containers are forked from here, so this process never uses gRPC itself.
     multiprocessing.current_process().daemon = False
     importlib.import_module("sklearn.datasets")
-    scenario(Cluster(containers, folder, start))
+    try:
+        scenario(Cluster(containers, folder, start))
+    finally:
+        _kill(psutil.Process().children(recursive=True))
+
+
+def _kill(processes):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 def _redirect(log):
@@ -130,9 +139,7 @@ class Task:
     def kill(self):
         assert self.running, f"{self.log.name} had already exited"
         process = psutil.Process(self._process.pid)
-        for victim in [process, *process.children(recursive=True)]:
-            with suppress(psutil.NoSuchProcess):
-                victim.kill()
+        _kill([process, *process.children(recursive=True)])
         assert self.wait() == -signal.SIGKILL
 
 

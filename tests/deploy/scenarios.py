@@ -33,7 +33,9 @@ def job_folder(cluster):
 
 
 def finish(cluster, tasks):
-    assert [task.wait() for task in tasks] == [0] * len(tasks)
+    wait_until(lambda: not all(task.running for task in tasks), "the job to end", timeout=180)
+    for task in sorted(tasks, key=lambda task: task.running):
+        assert task.wait() == 0, f"{task.log.name}:\n{task.output}"
     assert (job_folder(cluster) / "model.safetensors").exists()
     status = cluster.status()
     assert status["state"] == "finished"
