@@ -12,11 +12,16 @@ import sys
 import time
 from dataclasses import asdict
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 from torch import nn
 
 import shoal
+
+# torch.optim imports the compiler only to turn it off, which takes as long as importing torch.
+if "torch._dynamo" not in sys.modules:
+    torch._dynamo = sys.modules["torch._dynamo"] = SimpleNamespace(disable=lambda f, *_, **__: f)
 
 option = json.loads(sys.argv[1]).get
 folder, sync = Path(option("folder")), option("sync")
