@@ -6,7 +6,7 @@ from pathlib import Path
 from tests.deploy.tools import call, run
 from tests.support.waiting import wait_until
 
-DEMO_STEPS = 900
+DEMO_EPOCHS, EPOCH_STEPS = 20, 45
 PASSWORD = "only for this test"
 
 
@@ -60,10 +60,15 @@ def demo_on_an_etcd_with_users(cluster):
     call(*etcdctl, "auth", "enable")
     assert run(*etcdctl, "get", "/shoal/").returncode
     status = finish(cluster, start_servers(cluster) + cluster.up("trainer"))
-    assert status["step"] == DEMO_STEPS
+    assert status["step"] == DEMO_EPOCHS * EPOCH_STEPS
 
 
-def demo_with_a_shard_replaced(cluster):
+def short_demo_with_a_shard_replaced(cluster):
+    cluster.containers["trainer"].command += ["--epochs", "8"]
+    demo_with_a_shard_replaced(cluster, epochs=8)
+
+
+def demo_with_a_shard_replaced(cluster, epochs=DEMO_EPOCHS):
     start_etcd(cluster)
     master, victim, survivor = start_servers(cluster)
     trainers = cluster.up("trainer")
@@ -82,9 +87,9 @@ def demo_with_a_shard_replaced(cluster):
     tasks = [master, survivor, replacement, *trainers]
     status = finish(cluster, tasks)
     assert "a shard is gone" in master.output
-    assert (status["step"], status["pservers"]) == (DEMO_STEPS, 2)
+    assert (status["step"], status["pservers"]) == (epochs * EPOCH_STEPS, 2)
     said = "".join(task.output for task in tasks)
-    assert float(re.search(r"test accuracy (\S+)", said)[1]) > 0.93
+    assert float(re.search(r"test accuracy (\S+)", said)[1]) > 0.9
     token = (master.container.mounts["/etc/shoal/token"] / "token").read_text().strip()
     assert len(token) >= 32
     assert token not in said

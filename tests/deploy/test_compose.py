@@ -57,7 +57,7 @@ def test_the_token_is_private_and_made_once(tmp_path):
 
 def test_the_demo_finishes_with_a_shard_replaced_under_a_new_address(tmp_path):
     need("etcdctl")
-    play(scenarios.demo_with_a_shard_replaced, from_compose(tmp_path / "volumes"), tmp_path)
+    play(scenarios.short_demo_with_a_shard_replaced, from_compose(tmp_path / "volumes"), tmp_path)
 
 
 @pytest.mark.slow

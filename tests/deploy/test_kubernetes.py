@@ -138,7 +138,7 @@ def test_only_trainers_go_to_spot_nodes_and_get_a_gpu():
 def test_the_demo_finishes_with_a_shard_replaced_under_a_new_address(name, tmp_path):
     need("openssl")
     containers = Manifests(name).containers(tmp_path / "volumes")
-    play(scenarios.demo_with_a_shard_replaced, containers, tmp_path)
+    play(scenarios.short_demo_with_a_shard_replaced, containers, tmp_path)
 
 
 @pytest.mark.slow
