@@ -2,15 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test test-slow lint proto proto-check bench bench-footprint bench-recovery bench-table bench-data bench-quality bench-links bench-scale peers sim chaos etcd
+.PHONY: demo test test-slow lint proto proto-check bench bench-footprint bench-recovery bench-table bench-data bench-quality bench-links bench-scale peers sim chaos etcd tools kernels
 
 demo: $(READY)
 	$(BIN)/shoal run --trainers 2 --pservers 2 examples/digits.py
 
-test: $(READY) etcd
+test: kernels tools
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
 
-test-slow: $(READY) etcd
+test-slow: kernels etcd
+	tests/install-deploy-tools.sh --slow
 	$(BIN)/python -m pytest -n 2 -m slow $(ARGS)
 
 lint: $(READY)
@@ -61,6 +62,13 @@ chaos: $(READY) etcd
 
 etcd:
 	tests/install-etcd.sh
+
+tools: etcd
+	tests/install-deploy-tools.sh
+
+# Or each of the first tests' processes would compile them for itself.
+kernels: $(READY)
+	$(BIN)/python -m shoal.pserver.precompile
 
 $(READY): pyproject.toml requirements-dev.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \

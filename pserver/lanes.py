@@ -1,7 +1,5 @@
 """The shard's end of both lanes."""
 
-import fcntl
-import mmap
 import os
 import secrets
 import socket
@@ -16,7 +14,7 @@ from itertools import chain
 import grpc
 from google.protobuf.message import DecodeError
 
-from shoal.cluster import frames
+from shoal.cluster import frames, shared_memory
 from shoal.cluster.access import WRONG_TOKEN, proves
 from shoal.cluster.layout import lazy_memory
 from shoal.cluster.rows import headers, payload, raw, read_rows
@@ -148,9 +146,8 @@ class Doorbell:
 
 
 def _map(descriptors: list[int], size: int) -> memoryview:
-    # Memory that could shrink under a kernel would kill the shard with SIGBUS.
-    if not descriptors or not fcntl.fcntl(descriptors[0], fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
+    if not descriptors or not shared_memory.is_sealed(descriptors[0]):
         raise RefusedError("the lane's memory is not sealed")
     if os.fstat(descriptors[0]).st_size != size:
         raise RefusedError("the lane's memory is for a model with other tensors")
-    return memoryview(mmap.mmap(descriptors[0], size))
+    return shared_memory.view(descriptors[0], size)

@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 from pathlib import Path
@@ -14,6 +15,10 @@ from tests.support.processes import ForkedRole
 os.environ["OMP_NUM_THREADS"] = "1"
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection walks all of torch and numba
 
 
 @pytest.fixture(autouse=True)
@@ -61,12 +66,14 @@ def new_etcd(tmp_path):
 
 
 @pytest.fixture
-def new_job(tmp_path):
+def new_job(tmp_path, monkeypatch):
     jobs = []
 
-    def make(etcd=None, name=None, **options):
+    def make(etcd=None, name=None, ours=False, **options):
         jobs.append(Job(tmp_path / f"job-{len(jobs)}", etcd, name))
         jobs[-1].options = options
+        if ours:  # the test's own process takes part
+            monkeypatch.setenv("SHOAL_TOKEN", jobs[-1].environment["SHOAL_TOKEN"])
         return jobs[-1]
 
     yield make

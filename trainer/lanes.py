@@ -1,12 +1,9 @@
 """The trainer's end of both lanes."""
 
-import fcntl
-import mmap
 import os
 import queue
 import socket
 import struct
-import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import chain
@@ -14,7 +11,7 @@ from typing import Any, Protocol
 
 import grpc
 
-from shoal.cluster import frames
+from shoal.cluster import frames, shared_memory
 from shoal.cluster.access import PROOF
 from shoal.cluster.layout import Layout, lazy_memory
 from shoal.cluster.peers import Peers, whereabouts
@@ -119,16 +116,13 @@ class Lanes:
         self._closed = False
 
     def open(self, transport: str) -> None:
-        size, descriptor = 2 * self._layout.size, None
-        if transport == "auto" and sys.platform == "linux":
-            descriptor = os.memfd_create("shoal-lane", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-            os.ftruncate(descriptor, size)
-            fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+        size = 2 * self._layout.size
+        descriptor = shared_memory.create(size) if transport == "auto" else None
         try:
-            shared = descriptor is not None
-            self.memory = (
-                memoryview(mmap.mmap(descriptor or 0, size)) if shared else lazy_memory(size)
-            )
+            if descriptor is None:
+                self.memory = lazy_memory(size)
+            else:
+                self.memory = shared_memory.view(descriptor, size)
             for shard, pieces in zip(self._shards, self._pieces, strict=True):
                 fence = pb.Fence(shard=shard.id, generation=self.generation)
                 if descriptor is None or not self._share(shard, fence, descriptor):

@@ -1,7 +1,5 @@
 """The fuzzer has the token and knows the job, so that its requests get as far as any can."""
 
-import fcntl
-import os
 import socket
 from collections import Counter
 from contextlib import closing, suppress
@@ -11,7 +9,7 @@ import grpc
 import numpy as np
 
 from shoal.checkpoint.manifest import read_manifest
-from shoal.cluster import frames, rpc
+from shoal.cluster import frames, rpc, shared_memory
 from shoal.cluster.access import PROOF, proof_for
 from shoal.cluster.layout import Layout, lazy_memory
 from shoal.cluster.rows import raw
@@ -158,9 +156,7 @@ class Fuzzer:
     def _ring(self, fence, data):
         with socket.socket(socket.AF_UNIX) as doorbell:
             doorbell.connect("\0" + self._doorbell)
-            with open(os.memfd_create("fuzz", os.MFD_ALLOW_SEALING), "rb") as memory:
-                os.ftruncate(memory.fileno(), 2 * self._layout.size)
-                fcntl.fcntl(memory, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+            with open(shared_memory.create(2 * self._layout.size), "rb") as memory:
                 opening = frames.frame(fence.SerializeToString())
                 socket.send_fds(doorbell, [opening], [memory.fileno()])
 

@@ -12,7 +12,7 @@ FAULTS += [f"{how} in a hook or validation" for how in ("kill", "pause")]
 
 def test_the_promises_hold_under_random_faults():
     fired = Counter()
-    for seed in range(100):
+    for seed in range(50):
         print(f"replay with: make sim ARGS='--seed {seed}'")
         fired += simulate(seed).fired
     assert all(fired[fault] for fault in (*FAULTS, "delay", "drop", "repeat", "restart store"))

@@ -129,7 +129,7 @@ def test_a_table_thaws_in_a_job_and_is_frozen_for_the_next():
 
 
 def test_a_batch_whose_lookup_failed_counts_for_nothing(monkeypatch):
-    def fail_once(lanes, rows):
+    def fail_once(lanes, rows, **how):
         monkeypatch.setattr(Lanes, "look_up", look_up)
         raise CallError("lost")
 

@@ -65,7 +65,7 @@ def test_none_is_lost_with_a_client_killed_and_then_the_master(new_job, etcd, fi
 
 
 def test_clients_in_one_thread_and_those_that_disagree_or_come_late(new_job):
-    job = new_job()
+    job = new_job(ours=True)
     master, saved_as = job.master(), saved("t.csv", "n\n" + "".join(f"{n}\n" for n in range(99)))
     clients = [shoal.MasterClient(dir=job.dir) for _ in range(3)]
     with pytest.raises(shoal.ShoalError, match="Call set_dataset"):
@@ -88,7 +88,7 @@ def test_clients_in_one_thread_and_those_that_disagree_or_come_late(new_job):
 
 
 def test_a_client_that_does_not_wait_can_still_take_over(new_job, etcd):
-    with (job := new_job(etcd)).folder.joinpath("part").open("wb") as file:
+    with (job := new_job(etcd, ours=True)).folder.joinpath("part").open("wb") as file:
         write_recordio(file, [b"%d" % number for number in range(10)])
     _, others = start(job, job.folder / "part", gates=[0])
     job.wait_gate(0, trainers=3)
