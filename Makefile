@@ -11,7 +11,7 @@ test: kernels tools
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
 
 test-slow: kernels etcd
-	tests/install-deploy-tools.sh --slow
+	-tests/install-deploy-tools.sh --slow
 	$(BIN)/python -m pytest -n 2 -m slow $(ARGS)
 
 lint: $(READY)
@@ -63,8 +63,9 @@ chaos: $(READY) etcd
 etcd:
 	tests/install-etcd.sh
 
+# Outside CI, the tests that need one of these are skipped if it cannot be fetched.
 tools: etcd
-	tests/install-deploy-tools.sh
+	$(if $(CI),,-)tests/install-deploy-tools.sh
 
 # Or each of the first tests' processes would compile them for itself.
 kernels: $(READY)

@@ -47,8 +47,6 @@ COPY --from=wheel /wheel /opt/shoal/wheel
 COPY examples /opt/shoal/examples
 COPY deploy/entrypoint.sh /opt/shoal/entrypoint.sh
 ENV PATH=/opt/env/bin:$PATH PYTHONUNBUFFERED=1 NUMBA_CACHE_DIR=/tmp/numba
-# Containers share no memory, and conda-forge's Python has no os.memfd_create to offer it with.
-ENV SHOAL_TRANSPORT=grpc
 
 # Through the entry point, which chooses the CPU target here just as it will in a container.
 RUN pip install --no-cache-dir --no-deps --no-index /opt/shoal/wheel/*.whl \

@@ -6,7 +6,7 @@ The data is E. Alpaydin and C. Kaynak's, from the UCI Machine Learning Repositor
 """
 
 import argparse
-import os
+import fcntl
 from pathlib import Path
 
 import numpy as np
@@ -18,12 +18,14 @@ import shoal
 
 
 def write_parts(rows, folder, parts=4):
-    """Every trainer writes the same bytes, and none may see half a file."""
+    """Only the first trainer writes: the job may see no half file, and none that changes."""
     folder.mkdir(parents=True, exist_ok=True)
-    for number, part in enumerate(np.array_split(rows, parts)):
-        draft = folder / f".{os.getpid()}"
-        np.savetxt(draft, part, fmt="%d")
-        draft.replace(folder / f"part-{number}.txt")
+    with (folder / ".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        for number, part in enumerate(np.array_split(rows, parts)):
+            if not (path := folder / f"part-{number}.txt").exists():
+                np.savetxt(folder / ".draft", part, fmt="%d")
+                (folder / ".draft").replace(path)
 
 
 def decode(lines):

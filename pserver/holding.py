@@ -9,7 +9,7 @@ from pathlib import Path
 
 from shoal.checkpoint.manifest import read_manifest
 from shoal.checkpoint.parts import Parts, write_part
-from shoal.cluster.exits import FAILED
+from shoal.cluster.exits import CRASHED
 from shoal.cluster.rows import Rows
 from shoal.data.plan import Plan
 from shoal.proto import job_pb2
@@ -116,7 +116,7 @@ class Holding:
         except Exception:
             # Rows take memory, which may run out. Half a step can be neither kept nor undone.
             logging.getLogger("shoal").exception("cannot apply a step, and exits")
-            os._exit(FAILED)
+            os._exit(CRASHED)
 
     def _end_step(self, pushes: Sequence[pb.Push]) -> None:
         self.ledger.add_step(pushes, time.monotonic())

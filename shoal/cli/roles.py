@@ -2,10 +2,12 @@
 
 import logging
 import signal
+from collections.abc import Callable
 
-from shoal.cluster.exits import INTERRUPTED, LEFT
+from shoal.cluster.exits import CRASHED, INTERRUPTED, LEFT
 from shoal.cluster.launcher import Launcher
 from shoal.cluster.settings import Settings
+from shoal.errors import ShoalError
 
 log = logging.getLogger("shoal")
 
@@ -35,14 +37,14 @@ def master(settings: Settings) -> int:
     """Run a job's master. Further ones stand by."""
     from shoal.master.process import run_master
 
-    return run_master(settings)
+    return _serve(run_master, settings)
 
 
 def pserver(settings: Settings) -> int:
     """Run one of a job's shards. Further ones stand by."""
     from shoal.pserver.process import run_pserver
 
-    return run_pserver(settings)
+    return _serve(run_pserver, settings)
 
 
 def trainer(settings: Settings, script: list[str]) -> int:
@@ -50,3 +52,14 @@ def trainer(settings: Settings, script: list[str]) -> int:
     from shoal.trainer.script import run_trainer
 
     return run_trainer(settings, script)
+
+
+def _serve(role: Callable[[Settings], int], settings: Settings) -> int:
+    """Python's own status for an exception would say that the job has failed."""
+    try:
+        return role(settings)
+    except ShoalError:
+        raise
+    except Exception:
+        log.exception("this process has crashed")
+        return CRASHED

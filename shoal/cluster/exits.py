@@ -10,8 +10,9 @@ from shoal.proto.job_pb2 import Job
 log = logging.getLogger("shoal")
 
 FINISHED = 0
-FAILED = 1  # the job failed, or this process did while the job goes on
+FAILED = 1  # the job failed, or a trainer's own loop raised
 REFUSED = 2  # bad input: starting the process again would not help
+CRASHED = 70  # a master or shard did, and another may take its place
 INTERRUPTED = 128 + signal.SIGINT
 LEFT = 128 + signal.SIGTERM
 

@@ -163,3 +163,15 @@ def test_the_housing_example(new_job, real_data):
     run = new_job().python(ROOT / "examples/housing.py", real_data / "housing/housing.data")
     assert run.wait() == 0
     assert figure("training MSE", run.output) <= 24
+
+
+def break_the_election():
+    from shoal.master import process
+
+    process.campaign = None
+
+
+def test_a_masters_crash_does_not_look_like_a_failed_job(new_job):
+    master = new_job().master(1, "--log-format", "json", fault=break_the_election)
+    assert master.wait() == 70
+    assert "TypeError" in json.loads(master.output)["message"]
