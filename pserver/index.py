@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from shoal.cluster.row_kernels import bucket, bucket_counts, inline, kernel, key, u64
 from shoal.cluster.rows import BUCKETS, Ids
+from shoal.pserver.prefetch import AHEAD, prefetch
 
 MOST_ROWS = 2**32 - 2
 
@@ -21,7 +22,7 @@ _START, _SIZE, _COUNT = range(3)
 _LOW = u64(0xFFFFFFFF)
 # Buckets fill at the same pace. With one limit they would all double in the same step.
 _MOST_LOAD = 0.4 * 2 ** (np.arange(BUCKETS) * 97 % BUCKETS / BUCKETS)
-_HUGE_PAGES_FROM = 16 << 20
+_HUGE_PAGES_FROM = 4 << 20
 
 
 class Growing:
@@ -130,15 +131,17 @@ def _probe(buckets: Ids, entries: Entries, stored: Ids, id: int, exact: bool) ->
 
 @kernel
 def _find(buckets: Ids, entries: Entries, stored: Ids, ids: Ids) -> Ids:
-    """In passes, so that the cache misses of each overlap."""
+    """In passes, so that each can ask ahead for the memory that it needs."""
     rows = np.empty(ids.size, np.int64)
     for i in range(ids.size):
-        hashed = key(ids[i])
-        start, mask = buckets[bucket(hashed), _START], buckets[bucket(hashed), _SIZE] - 1
-        rows[i] = entries[start + (np.int64(hashed & _LOW) & mask)] & _LOW
+        if i + 2 * AHEAD < ids.size:
+            hashed = key(ids[i + 2 * AHEAD])
+            start, mask = buckets[bucket(hashed), _START], buckets[bucket(hashed), _SIZE] - 1
+            prefetch(entries, start + (np.int64(hashed & _LOW) & mask))
+        rows[i] = _probe(buckets, entries, stored, ids[i], False)
     for i in range(ids.size):
-        rows[i] = _probe(buckets, entries, stored, ids[i], False) if rows[i] else -1
-    for i in range(ids.size):
+        if i + 2 * AHEAD < ids.size:
+            prefetch(stored, rows[i + 2 * AHEAD])
         if rows[i] >= 0 and stored[rows[i]] != ids[i]:
             rows[i] = _probe(buckets, entries, stored, ids[i], True)
     return rows

@@ -3,6 +3,7 @@
 import sys
 
 from shoal.cluster import lifeline, memory
+from shoal.cluster.allocator import keep_freed_memory
 from shoal.cluster.exits import GRACE_SECONDS, exit_code
 from shoal.cluster.membership import Membership
 from shoal.cluster.server import Server
@@ -21,6 +22,7 @@ def run_pserver(settings: Settings) -> int:
     # numba would load SciPy's BLAS, which no kernel uses, at the cost of tens of megabytes.
     sys.modules.setdefault("scipy.linalg", None)  # type: ignore[arg-type]
     kernels.compile_all()
+    keep_freed_memory(16 << 20)
 
     def max_memory(slots: int) -> int:
         sharers = slots if lifeline.held() else 1  # a launcher's shards have one container

@@ -5,6 +5,7 @@ import numpy as np
 from shoal.cluster.row_kernels import f32, kernel
 from shoal.cluster.rows import Ids, Values
 from shoal.pserver.kernels import KERNELS, Options
+from shoal.pserver.prefetch import AHEAD, prefetch_row
 
 _SGD, _ADAGRAD = KERNELS.index("SGD"), KERNELS.index("Adagrad")
 
@@ -30,6 +31,10 @@ def update_rows(
         rate = f32(o[0] * np.sqrt(1 - o[4] ** float(step)) / (1 - o[3] ** float(step)))
     new, new_square, eps = f32(1 - o[3]), f32(1 - o[4]), f32(o[4] if rule == _ADAGRAD else o[5])
     for row in range(starts.size):
+        if row + AHEAD < starts.size:
+            prefetch_row(weights, starts[row + AHEAD], gradients.shape[1])
+            prefetch_row(first, starts[row + AHEAD], gradients.shape[1])
+            prefetch_row(second, starts[row + AHEAD], gradients.shape[1])
         start = starts[row]
         low, high = max(0, start), min(weights.size, start + gradients.shape[1])
         if low >= high:

@@ -16,6 +16,7 @@ from shoal.cluster.spec import state_names
 from shoal.proto import job_pb2
 from shoal.pserver.index import Growing, Index
 from shoal.pserver.kernels import Options
+from shoal.pserver.prefetch import AHEAD, prefetch_row
 from shoal.pserver.row_updates import update_rows
 
 _ID_WORDS = 2
@@ -119,6 +120,8 @@ def _read(
     words: Values, stride: int, rows: Ids, ids: Ids, seed: int, std: float, out: Values
 ) -> None:
     for i in range(rows.size):
+        if i + AHEAD < rows.size:
+            prefetch_row(words, rows[i + AHEAD] * stride, out.shape[1])
         target = out[i]
         if rows[i] < 0:
             row_kernels.first_values(ids[i], seed, std, target)

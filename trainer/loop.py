@@ -14,7 +14,7 @@ from shoal.cluster import lifeline
 from shoal.cluster.spec import check_same
 from shoal.errors import JobFailedError, ShoalError
 from shoal.proto import job_pb2, master_pb2
-from shoal.trainer.allocator import keep_freed_memory
+from shoal.cluster.allocator import keep_freed_memory
 from shoal.trainer.ending import final_checkpoint
 from shoal.trainer.failures import Failure
 from shoal.trainer.follower import Follower
@@ -68,7 +68,7 @@ class Loop:
             self._finish(seat)
 
     def _enter(self, seat: Seat, cleanup: ExitStack) -> None:
-        keep_freed_memory()
+        keep_freed_memory(1 << 30)
         threads, spec = seat.settings.threads, self._join.spec
         if spec.batches_per_step:
             threads = spec.threads = threads or 1  # bits depend on it

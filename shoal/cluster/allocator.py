@@ -1,4 +1,4 @@
-"""Keeps glibc from returning each batch's gradients to the kernel."""
+"""Keeps glibc from returning each batch's buffers to the kernel."""
 
 import ctypes
 import os
@@ -7,7 +7,7 @@ import platform
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
-def keep_freed_memory() -> None:
+def keep_freed_memory(most: int) -> None:
     """Otherwise the next batch faults the same pages in again, which can take a fifth of a step.
 
     A user who has tuned malloc is left alone.
@@ -19,5 +19,5 @@ def keep_freed_memory() -> None:
     } & os.environ.keys()
     if platform.libc_ver()[0] == "glibc" and not tuned:
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that glibc accepts
-        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+        mallopt(_M_MMAP_THRESHOLD, min(most // 2, 32 << 20))  # glibc accepts no more
+        mallopt(_M_TRIM_THRESHOLD, most)
