@@ -47,7 +47,7 @@ class Counter:
     def on_memory(self, memory):
         self.weights, self.gradients = np.frombuffer(memory, np.float32).reshape(2, -1)[:, :SIZE]
 
-    def on_weights(self, changed):
+    def on_weights(self, replies):
         pass
 
     def on_reply(self, reply):
@@ -65,7 +65,11 @@ def run_client(number, settings, args, trace):
     for batch in session.batches():
         time.sleep(args.batch_seconds)
         model.gradients[:] = 1
-        session.submit(pserver_pb2.Push(**batch._asdict(), records=args.batch_size, present=b"\1"))
+        session.submit(
+            pserver_pb2.Exchange(
+                push=pserver_pb2.Push(**batch._asdict(), records=args.batch_size, present=b"\1")
+            )
+        )
         if session.connected:
             assert model.weights[0] == session.step, "the weights are not those of the step"
             os.write(trace, f"{number} {model.granted_at} {session.step}\n".encode())

@@ -68,6 +68,7 @@ class Blocks:
         buffers = [
             (row, p.tensor) for row, p in enumerate(self.pieces) if spec.tensors[p.tensor].buffer
         ]
+        self.has_buffers = bool(buffers)
         self._select = lru_cache(maxsize=16)(partial(_selection, buffers))
 
     def load(self, parts: Parts) -> None:

@@ -65,7 +65,7 @@ class Holding:
         blocks.update(blocks.mask(present), gradients, 1.0, options, outlet)
         if rows:
             self._update_rows(rows, 1.0, options)
-        if buffers := blocks.buffer_values(present, gradients):
+        if blocks.has_buffers and (buffers := blocks.buffer_values(present, gradients)):
             blocks.merge_buffers([(push.records, buffers)])
         self._end_step((push,))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from shoal.cluster.means import add_to_sums
 from shoal.data.plan import Plan
 from shoal.proto import job_pb2, pserver_pb2
 from shoal.pserver.windows import Windows
@@ -21,9 +22,9 @@ class Ledger:
         self.windows = Windows(plan.epoch_steps, state)
 
     def has(self, push: pserver_pb2.Push) -> bool:
-        if push.epoch != self._epoch:
-            return push.epoch < self._epoch
-        return push.task < self._watermark or push.index < self._open.get(push.task, 0)
+        if (epoch := push.epoch) != self._epoch:
+            return epoch < self._epoch
+        return (task := push.task) < self._watermark or push.index < self._open.get(task, 0)
 
     def is_next(self, push: pserver_pb2.Push) -> bool:
         task = push.task
@@ -46,10 +47,7 @@ class Ledger:
             if push.skips:
                 # Copies, or each would keep its whole request alive.
                 self._skips += [job_pb2.Skip.FromString(s.SerializeToString()) for s in push.skips]
-            for name, value in push.metrics.items():
-                mean = self._metrics.setdefault(name, [0.0, 0.0])
-                mean[0] += value * records
-                mean[1] += records
+            add_to_sums(self._metrics, push.metrics, records)
         self.steps += 1
         if self.windows.every:
             self.windows.add_step(pushes, self.steps, self._records, now)

@@ -187,14 +187,18 @@ class Shard:
             if request.stop or request.save:
                 ledger.stop |= request.stop
                 ledger.save |= request.save
-            changed_rows = [] if request.averaged else holding.sparse.refresh(lane.outlet)
-            reply = pb.Reply(
-                step=ledger.steps,
-                complete=staging is not None and staging.complete,
-                changed=holding.refresh(lane.outlet, request.averaged),
-                halt=ledger.stop or ledger.save or bool(holding.tables.full),
-                means=None if holding.slot else ledger.means(),
-            )
+            averaged = request.averaged
+            changed_rows = [] if averaged else holding.sparse.refresh(lane.outlet)
+            # Only what differs from a default is set: each field costs as much as a small update.
+            reply = pb.Reply()
+            reply.step, reply.changed = ledger.steps, holding.refresh(lane.outlet, averaged)
+            if staging and staging.complete:
+                reply.complete = True
+            if ledger.stop or ledger.save or holding.tables.full:
+                reply.halt = True
+            if not holding.slot:
+                for name, mean in ledger.means().items():
+                    reply.means[name] = mean
             if request.HasField("logged"):
                 ledger.windows.forget(request.logged)
                 reply.windows.extend(() if holding.slot else ledger.windows.whole())

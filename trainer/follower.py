@@ -82,13 +82,13 @@ class Follower:
             )
         return wanted
 
-    def submit(self, push: pserver_pb2.Push, rows: Sequence[Rows], session: Session) -> None:
+    def submit(self, request: pserver_pb2.Exchange, rows: Sequence[Rows], session: Session) -> None:
         state = self.state
         if options := self.schedule.options:
-            push.options = options
+            request.push.options = options
         if state.stop or state.save:
-            push.stop, push.save = self._stops_at(session.step), state.save
-        session.submit(push, rows)
+            request.push.stop, request.push.save = self._stops_at(session.step), state.save
+        session.submit(request, rows)
         state.step, state.save = session.step, state.save and not session.connected
         if session.logged is not None and session.windows:
             if logger := self.callbacks.logger:

@@ -139,9 +139,10 @@ class Lanes:
     def exchange(self, request: pb.Exchange, rows: Sequence[Rows] = ()) -> list[pb.Reply]:
         """Send a request to every shard, and wait for all. Raises CallError."""
         header, present = request.SerializeToString(), request.push.present
-        slots, shares = range(len(self._lanes)), list(map(self._routing.split, rows))
+        slots, shares = range(len(self._lanes)), [*map(self._routing.split, rows)] if rows else []
         for slot in slots:
-            self._send(slot, header, present, [share[slot] for share in shares if slot in share])
+            own = [share[slot] for share in shares if slot in share] if shares else ()
+            self._send(slot, header, present, own)
         exact = request.exact
         return [self._receive(slot, exact) for slot in slots]
 

@@ -41,7 +41,8 @@ class Optimizers:
 
     def describe(self) -> None:
         """Take the options as they are now for the spec's."""
-        self.groups, self._watched = self._described(), self._settings()
+        self.groups = self._described()
+        self._watch()
 
     def packed(self) -> bytes:
         """The options as they are now, for a push."""
@@ -94,6 +95,15 @@ class Optimizers:
         optimizer.state[parameter] = state | counted
 
     def check_unchanged(self) -> None:
+        # This runs at each batch, so the usual case builds nothing.
+        for optimizer, place, count, size, copy in self._copies:
+            groups = optimizer.param_groups
+            if len(groups) != count or (group := groups[place])["params"] is not copy.get("params"):
+                break
+            if len(group["params"]) != size or group != copy:
+                break
+        else:
+            return
         now = self._settings()
         if now != self._watched:
             pairs = zip(now, self._watched, strict=False)
@@ -138,7 +148,8 @@ class Optimizers:
         try:
             yield
         finally:
-            self._rescheduling, self._watched = False, self._settings()
+            self._rescheduling = False
+            self._watch()
 
     def _described(self) -> list[job_pb2.Group]:
         return [
@@ -146,6 +157,15 @@ class Optimizers:
             for kind, optimizer in zip(self._kinds, self._all, strict=True)
             for group in optimizer.param_groups
         ]
+
+    def _watch(self) -> None:
+        """A group that has a tensor, which may change in place, gets no copy to be equal to."""
+        self._watched = self._settings()
+        self._copies = []
+        for optimizer in self._all:
+            for place, group in enumerate(groups := optimizer.param_groups):
+                copy = {} if torch.is_tensor(group["lr"]) else dict(group)
+                self._copies.append((optimizer, place, len(groups), len(group["params"]), copy))
 
     def _settings(self) -> list[dict[str, Any]]:
         return [

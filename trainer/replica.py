@@ -16,7 +16,7 @@ from shoal.cluster.layout import Layout
 from shoal.cluster.rows import Rows
 from shoal.errors import ShoalError
 from shoal.files import sync
-from shoal.proto import job_pb2
+from shoal.proto import job_pb2, pserver_pb2
 from shoal.trainer import devices
 from shoal.trainer.failures import NonFiniteError
 from shoal.trainer.optimizers import Optimizers
@@ -71,9 +71,9 @@ class Replica:
                 parameter.data = self._weights[number]
         self._mark(audited=False)
 
-    def take_weights(self, changed: Sequence[bytes]) -> None:
+    def take_weights(self, replies: Sequence[pserver_pb2.Reply]) -> None:
         for number, parameter in self._copied.items():
-            if any(mask[number] for mask in changed):
+            if any(reply.changed[number] for reply in replies):
                 parameter.data.copy_(self._weights[number])
         torch.clear_autocast_cache()  # an autocast around the whole loop would keep old casts
 

@@ -70,8 +70,8 @@ class Runner:
         else:
             if loss is not None:
                 values["train_loss"] = loss.item()
-            push = self._new_push(decoded, decoded.records, present, values)
-            self._end_batch(decoded, push, loss, rows)
+            request = self._new_push(decoded, decoded.records, present, values)
+            self._end_batch(decoded, request, loss, rows)
 
     def skip_batch(self, reason: str) -> None:
         decoded = self._checked_batch("skip")
@@ -122,8 +122,8 @@ class Runner:
         self._replica.tables.link(self._look_up)
         self._void = False
 
-    def on_weights(self, changed: Sequence[bytes]) -> None:
-        self._replica.take_weights(changed)
+    def on_weights(self, replies: Sequence[pserver_pb2.Reply]) -> None:
+        self._replica.take_weights(replies)
         self._state.means = self.session.means
 
     def on_reply(self, reply: master_pb2.NextReply) -> None:
@@ -207,21 +207,21 @@ class Runner:
 
     def _new_push(
         self, decoded: Decoded, records: int, present: bytes, metrics: Mapping[str, float]
-    ) -> pserver_pb2.Push:
-        epoch, task, index = self.batch
-        push = pserver_pb2.Push(
-            epoch=epoch, task=task, index=index, records=records, present=present
-        )
+    ) -> pserver_pb2.Exchange:
+        request = pserver_pb2.Exchange()
+        push = request.push  # filled in place, since a copy costs as much again
+        push.epoch, push.task, push.index = self.batch
+        push.records, push.present = records, present
         if decoded.skips:
             push.skips.extend(decoded.skips)
         for name, value in metrics.items():
             push.metrics[name] = value
-        return push
+        return request
 
     def _end_batch(
         self,
         decoded: Decoded,
-        push: pserver_pb2.Push,
+        request: pserver_pb2.Exchange,
         loss: torch.Tensor | None,
         rows: Sequence[Rows] = (),
     ) -> None:
@@ -233,20 +233,20 @@ class Runner:
             # In sync mode the hook comes first, so that what it asks for is part of this step.
             if self._plan.sync:
                 self._state.step += 1
-                self._state.means = self._state.means or push.metrics
+                self._state.means = self._state.means or request.push.metrics
                 if self._follower.end_batch(loss, decoded.value, self.batch, self._plan):
                     self._replica.check_untouched()
-                self._push(push, rows)
+                self._push(request, rows)
             else:
-                self._push(push, rows)
+                self._push(request, rows)
                 self._follower.end_batch(loss, decoded.value, self.batch, self._plan)
         except Failure as failure:
             self._report(failure, self.batch)
 
-    def _push(self, push: pserver_pb2.Push, rows: Sequence[Rows] = ()) -> None:
+    def _push(self, request: pserver_pb2.Exchange, rows: Sequence[Rows] = ()) -> None:
         self._replica.clear()
         self.termination.deferred = True
-        self._follower.submit(push, rows, self.session)
+        self._follower.submit(request, rows, self.session)
         self._replica.after_push(connected=self.session.connected)
         self.termination.resume()
 

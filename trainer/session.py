@@ -40,8 +40,8 @@ class Worker(Protocol):
     def on_memory(self, memory: memoryview) -> None:
         """From now on the weights arrive in the first half, and gradients leave from the second."""
 
-    def on_weights(self, changed: Sequence[bytes]) -> None:
-        """For each shard, a byte for each tensor: whether it has just been sent."""
+    def on_weights(self, replies: Sequence[pserver_pb2.Reply]) -> None:
+        """Each shard's says which tensors it has just sent."""
 
     def on_reply(self, reply: master_pb2.NextReply) -> None: ...
 
@@ -124,15 +124,15 @@ class Session:
                 self._membership.pause()
                 self.stopwatch.asked(waited=True)
 
-    def submit(self, push: pserver_pb2.Push, rows: Sequence[Rows] = ()) -> None:
+    def submit(self, request: pserver_pb2.Exchange, rows: Sequence[Rows] = ()) -> None:
         """Push the batch in hand. If that fails, it will be granted again."""
-        step = self.step
+        step, push = self.step, request.push
         try:
             if self._sync:
                 self._staged.add(BatchId(push.epoch, push.task, push.index))
-                self._exchange_step(step, push, self._last_of_step, rows)
+                self._exchange_step(step, request, self._last_of_step, rows)
             else:
-                self._exchange(pserver_pb2.Exchange(push=push), rows)
+                self._exchange(request, rows)
                 self._report.done, self._fresh = push.index + 1, True
             self.stopwatch.pushed(push, 0 if self._sync else max(0, self.step - step - 1))
         except CallError:
@@ -332,12 +332,14 @@ class Session:
     def _exchange_step(
         self,
         step: int,
-        push: pserver_pb2.Push | None = None,
+        request: pserver_pb2.Exchange | None = None,
         wait: bool = False,
         rows: Sequence[Rows] = (),
     ) -> None:
         """Exchange until the weights from every shard are those of one step."""
-        replies = self._exchange(pserver_pb2.Exchange(step=step, push=push, wait=wait), rows)
+        request = request or pserver_pb2.Exchange()
+        request.step, request.wait = step, wait
+        replies = self._exchange(request, rows)
         while True:
             # A step is applied only once it is complete everywhere. Any trainer may say that it is.
             known = max(reply.step for reply in replies)
@@ -371,8 +373,9 @@ class Session:
             raise
         stopwatch.exchanged(replies)
         first = replies[0]
-        self.step, self.means, self.windows = first.step, first.means, first.windows
-        self._worker.on_weights([reply.changed for reply in replies])
+        self.step, self.means = first.step, first.means
+        self.windows = () if self.logged is None else first.windows
+        self._worker.on_weights(replies)
         for reply in replies:
             if reply.halt:
                 self._report.halt = True

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from shoal.cluster.means import add_to_sums
 from shoal.proto import master_pb2, pserver_pb2
 
 
@@ -29,8 +30,8 @@ class Stopwatch:
         """The slowest shard counts. What none of them accounts for was spent on the way."""
         shard = waited = 0.0
         for reply in replies:
-            if reply.seconds + reply.waited > shard + waited:
-                shard, waited = reply.seconds, reply.waited
+            if (own := reply.seconds) + (idle := reply.waited) > shard + waited:
+                shard, waited = own, idle
         self.shard += shard
         self.waiting += waited
         self.network += max(0.0, self.lap() - shard - waited)
@@ -47,10 +48,7 @@ class Stopwatch:
         self._batches += 1
         self._records += records
         self._staleness += staleness
-        for name, value in push.metrics.items():
-            mean = self._metrics.setdefault(name, [0.0, 0.0])
-            mean[0] += value * records
-            mean[1] += records
+        add_to_sums(self._metrics, push.metrics, records)
 
     @contextmanager
     def at_barrier(self) -> Iterator[None]:

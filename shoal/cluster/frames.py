@@ -68,7 +68,10 @@ class SocketReader:
         self._socket, self._rest = doorbell, data
 
     def header(self) -> bytes:
-        data = self._rest
+        data = self._rest or self._socket.recv(1 << 16)
+        if len(data) >= _LENGTH.size and _LENGTH.unpack_from(data)[0] == len(data) - _LENGTH.size:
+            self._rest = b""
+            return data[_LENGTH.size :]
         while len(data) < _LENGTH.size or len(data) < (end := _LENGTH.size + _header_length(data)):
             more = self._socket.recv(1 << 16)
             if not more:

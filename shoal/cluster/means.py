@@ -17,3 +17,12 @@ def add_to_means(
 
 def means_of(means: Mapping[str, job_pb2.Mean]) -> dict[str, float]:
     return {name: mean.sum / mean.weight for name, mean in sorted(means.items()) if mean.weight}
+
+
+def add_to_sums(sums: dict[str, list[float]], values: Mapping[str, float], records: int) -> None:
+    """As `add_to_means`, at a fraction of the cost: for what runs at every step."""
+    if values:
+        for name in values:
+            mean = sums.setdefault(name, [0.0, 0.0])
+            mean[0] += values[name] * records
+            mean[1] += records

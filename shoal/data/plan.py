@@ -49,10 +49,13 @@ class Plan:
         self.batches = ceil_div(self.epoch_records, self.batch_size)
         self.epoch_steps = ceil_div(self.batches, self.width)
         waves, rest = divmod(self.batches, self.width * self.task_batches)
-        self.tasks = waves * self.width + min(rest, self.width)
+        self._whole_tasks = waves * self.width
+        self.tasks = self._whole_tasks + min(rest, self.width)
 
     def size(self, task: int) -> int:
         """The number of batches in a task."""
+        if task < self._whole_tasks:
+            return self.task_batches
         return max(
             0, min(self.task_batches, ceil_div(self.batches - self._first(task), self.width))
         )
@@ -74,7 +77,7 @@ class Plan:
         return self._first(batch.task) + self.width * batch.index
 
     def seed(self, batch: BatchId) -> int:
-        return derive(self._seed, _BATCH, *batch)
+        return derive(_task_seed(self._seed, batch[0], batch[1]), batch[2])
 
     def task_records(self, epoch: int, task: int) -> NDArray[np.int64]:
         """The numbers in the dataset of a task's records, batch after batch."""
@@ -107,6 +110,11 @@ class Plan:
             run[whole] = permute(run[whole], runs, key)
         records: NDArray[np.int64] = run * self._run + within + key % self._records
         return records % self._records
+
+
+@lru_cache(maxsize=64)
+def _task_seed(seed: int, epoch: int, task: int) -> int:
+    return derive(seed, _BATCH, epoch, task)
 
 
 @lru_cache(maxsize=2)

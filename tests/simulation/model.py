@@ -61,7 +61,7 @@ class Model:
         rows = np.frombuffer(memory, np.float32).reshape(2, 2 * COPIES, -1)
         self._weights, self._gradients = rows[:, :, : self._spec.data.length]
 
-    def on_weights(self, changed):
+    def on_weights(self, replies):
         pass
 
     def on_reply(self, reply):
