@@ -22,7 +22,7 @@ from shoal.cluster.watcher import RETRY_SECONDS
 from shoal.cluster.wire import COMPRESSIONS, EXACT, Codec, Fill, Spans
 from shoal.proto import pserver_pb2 as pb
 from shoal.pserver.shard import LaneState, RefusedError, Shard
-from shoal.pserver.turns import LEAST_BYTES
+from shoal.pserver.turns import LEAST_BYTES, PUSH, REPLY
 
 _OPENED = pb.Reply().SerializeToString()
 _REFUSALS = (RefusedError, DecodeError, MemoryError)
@@ -57,12 +57,14 @@ def _exchange_chunks(shard: Shard, reader: frames.ChunkReader) -> Iterator[bytes
     weights, gradients = (Spans(memory[at:], layout, pieces) for at in (0, layout.size))
     lane = shard.open_lane(fence, memory)
     yield from frames.chunks(_OPENED, ())
-    exact, large = False, sum(piece.size for piece in pieces) >= LEAST_BYTES
-    try:
+    # A sync step needs every push before it has any reply, so there turns gain nothing.
+    queued = shard.is_async and sum(piece.size for piece in pieces) >= LEAST_BYTES
+    exact = False
+    with shard.turns.lane() as pace:
         while True:
             request = pb.Exchange.FromString(reader.header())
-            if len(present := request.push.present) == len(layout.counts):
-                with shard.turn(lane) if large else nullcontext():
+            if pushes := len(present := request.push.present) == len(layout.counts):
+                with shard.turns.take(pace, PUSH) if queued else nullcontext():
                     gradients.unpack(present, codec, reader.fill)
             if codec.compresses and request.exact != exact:
                 exact = request.exact
@@ -70,9 +72,8 @@ def _exchange_chunks(shard: Shard, reader: frames.ChunkReader) -> Iterator[bytes
             back = EXACT if exact else codec
             reply, rows = _answer(shard, lane, request, reader.fill, codec, back)
             tensors = chain(weights.pack(reply.changed, back), rows)
-            yield from frames.chunks(reply.SerializeToString(), tensors)
-    finally:
-        shard.close_lane(lane)
+            with shard.turns.take(pace, REPLY) if queued and pushes else nullcontext():
+                yield from frames.chunks(reply.SerializeToString(), tensors)
 
 
 def _answer(

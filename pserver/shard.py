@@ -4,7 +4,6 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -48,7 +47,7 @@ class Shard:
         self._holding: Holding | None = None
         self._lock = threading.Condition()
         self._busy_seconds = 0.0
-        self._turns, self._turns_lock = Turns(), threading.Lock()
+        self.turns = Turns()
 
     def load(self, request: pb.LoadRequest) -> pb.LedgerReply:
         fence = request.fence
@@ -115,22 +114,9 @@ class Shard:
             size = blocks.layout.size
             return LaneState(fence.generation, blocks.outlet(memory[:size]), floats(memory[size:]))
 
-    @contextmanager
-    def turn(self, lane: LaneState) -> Iterator[None]:
-        """For reading a large push. A sync step needs all of them before it has any reply."""
-        if not (holding := self._holding) or holding.staging:
-            yield
-            return
-        with self._turns_lock:
-            wait = self._turns.take(id(lane), time.monotonic())
-        time.sleep(wait)
-        yield
-        with self._turns_lock:
-            self._turns.arrived(id(lane), time.monotonic())
-
-    def close_lane(self, lane: LaneState) -> None:
-        with self._turns_lock:
-            self._turns.leave(id(lane))
+    @property
+    def is_async(self) -> bool:
+        return bool((holding := self._holding) and not holding.staging)
 
     def measure(self, fence: pb.Fence) -> pb.MeasureReply:
         """Without the lock, which a checkpoint may hold for long."""

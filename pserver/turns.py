@@ -1,42 +1,68 @@
-"""Spaces out large pushes, so that some trainers send while others receive. Pure.
+"""Has async trainers take turns on a shard's link, so that some send while others receive.
 
-Left alone, trainers that share a link finish their pushes together and then their pulls, and each
-direction is idle half the time. A strict queue would starve a link that is faster than theirs, so
-the gap is always less than the one that they would have by themselves, if evenly spread.
+Left alone they finish their pushes together, and then their pulls, and each direction is idle for
+a third of the time. A strict queue would starve a link that is faster than theirs, and wait for one
+that is paused. So a turn lasts no longer than the gap between them if they were evenly spread.
 """
 
-from collections.abc import Hashable
-from dataclasses import dataclass
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-LEAST_BYTES = 1 << 20
-_SLACK = 0.9
+LEAST_BYTES = 1 << 20  # of a shard's share; less is over before a queue could help
+PUSH, REPLY = range(2)
+_LONGEST_SECONDS = 5.0
 
 
-@dataclass(slots=True)
-class _Lane:
-    began: float  # its last push
-    rate: float = 0.0  # pushes a second, if it never waited here
-    seconds: float = 0.0  # that its last push took to arrive
+class _Turn:
+    def __init__(self) -> None:
+        self.begun, self.over = threading.Event(), threading.Event()
+        self.deadline = 0.0
+
+
+class Pace:
+    """One lane's."""
+
+    def __init__(self) -> None:
+        self.rate = 0.0  # its pushes a second, if it never had to wait here
+        self.since: float | None = None  # its last push, put off by each wait
 
 
 class Turns:
     def __init__(self) -> None:
-        self._lanes: dict[Hashable, _Lane] = {}
-        self._last = 0.0
+        self._lock = threading.Lock()
+        self._last: list[_Turn | None] = [None, None]
+        self._paces: set[Pace] = set()
 
-    def take(self, key: Hashable, now: float) -> float:
-        """How long the lane should wait before it reads its push."""
-        lane = self._lanes.setdefault(key, _Lane(now))
-        if now > lane.began:
-            lane.rate = 1 / (now - lane.began)
-        lanes, gap = self._lanes.values(), 0.0
-        if rate := sum(other.rate for other in lanes):
-            gap = min(_SLACK / rate, *(other.seconds for other in lanes if other.seconds))
-        lane.began = self._last = max(now, self._last + gap)
-        return lane.began - now
+    @contextmanager
+    def lane(self) -> Iterator[Pace]:
+        pace = Pace()
+        with self._lock:
+            self._paces.add(pace)
+        try:
+            yield pace
+        finally:
+            with self._lock:
+                self._paces.remove(pace)
 
-    def arrived(self, key: Hashable, now: float) -> None:
-        self._lanes[key].seconds = now - self._lanes[key].began
-
-    def leave(self, key: Hashable) -> None:
-        self._lanes.pop(key, None)
+    @contextmanager
+    def take(self, pace: Pace, direction: int) -> Iterator[None]:
+        turn, asked = _Turn(), time.monotonic()
+        if direction == PUSH:
+            pace.rate = 0.0 if pace.since is None else 1 / max(asked - pace.since, 1e-6)
+            pace.since = asked
+        with self._lock:
+            before, self._last[direction] = self._last[direction], turn
+            rate = sum(other.rate for other in self._paces)
+        if before:
+            before.begun.wait()
+            before.over.wait(before.deadline - time.monotonic())
+        now = time.monotonic()
+        pace.since = pace.since and pace.since + now - asked
+        turn.deadline = now + (min(1 / rate, _LONGEST_SECONDS) if rate else 0.0)
+        turn.begun.set()
+        try:
+            yield
+        finally:
+            turn.over.set()
