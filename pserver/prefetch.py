@@ -14,8 +14,7 @@ AHEAD = 12  # rows: about as many misses as a core can have in flight
 _LINE_WORDS, _MOST_WORDS = 16, 64  # after that, the CPU sees the pattern by itself
 
 
-@intrinsic  # type: ignore[untyped-decorator]
-def prefetch(typing: Any, array: Any, index: Any) -> Any:
+def _prefetch(typing: Any, array: Any, index: Any) -> Any:
     """prefetch(array, index) never faults, whatever the index."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -29,6 +28,9 @@ def prefetch(typing: Any, array: Any, index: Any) -> Any:
         return context.get_dummy_value()
 
     return types.none(array, types.int64), generate
+
+
+prefetch: Any = intrinsic(_prefetch)
 
 
 @inline

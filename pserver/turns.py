@@ -2,7 +2,7 @@
 
 Left alone they finish their pushes together, and then their pulls, and each direction is idle for
 a third of the time. A strict queue would starve a link that is faster than theirs, and wait for one
-that is paused. So a turn lasts no longer than the gap between them if they were evenly spread.
+that is paused. So a turn lasts at most about the gap between them if they were evenly spread.
 """
 
 import threading
@@ -12,7 +12,7 @@ from contextlib import contextmanager
 
 LEAST_BYTES = 1 << 20  # of a shard's share; less is over before a queue could help
 PUSH, REPLY = range(2)
-_LONGEST_SECONDS = 5.0
+_GAPS, _LONGEST_SECONDS = 1.1, 5.0  # of a turn
 
 
 class _Turn:
@@ -60,7 +60,7 @@ class Turns:
             before.over.wait(before.deadline - time.monotonic())
         now = time.monotonic()
         pace.since = pace.since and pace.since + now - asked
-        turn.deadline = now + (min(1 / rate, _LONGEST_SECONDS) if rate else 0.0)
+        turn.deadline = now + (min(_GAPS / rate, _LONGEST_SECONDS) if rate else 0.0)
         turn.begun.set()
         try:
             yield

@@ -98,9 +98,9 @@ class Optimizers:
         # This runs at each batch, so the usual case builds nothing.
         for optimizer, place, count, size, copy in self._copies:
             groups = optimizer.param_groups
-            if len(groups) != count or (group := groups[place])["params"] is not copy.get("params"):
+            if len(groups) != count or len((group := groups[place])["params"]) != size:
                 break
-            if len(group["params"]) != size or group != copy:
+            if group["params"] is not copy.get("params") or group != copy:
                 break
         else:
             return

@@ -8,6 +8,8 @@ from tests.simulation.world import Work, World, simulate
 
 FAULTS = [f"{how} {role}" for how in ("kill", "pause") for role in ("master", "pserver", "trainer")]
 FAULTS += [f"{how} in a hook or validation" for how in ("kill", "pause")]
+# Only to save time: where a search from 0 last found its failure.
+FIRST_SEEDS = {"equal_ledgers": 52, "prune_only_older": 128}
 
 
 def test_the_promises_hold_under_random_faults():
@@ -46,5 +48,5 @@ def test_a_seed_replays_exactly(capsys):
 @pytest.mark.parametrize("rule", SABOTAGE)
 def test_the_simulation_fails_without_each_rule(rule):
     with SABOTAGE[rule](), pytest.raises(AssertionError, match=r"P[1245]|the job failed"):
-        for seed in range(1000):
+        for seed in range(FIRST_SEEDS.get(rule, 0), 1000):
             simulate(seed)
