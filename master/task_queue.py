@@ -76,7 +76,8 @@ class TaskQueue(Queue):
             return
         if given and done > last.start:
             self._sizes[trainer] = pace(done - last.start, now - self._heard[trainer])
-            self._clocks[trainer] = self._clocks.get(trainer, 0) + done - last.start
+            if trainer in self._clocks:
+                self._clocks[trainer] += done - last.start
         if last.epoch == self.epoch and last.tasks[0] in self._open:
             self._advance(last.tasks[0], done, done)
             self._turn_epoch()

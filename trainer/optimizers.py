@@ -164,7 +164,8 @@ class Optimizers:
         self._copies = []
         for optimizer in self._all:
             for place, group in enumerate(groups := optimizer.param_groups):
-                copy = {} if torch.is_tensor(group["lr"]) else dict(group)
+                arrays = any(hasattr(value, "shape") for value in group.values())
+                copy = {} if arrays else dict(group)
                 self._copies.append((optimizer, place, len(groups), len(group["params"]), copy))
 
     def _settings(self) -> list[dict[str, Any]]:

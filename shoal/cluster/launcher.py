@@ -53,7 +53,7 @@ class Launcher:
         for name in ("listen", "advertise"):
             if (address := getattr(settings, name)) and addresses.split(address)[1]:
                 raise ShoalError(
-                    f"A master and its shards cannot share a port. Give --{name} none."
+                    f"A master and its shards cannot share a port. Give --{name} only a host."
                 )
         folder = self._dir = settings.dir or job_dir.new_dir()
         digest = hashlib.sha256(os.fsencode(folder)).hexdigest()[:8]

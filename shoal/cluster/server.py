@@ -40,6 +40,8 @@ class Server:
 
     def proof(self) -> str:
         """What callers must show. A process that has no token takes that of the job's launcher."""
+        if self._settings.insecure and not self._settings.token:
+            return ""
         return self.access.proof(self.membership.member, self.membership.view.job.dir)
 
     def start(self, collect: Collect) -> None:

@@ -97,7 +97,7 @@ def test_shoal_run_shows_the_users_traceback_once(new_job):
     job.check_nothing_left()
 
 
-@pytest.mark.parametrize("how", [pytest.param("run", marks=pytest.mark.slow), "python"])
+@pytest.mark.parametrize("how", ["run", "python"])
 def test_the_job_stops_when_every_loop_has_been_left_and_goes_on_in_the_next_run(new_job, how):
     job = new_job(own_loop=True, break_at=10)
     job.environment["SHOAL_LEASE_TTL"] = 1000
@@ -110,7 +110,6 @@ def test_the_job_stops_when_every_loop_has_been_left_and_goes_on_in_the_next_run
     assert job.counts() == {2}
 
 
-@pytest.mark.slow
 def test_a_script_may_go_on_for_long_after_a_job_that_had_already_finished(new_job):
     job = new_job()
     job.start(1, 1)

@@ -17,7 +17,6 @@ def split(rows):
     return rows[:, :64] / 16, rows[:, 64]
 
 
-@pytest.mark.slow
 def test_digits_sorted_by_label_train_as_well_as_under_a_full_shuffle():
     digits = load_digits()
     rows = np.column_stack([digits.data, digits.target]).astype(int)

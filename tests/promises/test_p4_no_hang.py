@@ -183,7 +183,6 @@ def test_shoal_run_gives_up_on_a_crash_loop(new_job):
     job.check_nothing_left()
 
 
-@pytest.mark.slow
 def test_deaths_with_progress_between_them_are_no_crash_loop(new_job):
     job = new_job(batch_seconds=0.01, epochs=1000)
     run = job.run()

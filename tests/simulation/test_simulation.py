@@ -14,7 +14,7 @@ FIRST_SEEDS = {"equal_ledgers": 52, "prune_only_older": 128}
 
 def test_the_promises_hold_under_random_faults():
     fired = Counter()
-    for seed in range(50):
+    for seed in range(100):
         print(f"replay with: make sim ARGS='--seed {seed}'")
         fired += simulate(seed).fired
     assert all(fired[fault] for fault in (*FAULTS, "delay", "drop", "repeat", "restart store"))

@@ -15,7 +15,6 @@ spec:
           - {type: DisruptionTarget, status: "True"}
       - action: Ignore
         onExitCodes: {operator: In, values: [143]}
-      # Status 1 may be this shard's own crash, so it only counts toward backoffLimit.
       - action: FailJob
         onExitCodes: {operator: In, values: [2]}
   template:
