@@ -17,9 +17,13 @@ def free_port():
 def run(peer, process, count):
     """Report the sum of what process(rank, args, port) returns: batches per second."""
     args, port = common.parser().parse_args(), free_port()
-    rates = mp.get_context("fork").SimpleQueue()
+    context = mp.get_context("fork")
+    rates, done = context.SimpleQueue(), context.Barrier(count)
+
+    def main(rank):
+        rates.put(process(rank, args, port))
+        done.wait()  # rank 0 has the store, which the others need until they have shut down
+
     # Forking saves each an import of torch. It is safe, since torch has started no thread yet.
-    mp.start_processes(
-        lambda rank: rates.put(process(rank, args, port)), nprocs=count, start_method="fork"
-    )
+    mp.start_processes(main, nprocs=count, start_method="fork")
     common.report(peer, args.workload, sum(rates.get() for _ in range(count)))

@@ -11,7 +11,7 @@ from torch.distributed import rpc
 
 from benchmarks.peers import ranks, torch_server
 
-server = None
+server, _kept = None, []
 
 
 def rows(ids):
@@ -39,6 +39,8 @@ def process(rank, args, port):
             lambda ids: rpc.rpc_sync("p0", rows, (ids,)),
             lambda *gradients: rpc.rpc_sync("p0", push, gradients),
         )
+    # Shutting down would close rank 0's store, at times while another rank still reads it.
+    _kept.append(rpc.api._get_current_rpc_agent())
     rpc.shutdown()
     return rate
 

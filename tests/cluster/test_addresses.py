@@ -1,10 +1,14 @@
 import socket
+import sys
 
 import pytest
 
 from shoal.cluster import addresses
 from shoal.cluster.settings import Settings
+from tests.chaos.hosts import isolated
+from tests.deploy.tools import call, need, run
 from tests.support.etcd import free_port
+from tests.support.processes import ROOT
 
 
 def has_ipv6():
@@ -60,3 +64,22 @@ def test_a_stranger_under_a_dead_shards_address_is_left_alone(new_job, etcd):
     for each in (job, other):
         each.finish()
         assert each.counts() == {2}
+
+
+@pytest.mark.skipif(not has_ipv6(), reason="this machine has no IPv6")
+def test_a_wildcard_becomes_the_address_toward_etcd_or_else_of_the_default_route():
+    need("ip", "unshare")
+    if run(*isolated(["true"])).returncode:
+        pytest.skip("this user cannot make network namespaces")
+    host = """
+        ip link set lo up; ip link add a type veth peer name b; ip link set a up; ip link set b up
+        ip addr add 10.1.0.5/24 dev a; ip addr add 10.2.0.5/24 dev b; ip route add default dev a
+        ip addr add fd00::5/64 dev b nodad; exec "$0" -c "$1"
+    """
+    script = """if True:
+        from shoal.cluster.addresses import reachable, Settings
+        for host, etcd in [("0.0.0.0", "10.2.0.9"), ("::", "[fd00::9]"), ("0.0.0.0", "127.0.0.1")]:
+            print(reachable(host, Settings.load({"etcd": etcd})))
+    """
+    found = call(*isolated(["sh", "-ec", host, sys.executable, script]), cwd=ROOT)
+    assert found.split() == ["10.2.0.5", "fd00::5", "10.1.0.5"]
