@@ -92,6 +92,9 @@ class Shard:
     def save(self, request: pb.SaveRequest) -> pb.SaveReply:
         with self._lock:
             holding = self._admit_master(request.fence)
+            # A late copy of the request would rewrite a checkpoint that is whole by now.
+            if part_path(Path(request.folder), holding.slot).exists():
+                raise RefusedError("it has written that part already")
             return pb.SaveReply(part=holding.write(Path(request.folder)), ledger=holding.state())
 
     def flush(self, request: pb.SaveRequest) -> pb.FlushReply:

@@ -82,6 +82,17 @@ def test_old_terms_and_generations_and_strangers_are_refused():
         rig.push(0, 0, term=2)
 
 
+def test_a_repeated_save_leaves_the_part_as_it_is():
+    rig, folder = Rig(), Path("next")
+    folder.mkdir()
+    request = pb.SaveRequest(fence=pb.Fence(shard="id", generation=1, term=1), folder=str(folder))
+    saved = (part := folder / rig.shard.save(request).part.file).read_bytes()
+    rig.push(0, 0)
+    with pytest.raises(RefusedError, match="already"):
+        rig.shard.save(request)
+    assert part.read_bytes() == saved
+
+
 def test_a_sync_step_is_summed_in_task_order_and_waits_for_its_commit():
     rig = Rig(width=3, slots=2)
     rig.push(2, 0, 3.0)
