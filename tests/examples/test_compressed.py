@@ -28,5 +28,5 @@ def test_quality(new_job, real_data, tmp_path, example, compression):
     script += [flag.format(data=real_data, tmp=tmp_path) for flag in flags.split()]
     run = new_job().run("--transport", "grpc", script=script)
     assert run.wait(280) == 0
-    print(found := re.search(f"{name} (\\S+)", run.output)[0])
+    print(found := re.search(f"{name} [0-9.]+", run.output)[0])
     assert least <= float(found.split()[-1]) <= most
