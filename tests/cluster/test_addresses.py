@@ -72,9 +72,10 @@ def test_a_wildcard_becomes_the_address_toward_etcd_or_else_of_the_default_route
     if run(*isolated(["true"])).returncode:
         pytest.skip("this user cannot make network namespaces")
     host = """
-        ip link set lo up; ip link add a type veth peer name b; ip link set a up; ip link set b up
-        ip addr add 10.1.0.5/24 dev a; ip addr add 10.2.0.5/24 dev b; ip route add default dev a
-        ip addr add fd00::5/64 dev b nodad; exec "$0" -c "$1"
+        ip link set lo up; ip link add v0 type veth peer name v1
+        ip link set v0 up; ip link set v1 up
+        ip addr add 10.1.0.5/24 dev v0; ip addr add 10.2.0.5/24 dev v1; ip route add default dev v0
+        ip addr add fd00::5/64 dev v1 nodad; exec "$0" -c "$1"
     """
     script = """if True:
         from shoal.cluster.addresses import reachable, Settings

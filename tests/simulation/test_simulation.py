@@ -1,5 +1,3 @@
-from collections import Counter
-
 import pytest
 
 from tests.simulation.model import Model
@@ -13,11 +11,14 @@ FIRST_SEEDS = {"equal_ledgers": 52, "prune_only_older": 128}
 
 
 def test_the_promises_hold_under_random_faults():
-    fired = Counter()
-    for seed in range(100):
+    """At least 100 seeds, and as many more as it takes for the rarest fault to fire."""
+    missing = {*FAULTS, "delay", "drop", "repeat", "restart store"}
+    for seed in range(500):
         print(f"replay with: make sim ARGS='--seed {seed}'")
-        fired += simulate(seed).fired
-    assert all(fired[fault] for fault in (*FAULTS, "delay", "drop", "repeat", "restart store"))
+        missing -= {fault for fault, count in simulate(seed).fired.items() if count}
+        if seed >= 99 and not missing:
+            break
+    assert not missing
 
 
 def test_a_trainer_that_wakes_to_find_its_initial_folder_pruned(monkeypatch):
