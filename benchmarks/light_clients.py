@@ -16,11 +16,12 @@ import numpy as np
 from shoal.checkpoint.parts import WEIGHT, Run, write_part
 from shoal.cluster import job_dir, logs
 from shoal.cluster.access import Access
+from shoal.cluster.headers import Push
 from shoal.cluster.membership import Membership
 from shoal.cluster.settings import Settings
 from shoal.cluster.view import TRAINER
 from shoal.data.formats import DATA_LOADER
-from shoal.proto import job_pb2, master_pb2, pserver_pb2
+from shoal.proto import job_pb2, master_pb2
 from shoal.trainer.session import Session
 
 SIZE = 16
@@ -61,18 +62,14 @@ def run_client(number, settings, args, trace):
     membership.wait_for(lambda: len(membership.view.staying(TRAINER)) >= args.clients)
     spec, model = make_spec(args.records, args.batch_size), Counter()
     join = master_pb2.JoinRequest(spec=spec, limits=master_pb2.Limits(max_epochs=1000))
-    session = Session(membership, settings.transport, join, model, access=Access(settings))
+    session = Session(membership, settings.transport, join, model, Access(settings))
     for batch in session.batches():
         time.sleep(args.batch_seconds)
         model.gradients[:] = 1
-        session.submit(
-            pserver_pb2.Exchange(
-                push=pserver_pb2.Push(**batch._asdict(), records=args.batch_size, present=b"\1")
-            )
-        )
-        if session.connected:
-            assert model.weights[0] == session.step, "the weights are not those of the step"
-            os.write(trace, f"{number} {model.granted_at} {session.step}\n".encode())
+        session.submit(Push(*batch, args.batch_size, b"\1"))
+        if session.shards.lanes:
+            assert model.weights[0] == session.shards.step, "the weights are not those of the step"
+            os.write(trace, f"{number} {model.granted_at} {session.shards.step}\n".encode())
     raise AssertionError(f"the job ended: {session.end.reason}")
 
 

@@ -1,10 +1,10 @@
 """A master's metrics for Prometheus."""
 
-import time
 from collections.abc import Iterator
 
 from shoal.cluster.prometheus import Figure
-from shoal.cluster.timing import per_batch
+from shoal.cluster.status import checkpoint_age
+from shoal.cluster.timing import per_batch, staleness
 from shoal.cluster.view import MASTER, PSERVER, TRAINER, View
 from shoal.proto.master_pb2 import StatusReply
 
@@ -20,8 +20,7 @@ def master_figures(view: View, status: StatusReply | None) -> Iterator[Figure]:
     yield Figure("term", "It rises with each election.", job.term)
     for role in (MASTER, PSERVER, TRAINER):
         yield Figure("members", "The job's processes.", len(view.staying(role)), {"role": role})
-    if job.checkpoint_time:
-        age = time.time() - job.checkpoint_time
+    if (age := checkpoint_age(job)) is not None:
         yield Figure("checkpoint_age_seconds", "Since the last checkpoint.", age)
     if not status.HasField("step"):
         return
@@ -32,11 +31,11 @@ def master_figures(view: View, status: StatusReply | None) -> Iterator[Figure]:
         yield Figure("metric", "The loss, and what is logged or validated.", value, {"name": name})
     for phase, seconds in per_batch(report.timing).items():
         yield Figure("batch_seconds", "Where a batch's time goes.", seconds, {"phase": phase})
-    if batches := report.timing.batches:
+    if (steps := staleness(report.timing)) is not None:
         rate = report.samples_per_second if view.staying(TRAINER) else 0
         yield Figure("samples_per_second", "Of the whole job.", rate)
         text = "The steps between a batch's weights and its own."
-        yield Figure("staleness", text, report.timing.staleness / batches)
+        yield Figure("staleness", text, steps)
     for id in status.trainers.keys() & view.members.keys():
         rate = status.trainers[id].samples_per_second
         yield Figure("trainer_samples_per_second", "Of each trainer.", rate, {"trainer": id})

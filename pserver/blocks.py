@@ -1,7 +1,6 @@
 """A shard's dense blocks and their optimizer state."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
 
@@ -23,13 +22,19 @@ def floats(memory: memoryview) -> Floats:
     return np.frombuffer(memory, np.float32, len(memory) // 4)
 
 
-@dataclass(slots=True)
 class Outlet:
-    """Where a lane's weights go, and what it has been sent."""
+    """Where a lane's weights go, and what it has been sent.
 
-    weights: Floats
-    seen: Ints  # each piece's step count when it was last sent
-    sent: Mask  # the tensors sent since the last reply
+    Kernels get arrays, and Python the bytes under them, which it compares without entering numpy.
+    """
+
+    def __init__(self, memory: memoryview, pieces: int, tensors: int) -> None:
+        self.weights = floats(memory)
+        self.seen_bytes, self.sent_bytes = bytearray(b"\xff" * 8 * pieces), bytearray(tensors)
+        # Each piece's step count when it was last sent, or -1.
+        self.seen: Ints = np.frombuffer(self.seen_bytes, np.int64)
+        # The tensors sent since the last reply.
+        self.sent: Mask = np.frombuffer(self.sent_bytes, np.uint8)
 
 
 class Blocks:
@@ -41,7 +46,8 @@ class Blocks:
         self.pieces = self.layout.pieces(slots)[slot]
         self._table = np.full((len(self.pieces), kernels.COLUMNS), -1, np.int64)
         # Updates of each piece. They also tell which pieces a lane has not seen yet.
-        self.steps = np.zeros(len(self.pieces), np.int64)
+        self.steps_bytes = bytearray(8 * len(self.pieces))
+        self.steps = np.frombuffer(self.steps_bytes, np.int64)
 
         names = [state_names(spec, spec.tensors[piece.tensor]) for piece in self.pieces]
         words = [aligned(piece.size) // 4 for piece in self.pieces]
@@ -143,26 +149,20 @@ class Blocks:
             self.steps[row] += 1
 
     def outlet(self, memory: memoryview) -> Outlet:
-        unseen = np.full(len(self.pieces), -1, np.int64)
-        return Outlet(floats(memory), unseen, np.zeros(len(self._tensors), np.uint8))
+        return Outlet(memory, len(self.pieces), len(self._tensors))
 
-    def refresh(self, outlet: Outlet) -> bytes:
-        """Bring a lane's weights up to date, and return the mask of those that are new to it."""
+    def refresh(self, outlet: Outlet) -> None:
         kernels.refresh(
             self._table, self.steps, outlet.seen, self._weights, outlet.weights, outlet.sent
         )
-        changed = outlet.sent.tobytes()
-        outlet.sent.fill(0)
-        return changed
 
-    def substitute(self, outlet: Outlet, values: Iterable[tuple[int, Floats]]) -> bytes:
+    def substitute(self, outlet: Outlet, values: Iterable[tuple[int, Floats]]) -> None:
         """As `refresh`, but with other values for some rows. The next refresh puts those right."""
-        changed = bytearray(self.refresh(outlet))
+        self.refresh(outlet)
         for row, substitute in values:
             piece = self.pieces[row]
             self._view(row, outlet.weights, piece.offset // 4)[:] = substitute
-            changed[piece.tensor], outlet.seen[row] = 1, -1
-        return bytes(changed)
+            outlet.sent[piece.tensor], outlet.seen[row] = 1, -1
 
     def _view(self, row: int, memory: Floats, word: int) -> NDArray[Any]:
         piece = self.pieces[row]

@@ -10,10 +10,12 @@ from pathlib import Path
 from shoal.checkpoint.manifest import read_manifest
 from shoal.checkpoint.parts import Parts, write_part
 from shoal.cluster.exits import CRASHED
+from shoal.cluster.headers import (
+    Push,
+)
 from shoal.cluster.rows import Rows
 from shoal.data.plan import Plan
 from shoal.proto import job_pb2
-from shoal.proto import pserver_pb2 as pb
 from shoal.pserver.average import Average
 from shoal.pserver.blocks import Blocks, Outlet
 from shoal.pserver.kernels import Floats, Options
@@ -33,6 +35,7 @@ class Holding:
         self._options = OptionTables(spec.groups)
         self.blocks = Blocks(spec, slot, slots)
         self.blocks.load(parts)
+        self._nothing = bytearray(len(spec.tensors))
         self.sparse = SparseUpdates(spec, self.blocks)
         self.tables = Tables(spec, slot, slots, max_memory)
         self.tables.load(parts)
@@ -45,7 +48,7 @@ class Holding:
         batches = plan.batches_of(self.ledger.steps)
         self.staging = Staging(self.blocks, batches) if plan.sync else None
 
-    def fits(self, push: pb.Push, rows: Sequence[Rows]) -> bool:
+    def fits(self, push: Push, rows: Sequence[Rows]) -> bool:
         """Kernels check no bounds, so nothing may reach them that does not."""
         if rows and (
             len({(r.table, r.number) for r in rows}) < len(rows)
@@ -54,14 +57,14 @@ class Holding:
             return False
         return (
             0 <= push.records <= self._plan.batch_size
-            and len(push.present) == len(self.blocks.layout.counts)
-            and self._options.fits(push)
+            and len(push.present) == len(self._nothing)
+            and (not push.options or self._options.fits(push.options))
         )
 
     def apply_push(
-        self, push: pb.Push, gradients: Floats, rows: Sequence[Rows], outlet: Outlet
+        self, push: Push, gradients: Floats, rows: Sequence[Rows], outlet: Outlet
     ) -> None:
-        blocks, present, options = self.blocks, push.present, self._options.of(push)
+        blocks, present, options = self.blocks, push.present, self._options.of(push.options)
         blocks.update(blocks.mask(present), gradients, 1.0, options, outlet)
         if rows:
             self._update_rows(rows, 1.0, options)
@@ -74,7 +77,7 @@ class Holding:
         assert staging
         arrived = staging.arrived()
         if records := float(sum(batch.push.records for batch in arrived)):
-            options = self._options.of(next(batch.push for batch in arrived if batch.push.records))
+            options = self._options.of(next(b.push.options for b in arrived if b.push.records))
             rows = []
             for gradient in staging.summed_rows():
                 if not gradient.table and staging.begun[gradient.number]:
@@ -88,10 +91,16 @@ class Holding:
         self._end_step([batch.push for batch in arrived])
         staging.begin(self._plan.batches_of(self.ledger.steps))
 
-    def refresh(self, outlet: Outlet, averaged: bool) -> bytes:
+    def refresh(self, outlet: Outlet, averaged: bool) -> tuple[bytes, Sequence[Rows]]:
+        """Bring a lane up to date: the mask of the tensors sent whole, and the rows of others."""
+        rows: Sequence[Rows] = ()
         if averaged and self._average:
-            return self.blocks.substitute(outlet, self._average.values())
-        return self.blocks.refresh(outlet)
+            self.blocks.substitute(outlet, self._average.values())
+        elif outlet.seen_bytes != self.blocks.steps_bytes:  # a push's update has sent its own
+            rows = self.sparse.refresh(outlet)
+            self.blocks.refresh(outlet)
+        sent, outlet.sent_bytes[:] = bytes(outlet.sent_bytes), self._nothing
+        return sent, rows
 
     def state(self) -> job_pb2.Ledger:
         state = self.ledger.state()
@@ -118,7 +127,7 @@ class Holding:
             logging.getLogger("shoal").exception("cannot apply a step, and exits")
             os._exit(CRASHED)
 
-    def _end_step(self, pushes: Sequence[pb.Push]) -> None:
+    def _end_step(self, pushes: Sequence[Push]) -> None:
         self.ledger.add_step(pushes, time.monotonic())
         if self._average:
             self._average.add_step(self.ledger.steps)

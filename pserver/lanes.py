@@ -3,12 +3,13 @@
 import os
 import secrets
 import socket
+import stat
 import struct
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from itertools import chain
 
 import grpc
@@ -16,6 +17,13 @@ from google.protobuf.message import DecodeError
 
 from shoal.cluster import frames, shared_memory
 from shoal.cluster.access import WRONG_TOKEN, proves
+from shoal.cluster.headers import (
+    MALFORMED,
+    Exchange,
+    Reply,
+    decode_exchange,
+    encode,
+)
 from shoal.cluster.layout import lazy_memory
 from shoal.cluster.rows import headers, payload, raw, read_rows
 from shoal.cluster.watcher import RETRY_SECONDS
@@ -24,12 +32,12 @@ from shoal.proto import pserver_pb2 as pb
 from shoal.pserver.shard import LaneState, RefusedError, Shard
 from shoal.pserver.turns import LEAST_BYTES, PUSH, REPLY
 
-_OPENED = pb.Reply().SerializeToString()
-_REFUSALS = (RefusedError, DecodeError, MemoryError)
+_OPENED = encode(Reply())
+_REFUSALS = (RefusedError, DecodeError, MemoryError, *MALFORMED)
 
 
 def _refusal(error: Exception) -> bytes:
-    return pb.Reply(refusal=str(error) or "out of memory").SerializeToString()
+    return encode(Reply(refusal=str(error) or "out of memory"))
 
 
 def stream_handler(shard: Shard) -> grpc.GenericRpcHandler:
@@ -62,8 +70,9 @@ def _exchange_chunks(shard: Shard, reader: frames.ChunkReader) -> Iterator[bytes
     exact = False
     with shard.turns.lane() as pace:
         while True:
-            request = pb.Exchange.FromString(reader.header())
-            if pushes := len(present := request.push.present) == len(layout.counts):
+            request = decode_exchange(reader.header())
+            present = request.push.present if request.push else b""
+            if pushes := len(present) == len(layout.counts):
                 with shard.turns.take(pace, PUSH) if queued else nullcontext():
                     gradients.unpack(present, codec, reader.fill)
             if codec.compresses and request.exact != exact:
@@ -73,25 +82,25 @@ def _exchange_chunks(shard: Shard, reader: frames.ChunkReader) -> Iterator[bytes
             reply, rows = _answer(shard, lane, request, reader.fill, codec, back)
             tensors = chain(weights.pack(reply.changed, back), rows)
             with shard.turns.take(pace, REPLY) if queued and pushes else nullcontext():
-                yield from frames.chunks(reply.SerializeToString(), tensors)
+                yield from frames.chunks(encode(reply), tensors)
 
 
 def _answer(
     shard: Shard,
     lane: LaneState,
-    request: pb.Exchange,
+    request: Exchange,
     fill: Fill,
-    inward: Codec = EXACT,
-    outward: Codec = EXACT,
-) -> tuple[pb.Reply, Iterable[memoryview]]:
-    rows = read_rows(request.rows, fill, inward) if request.rows else []
-    if rows and not request.HasField("push"):
+    inward: Codec,
+    outward: Codec,
+) -> tuple[Reply, Iterable[memoryview]]:
+    rows = read_rows(request.rows, fill, inward) if request.rows else ()
+    if rows and not request.push:
         reply, values = shard.look_up(lane, rows[0])
         return reply, outward.pack([raw(values)])
     reply, changed = shard.exchange(lane, request, rows)
     if not changed:
         return reply, ()
-    reply.rows.extend(headers(changed))
+    reply.rows = headers(changed)
     return reply, payload(changed, outward)
 
 
@@ -117,38 +126,47 @@ class Doorbell:
                 continue
             threading.Thread(target=self._serve, args=(connection,), daemon=True).start()
 
-    def _serve(self, connection: socket.socket) -> None:
-        with connection, suppress(EOFError, OSError):
-            try:
-                self._exchange_forever(connection)
-            except _REFUSALS as error:
-                connection.sendall(frames.frame(_refusal(error)))
-
-    def _exchange_forever(self, connection: socket.socket) -> None:
-        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        if struct.unpack("iII", credentials)[1] != os.geteuid():
-            raise RefusedError("shared memory is only for the shard's own user")
-        data, descriptors, _, _ = socket.recv_fds(connection, 1 << 16, 1)
-        reader = frames.SocketReader(connection, data)
-        try:
-            fence = pb.Fence.FromString(reader.header())
-            if not proves(fence.proof, self._proof()):
-                raise RefusedError(WRONG_TOKEN)
-            memory = _map(descriptors, 2 * self._shard.share(fence)[0].size)
-        finally:
+    def _serve(self, requests: socket.socket) -> None:
+        """The first request brings two descriptors: the memory, and a socket for the replies."""
+        with requests, suppress(EOFError, OSError), ExitStack() as received:
+            if not _is_own_user(requests):
+                return
+            data, descriptors, _, _ = socket.recv_fds(requests, 1 << 16, 2)
             for descriptor in descriptors:
-                os.close(descriptor)
-        shard, lane = self._shard, self._shard.open_lane(fence, memory)
-        frames.widen(connection)
-        connection.sendall(frames.frame(_OPENED))
+                received.callback(os.close, descriptor)
+            if len(descriptors) != 2 or not stat.S_ISSOCK(os.fstat(descriptors[1]).st_mode):
+                return
+            reader = frames.SocketReader(requests, data)
+            with socket.fromfd(descriptors[1], socket.AF_UNIX, socket.SOCK_STREAM) as replies:
+                try:
+                    lane = self._open(pb.Fence.FromString(reader.header()), descriptors[0])
+                    received.close()
+                    self._exchange_forever(lane, reader, replies)
+                except _REFUSALS as error:
+                    frames.send(replies, _refusal(error), ())
+
+    def _open(self, fence: pb.Fence, descriptor: int) -> LaneState:
+        if not proves(fence.proof, self._proof()):
+            raise RefusedError(WRONG_TOKEN)
+        size = 2 * self._shard.share(fence)[0].size
+        if not shared_memory.is_sealed(descriptor):
+            raise RefusedError("the lane's memory is not sealed")
+        if os.fstat(descriptor).st_size != size:
+            raise RefusedError("the lane's memory is for a model with other tensors")
+        return self._shard.open_lane(fence, shared_memory.view(descriptor, size))
+
+    def _exchange_forever(
+        self, lane: LaneState, reader: frames.SocketReader, replies: socket.socket
+    ) -> None:
+        shard, fill = self._shard, reader.fill
+        frames.widen(replies)
+        frames.send(replies, _OPENED, ())
         while True:
-            reply, rows = _answer(shard, lane, pb.Exchange.FromString(reader.header()), reader.fill)
-            frames.send(connection, reply.SerializeToString(), rows)
+            reply, rows = _answer(shard, lane, decode_exchange(reader.header()), fill, EXACT, EXACT)
+            frames.send(replies, encode(reply), rows)
 
 
-def _map(descriptors: list[int], size: int) -> memoryview:
-    if not descriptors or not shared_memory.is_sealed(descriptors[0]):
-        raise RefusedError("the lane's memory is not sealed")
-    if os.fstat(descriptors[0]).st_size != size:
-        raise RefusedError("the lane's memory is for a model with other tensors")
-    return shared_memory.view(descriptors[0], size)
+def _is_own_user(connection: socket.socket) -> bool:
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    user: int = struct.unpack("iII", credentials)[1]
+    return user == os.geteuid()

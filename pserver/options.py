@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from shoal.cluster.spec import OPTION_COLUMNS, pack_options
-from shoal.proto import job_pb2, pserver_pb2
+from shoal.proto import job_pb2
 from shoal.pserver.kernels import KERNELS, Options
 
 
@@ -16,15 +16,14 @@ class OptionTables:
         self._table[:, -1] = [KERNELS.index(group.optimizer) for group in groups]
         self._unpack()
 
-    def fits(self, push: pserver_pb2.Push) -> bool:
-        packed = push.options
-        if not packed or packed == self._packed:
+    def fits(self, packed: bytes) -> bool:
+        if packed == self._packed:
             return True
         return len(packed) == len(self._fixed) and bool(np.isfinite(np.frombuffer(packed)).all())
 
-    def of(self, push: pserver_pb2.Push) -> Options:
-        """Those that the push carries, or else the spec's. Valid until the next call."""
-        if (packed := push.options or self._fixed) != self._packed:
+    def of(self, packed: bytes) -> Options:
+        """Those that a push carries, or else the spec's. Valid until the next call."""
+        if (packed := packed or self._fixed) != self._packed:
             self._packed = packed
             self._unpack()
         return self._table

@@ -8,6 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shoal.checkpoint.parts import part_path
+from shoal.cluster.headers import (
+    Exchange,
+    Reply,
+)
 from shoal.cluster.layout import Layout, Piece, lazy_memory
 from shoal.cluster.prometheus import Figure
 from shoal.cluster.rows import MOST_ROW_BYTES, Rows, Values
@@ -45,7 +49,8 @@ class Shard:
         self._id, self._max_memory = id, max_memory
         self._generation = self._term = self._barrier = 0
         self._holding: Holding | None = None
-        self._lock = threading.Condition()
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
         self._busy_seconds = 0.0
         self.turns = Turns()
 
@@ -61,7 +66,7 @@ class Shard:
             if fence.generation > self._generation:
                 self._holding = None  # first, so that two generations are never in memory at once
             self._generation, self._term, self._barrier = authority
-            self._lock.notify_all()
+            self._changed.notify_all()
             # Loading twice would undo what trainers have been told is applied.
             if not self._holding:
                 slot, slots = request.slot, request.slots
@@ -139,7 +144,7 @@ class Shard:
                 yield Figure("table_rows", "On this shard.", size.rows, {"table": size.name})
                 yield Figure("table_bytes", "On this shard.", size.bytes, {"table": size.name})
 
-    def look_up(self, lane: LaneState, asked: Rows) -> tuple[pb.Reply, Values]:
+    def look_up(self, lane: LaneState, asked: Rows) -> tuple[Reply, Values]:
         """It changes nothing, so work that has been voided may do it too."""
         arrived = time.monotonic()
         with self._lock:
@@ -151,11 +156,11 @@ class Shard:
                 raise RefusedError(f"the lookup is for over {MOST_ROW_BYTES >> 30} GiB of rows")
             values, now = table.look_up(asked.ids), time.monotonic()
             self._busy_seconds += now - began
-            return pb.Reply(seconds=now - arrived), values
+            return Reply(seconds=now - arrived), values
 
     def exchange(
-        self, lane: LaneState, request: pb.Exchange, rows: Sequence[Rows] = ()
-    ) -> tuple[pb.Reply, list[Rows]]:
+        self, lane: LaneState, request: Exchange, rows: Sequence[Rows] = ()
+    ) -> tuple[Reply, Sequence[Rows]]:
         """Take a push, all of which has arrived, and bring the lane's weights up to date.
 
         Where only some rows of a tensor have changed, those are returned instead.
@@ -164,37 +169,32 @@ class Shard:
         with self._lock:
             began, holding = time.monotonic(), self._admit_trainer(lane, request)
             ledger, staging = holding.ledger, holding.staging
-            push = request.push if request.HasField("push") else None
-            if push and not holding.fits(push, rows):
+            if (push := request.push) and not holding.fits(push, rows):
                 raise RefusedError("the push is for a model with other tensors")
             if staging:
-                waited = self._sync_exchange(holding, staging, lane, request, push, rows)
-            elif push and not ledger.has(push):
-                if not ledger.is_next(push):
-                    raise RefusedError("the batch is out of order")
+                waited = self._sync_exchange(holding, staging, lane, request, rows)
+            elif push and ledger.is_next(push):
                 holding.apply_push(push, lane.gradients, rows, lane.outlet)
+            elif push and not ledger.has(push):
+                raise RefusedError("the batch is out of order")
             if request.stop or request.save:
                 ledger.stop |= request.stop
                 ledger.save |= request.save
-            averaged = request.averaged
-            changed_rows = [] if averaged else holding.sparse.refresh(lane.outlet)
-            # Only what differs from a default is set: each field costs as much as a small update.
-            reply = pb.Reply()
-            reply.step, reply.changed = ledger.steps, holding.refresh(lane.outlet, averaged)
-            if staging and staging.complete:
-                reply.complete = True
+            changed, changed_rows = holding.refresh(lane.outlet, request.averaged)
+            reply = Reply(ledger.steps, changed)
+            if staging:
+                reply.complete, reply.waited = staging.complete, waited
             if ledger.stop or ledger.save or holding.tables.full:
                 reply.halt = True
-            if not holding.slot:
-                for name, mean in ledger.means().items():
-                    reply.means[name] = mean
-            if request.HasField("logged"):
+            if ledger.sums and not holding.slot:
+                reply.means = ledger.means()
+            if request.logged is not None:
                 ledger.windows.forget(request.logged)
-                reply.windows.extend(() if holding.slot else ledger.windows.whole())
+                if not holding.slot:
+                    reply.windows = ledger.windows.whole()
             now = time.monotonic() - waited
-            reply.seconds, self._busy_seconds = now - arrived, self._busy_seconds + now - began
-            if waited:
-                reply.waited = waited
+            reply.seconds = now - arrived
+            self._busy_seconds += now - began
             return reply, changed_rows
 
     def _sync_exchange(
@@ -202,25 +202,24 @@ class Shard:
         holding: Holding,
         staging: Staging,
         lane: LaneState,
-        request: pb.Exchange,
-        push: pb.Push | None,
+        request: Exchange,
         rows: Sequence[Rows],
     ) -> float:
         """Return the seconds that it waited for other trainers."""
-        ledger, step = holding.ledger, request.step
+        ledger, step, push = holding.ledger, request.step, request.push
         _catch_up(holding, step, lane.outlet)
         if push and not ledger.has(push):
             if (push.epoch, push.task, push.index) not in staging.batches:
                 raise RefusedError(f"the batch is not part of step {ledger.steps}")
             staging.add(push, lane.gradients, rows)
             if staging.complete:
-                self._lock.notify_all()
+                self._changed.notify_all()
                 if holding.slots == 1:  # so it is complete everywhere
                     holding.apply_staged(lane.outlet)
         if not request.wait:
             return 0.0
         began = time.monotonic()
-        self._lock.wait_for(
+        self._changed.wait_for(
             lambda: staging.complete or ledger.steps > step or self._holding is not holding,
             _WAIT_SECONDS,
         )
@@ -235,7 +234,7 @@ class Shard:
         self._check_addressee(fence)
         return self._admit(fence.generation, fence.term)
 
-    def _admit_trainer(self, lane: LaneState, request: pb.Exchange) -> Holding:
+    def _admit_trainer(self, lane: LaneState, request: Exchange) -> Holding:
         if request.barrier != self._barrier:
             raise RefusedError("the job has passed a barrier since that work was granted")
         return self._admit(lane.generation, request.term)

@@ -6,17 +6,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shoal.cluster.headers import (
+    Push,
+)
 from shoal.cluster.layout import lazy_memory
 from shoal.cluster.row_kernels import summed
 from shoal.cluster.rows import Rows
 from shoal.data.plan import BatchId
-from shoal.proto import pserver_pb2
 from shoal.pserver.blocks import Blocks, BufferValues, floats
 from shoal.pserver.kernels import Floats, Mask
 
 
 class Arrived(NamedTuple):
-    push: pserver_pb2.Push
+    push: Push
     buffers: BufferValues
     rows: Sequence[Rows]
 
@@ -45,7 +47,7 @@ class Staging:
     def tasks(self) -> list[int]:
         return sorted(self._arrived)
 
-    def add(self, push: pserver_pb2.Push, gradients: Floats, rows: Sequence[Rows]) -> None:
+    def add(self, push: Push, gradients: Floats, rows: Sequence[Rows]) -> None:
         """The push must be of this step. The first for a batch wins."""
         if push.task in self._arrived:
             return
@@ -74,7 +76,7 @@ class Staging:
                 parts[table, number].append((ids, values, float(push.records)))
         return [Rows(*target, *summed(terms)) for target, terms in parts.items()]
 
-    def _sum(self, push: pserver_pb2.Push, gradients: Floats) -> None:
+    def _sum(self, push: Push, gradients: Floats) -> None:
         mask = self._blocks.mask(push.present)
         self._blocks.accumulate(mask, gradients, float(push.records), self.begun, self.total)
         self._summed += 1

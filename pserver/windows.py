@@ -6,8 +6,11 @@ roll back with the ledger.
 
 from collections.abc import Sequence
 
+from shoal.cluster.headers import (
+    Push,
+)
 from shoal.cluster.means import add_to_means
-from shoal.proto import job_pb2, pserver_pb2
+from shoal.proto import job_pb2
 
 
 class Windows:
@@ -18,9 +21,7 @@ class Windows:
         self.epoch_seconds = state.seconds
         self.since: float | None = None  # the last step, or the end of a barrier
 
-    def add_step(
-        self, pushes: Sequence[pserver_pb2.Push], step: int, records: int, now: float
-    ) -> None:
+    def add_step(self, pushes: Sequence[Push], step: int, records: int, now: float) -> None:
         """`step` and `records` are the job's totals, with this step."""
         seconds, self.since = now - (now if self.since is None else self.since), now
         epoch, before = divmod(step - 1, self._epoch_steps)
@@ -38,9 +39,10 @@ class Windows:
         if self.unlogged and self.unlogged[0].step <= logged:
             self.unlogged = [window for window in self.unlogged if window.step > logged]
 
-    def whole(self) -> list[job_pb2.Window]:
+    def whole(self) -> tuple[job_pb2.Window, ...]:
+        """The one that is still growing is left out, so these will not change."""
         growing = self.unlogged and not self._is_whole(self.unlogged[-1])
-        return self.unlogged[:-1] if growing else self.unlogged
+        return tuple(self.unlogged[:-1] if growing else self.unlogged)
 
     def _is_whole(self, window: job_pb2.Window) -> bool:
         # Counted within the epoch, whose end gives 0 too.

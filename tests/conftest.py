@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import subprocess
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,6 +14,8 @@ from tests.support.job import Job
 from tests.support.processes import ForkedRole
 
 os.environ["OMP_NUM_THREADS"] = "1"
+# A shell starts background jobs with Ctrl-C ignored, and the processes under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 

@@ -1,12 +1,15 @@
 """Turns batch ids into decoded batches: reads tasks ahead, and finds the records that are bad."""
 
 import errno
-from collections.abc import Sequence
+import socket
+import sys
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from shoal.data.catalog import Catalog
@@ -19,25 +22,54 @@ from shoal.trainer.failures import Failure, summary
 from shoal.trainer.seeds import seed_all
 from shoal.trainer.sources import Source
 
-_Task = tuple[NDArray[np.int64], Records]  # its records' numbers, and the records
+_MACHINES_ERRORS = (
+    MemoryError,
+    torch.cuda.OutOfMemoryError,
+    ConnectionError,
+    TimeoutError,
+    socket.gaierror,
+)
+_MACHINES_ERRNOS = (
+    *(errno.EIO, errno.ESTALE, errno.ENOSPC, errno.EDQUOT),
+    *(errno.EMFILE, errno.ENFILE, errno.ENOMEM),
+    *(errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH),
+)
 
 
-class Decoded(NamedTuple):
+@dataclass(slots=True)
+class _Task:
+    numbers: NDArray[np.int64]  # of its records
+    records: Records
+    spans: list[range]  # each batch's positions in those
+    seeds: list[int]
+
+
+class Decoded(Struct):  # which is made without running Python
     value: Any
     records: int  # 0 if all were bad
-    skips: Sequence[job_pb2.Skip]
+    skips: tuple[job_pb2.Skip, ...]
 
 
 class BadRecordError(Exception):
     """Its argument names the record, and its cause is what decoding it raised."""
 
 
-def _is_the_machines(error: Exception) -> bool:
-    """Such an error says nothing of the record, so it must never cause a skip."""
-    passing = (errno.EIO, errno.ESTALE, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
-    if isinstance(error, MemoryError | ConnectionError | TimeoutError):
-        return True
-    return isinstance(error, OSError) and error.errno in passing
+def _is_the_machines(error: BaseException | None, outer: BaseException | None) -> bool:
+    """Such an error says nothing of the record, so it must never cause a skip.
+
+    Libraries wrap them in errors of their own. `outer` is one that the script is handling anyway.
+    """
+    seen = {id(outer)}
+    while error is not None and id(error) not in seen:
+        if (
+            isinstance(error, _MACHINES_ERRORS)
+            or (isinstance(error, OSError) and error.errno in _MACHINES_ERRNOS)
+            or (isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error))
+        ):
+            return True
+        seen.add(id(error))
+        error = error.__cause__ or error.__context__
+    return False
 
 
 class Feed:
@@ -60,9 +92,19 @@ class Feed:
 
     def get(self, batch: BatchId) -> Decoded:
         """Decode a batch, and leave the generators seeded for running it."""
-        decoded = self._get(batch)
+        epoch, number, index = batch
+        if not (task := self._tasks.get(key := (epoch, number))):
+            ahead = self._ahead.pop(key, None)
+            task = self._tasks[key] = ahead.result() if ahead else self._read(*key)
+        span, whole = task.spans[index], None
+        try:
+            decoded = Decoded(self._decode(task, index, span), len(span), ())
+        except Exception as error:
+            whole = error
+        if whole is not None:
+            decoded = self._without_bad_records(batch, task, whole)
         if self._device:
-            return decoded._replace(value=moved(decoded.value, self._device))
+            decoded.value = moved(decoded.value, self._device)
         return decoded
 
     def name(self, batch: BatchId) -> str:
@@ -80,39 +122,25 @@ class Feed:
     def close(self) -> None:
         self._reader.shutdown(wait=False, cancel_futures=True)
 
-    def _get(self, batch: BatchId) -> Decoded:
-        key = batch[:2]
-        if key not in self._tasks:
-            ahead = self._ahead.pop(key, None)
-            self._tasks[key] = ahead.result() if ahead else self._read(*key)
-        numbers, records = self._tasks[key]
-        start = batch.index * self._plan.batch_size
-        span = range(start, min(len(numbers), start + self._plan.batch_size))
-        try:
-            return Decoded(self._decode(batch, records, span), len(span), ())
-        except Exception as error:
-            whole = error
-        return self._without_bad_records(batch, self._tasks[key], span, whole)
-
     def _read(self, epoch: int, task: int) -> _Task:
-        numbers = self._plan.task_records(epoch, task)
-        return numbers, self._source.read(numbers)
+        numbers, size = self._plan.task_records(epoch, task), self._plan.batch_size
+        spans = [range(at, min(len(numbers), at + size)) for at in range(0, len(numbers), size)]
+        return _Task(numbers, self._source.read(numbers), spans, self._plan.seeds(epoch, task))
 
-    def _decode(self, batch: BatchId, records: Records, positions: Positions) -> Any:
-        seed_all(self._plan.seed(batch))
-        return self._source.decode(records.pick(positions))
+    def _decode(self, task: _Task, index: int, positions: Positions) -> Any:
+        seed_all(task.seeds[index])
+        return self._source.decode(task.records.pick(positions))
 
-    def _without_bad_records(
-        self, batch: BatchId, task: _Task, span: range, whole: Exception
-    ) -> Decoded:
+    def _without_bad_records(self, batch: BatchId, task: _Task, whole: Exception) -> Decoded:
         """A record is bad if two copies of it cannot be decoded. One alone often loses a dimension."""
-        (numbers, records), good, skips = task, [], []
-        for at in span:
+        numbers, records, good, skips = task.numbers, task.records, [], []
+        outer = sys.exception()
+        for at in task.spans[batch.index]:
             try:
-                self._decode(batch, records, [at] * min(2, self._plan.batch_size))
+                self._decode(task, batch.index, [at] * min(2, self._plan.batch_size))
                 good.append(at)
             except Exception as error:
-                if _is_the_machines(error):
+                if _is_the_machines(error, outer):
                     raise
                 if not self._source.max_bad_records:
                     text = f" ({shown})" if (shown := records.show(at)) else ""
@@ -124,4 +152,5 @@ class Feed:
                 )
         if not skips:
             raise whole
-        return Decoded(self._decode(batch, records, good) if good else None, len(good), skips)
+        value = self._decode(task, batch.index, good) if good else None
+        return Decoded(value, len(good), tuple(skips))

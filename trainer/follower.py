@@ -7,10 +7,13 @@ from typing import Any
 import torch
 
 from shoal.cluster.agenda import SHOULD_STOP, hook_name
+from shoal.cluster.headers import (
+    Push,
+)
 from shoal.cluster.means import means_of
 from shoal.cluster.rows import Rows
 from shoal.data.plan import BatchId, Plan
-from shoal.proto import job_pb2, master_pb2, pserver_pb2
+from shoal.proto import job_pb2, master_pb2
 from shoal.trainer.callbacks.callbacks import Callbacks
 from shoal.trainer.job_hooks import JobHooks
 from shoal.trainer.recipe import Recipe
@@ -33,8 +36,10 @@ class Follower:
         self.state = State(validates=validation is not None)
         self.callbacks, self.schedule, self._validation = callbacks, schedule, validation
         self.job_hooks = JobHooks(self.state, recipe, callbacks, schedule, validation)
+        self.starts_batches = callbacks.has("on_train_batch_start")
+        self.ends_batches = callbacks.has("on_train_batch_end")
         # The step at which should_stop was set. After a rollback the job stops there again.
-        self._stop_from: int | None = None
+        self.stop_from: int | None = None
 
     def agenda(self, val_every_n_epochs: int) -> master_pb2.Agenda | None:
         """None if the job needs no barriers for hooks."""
@@ -52,65 +57,56 @@ class Follower:
         state.global_zero = reply.global_zero
         if not (reply.HasField("grant") or reply.HasField("call")):
             return
-        if (generation := (session.job_id, session.generation)) != state.generation:
+        if (generation := (session.job_id, session.shards.generation)) != state.generation:
             state.generation, state.logged = generation, 0
         if reply.HasField("hooks"):
             self._take_hooks(reply.hooks)
         hooks = state.hooks
         state.stopped = 0 < reply.total_steps <= hooks.stopped_short_of
         state.logged = max(state.logged, hooks.logged)
-        session.logged = state.logged if reply.global_zero and hooks.log_every else None
-
-    def move_to(self, epoch: int, step: int) -> None:
-        self.state.epoch, self.state.step = epoch, step
-        self.schedule.move_to(epoch, step)
+        session.shards.logged = state.logged if reply.global_zero and hooks.log_every else None
 
     def runs_users_hook(self, call: master_pb2.Call) -> bool:
         return not call.HasField("task") and self.callbacks.has_users(hook_name(call.hook))
 
     def start_batch(self, value: Any, batch: BatchId, plan: Plan) -> None:
-        if self.callbacks.has("on_train_batch_start"):
-            self.callbacks.call("on_train_batch_start", batch=value, batch_idx=plan.number(batch))
+        self.callbacks.call("on_train_batch_start", batch=value, batch_idx=plan.number(batch))
 
-    def end_batch(self, loss: torch.Tensor | None, value: Any, batch: BatchId, plan: Plan) -> bool:
-        """Whether there was a hook to run."""
-        if wanted := self.callbacks.has("on_train_batch_end"):
-            outputs = None if loss is None else {"loss": loss.detach()}
-            number = plan.number(batch)
-            self.callbacks.call(
-                "on_train_batch_end", outputs=outputs, batch=value, batch_idx=number
-            )
-        return wanted
+    def end_batch(self, loss: torch.Tensor | None, value: Any, batch: BatchId, plan: Plan) -> None:
+        outputs = None if loss is None else {"loss": loss.detach()}
+        number = plan.number(batch)
+        self.callbacks.call("on_train_batch_end", outputs=outputs, batch=value, batch_idx=number)
 
-    def submit(self, request: pserver_pb2.Exchange, rows: Sequence[Rows], session: Session) -> None:
-        state = self.state
-        if options := self.schedule.options:
-            request.push.options = options
+    def submit(self, push: Push, rows: Sequence[Rows], session: Session) -> None:
+        state, shards = self.state, session.shards
+        push.options = self.schedule.options
         if state.stop or state.save:
-            request.push.stop, request.push.save = self._stops_at(session.step), state.save
-        session.submit(request, rows)
-        state.step, state.save = session.step, state.save and not session.connected
-        if session.logged is not None and session.windows:
+            push.stop, push.save = self._stops_at(shards.step), state.save
+        session.submit(push, rows)
+        state.step, state.save = shards.step, state.save and not shards.lanes
+        if shards.logged is not None and shards.windows:
             if logger := self.callbacks.logger:
-                logger._write_windows(state, session.windows)
-            session.logged = state.logged = session.windows[-1].step
+                logger._write_windows(state, shards.windows)
+            shards.logged = state.logged = shards.windows[-1].step
 
     def request(self, session: Session) -> None:
         """Pass on what the user's code has asked for since the batch's push."""
         state = self.state
         if not state.stop:
-            self._stop_from = None
-        stop = state.stop and self._stop_from is None and self._stops_at(session.step - 1)
+            self.stop_from = None
+        step = session.shards.step
+        stop = state.stop and self.stop_from is None and self._stops_at(step - 1)
         if stop or state.save:
             session.request(stop=stop, save=state.save)
-            state.save = state.save and not session.connected
+            state.save = state.save and not session.shards.lanes
 
     def finish(self, job: job_pb2.Job, ledger: job_pb2.Ledger) -> None:
         state = self.state
         state.dir, state.means = Path(job.dir), means_of(ledger.metrics)
         state.stop, state.stopped = False, job.reason == SHOULD_STOP
         self._take_hooks(ledger.hooks)
-        self.move_to(ledger.epoch, ledger.steps)
+        state.epoch, state.step = ledger.epoch, ledger.steps
+        self.schedule.move_to(ledger.epoch, ledger.steps)
 
     def close(self) -> None:
         self.state.values = None
@@ -123,6 +119,6 @@ class Follower:
         self.callbacks.load(hooks.callbacks)
 
     def _stops_at(self, step: int) -> bool:
-        if self.state.stop and self._stop_from is None:
-            self._stop_from = step
-        return self.state.stop and step >= (self._stop_from or 0)
+        if self.state.stop and self.stop_from is None:
+            self.stop_from = step
+        return self.state.stop and step >= (self.stop_from or 0)

@@ -4,15 +4,21 @@ import os
 import queue
 import socket
 import struct
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
 from itertools import chain
 from typing import Any, Protocol
 
 import grpc
 
 from shoal.cluster import frames, shared_memory
-from shoal.cluster.access import PROOF
+from shoal.cluster.headers import (
+    MALFORMED,
+    Exchange,
+    Reply,
+    decode_reply,
+    encode,
+)
 from shoal.cluster.layout import Layout, lazy_memory
 from shoal.cluster.peers import Peers, whereabouts
 from shoal.cluster.rows import Rows, Values, headers, payload, raw, read_rows
@@ -33,9 +39,9 @@ class Lane(Protocol):
     fill: Fill
     codec: Codec
 
-    def send(self, header: bytes, present: bytes, rows: Sequence[Rows] = ()) -> None: ...
+    def send(self, request: Exchange, rows: Sequence[Rows]) -> None: ...
 
-    def receive(self, codec: Codec) -> pb.Reply:
+    def receive(self, codec: Codec) -> Reply:
         """By the time this returns, the changed weights are in the lane's memory. Rows follow."""
 
     def close(self) -> None:
@@ -43,33 +49,39 @@ class Lane(Protocol):
 
 
 class SharedLane:
+    """Replies have a socket of their own: reading from one wakes its sender, if that waits on it."""
+
     def __init__(self, name: str, fence: pb.Fence, descriptor: int) -> None:
-        self._socket = socket.socket(socket.AF_UNIX)
-        self._reader, self.codec = frames.SocketReader(self._socket), EXACT
+        self._sockets = ExitStack()
+        self._requests = self._sockets.enter_context(socket.socket(socket.AF_UNIX))
+        self._replies, theirs = socket.socketpair()
+        self._sockets.enter_context(self._replies)
+        self._reader, self.codec = frames.SocketReader(self._replies), EXACT
         self.fill: Fill = self._reader.fill
-        try:
-            frames.widen(self._socket)
+        with theirs:
+            for each in (self._requests, self._replies, theirs):
+                each.setblocking(True)  # whatever default time-out the script has set
+            frames.widen(self._requests)
             # Unlike settimeout, this adds no system call to each exchange.
             timeout = struct.pack("ll", _REPLY_SECONDS, 0)
-            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeout)
-            self._socket.connect("\0" + name)
-            socket.send_fds(self._socket, [frames.frame(fence.SerializeToString())], [descriptor])
-        except OSError:
-            self._socket.close()
-            raise
+            self._replies.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeout)
+            self._requests.connect("\0" + name)
+            opening = frames.frame(fence.SerializeToString())
+            socket.send_fds(self._requests, [opening], [descriptor, theirs.fileno()])
 
-    def send(self, header: bytes, present: bytes, rows: Sequence[Rows] = ()) -> None:
-        frames.send(self._socket, header, payload(rows, EXACT) if rows else ())
+    def send(self, request: Exchange, rows: Sequence[Rows]) -> None:
+        frames.send(self._requests, encode(request), payload(rows, EXACT) if rows else ())
 
-    def receive(self, codec: Codec) -> pb.Reply:
-        return pb.Reply.FromString(self._reader.header())
+    def receive(self, codec: Codec) -> Reply:
+        return decode_reply(self._reader.header())
 
     def close(self) -> None:
-        with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+        for each in (self._requests, self._replies):
+            with suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
 
     def __del__(self) -> None:
-        self._socket.close()  # not in `close`: another thread could be using the descriptor
+        self._sockets.close()  # not in `close`: another thread could be using the descriptors
 
 
 class StreamLane:
@@ -83,14 +95,15 @@ class StreamLane:
         method: Any = self._channel.stream_stream(f"/{frames.LANE_SERVICE}/{frames.LANE_METHOD}")
         self._reader = frames.ChunkReader(method(chunks, metadata=peers.metadata(shard)))
         self.fill: Fill = self._reader.fill
-        self.send(fence.SerializeToString(), b"")
+        self._outbox.put(frames.chunks(fence.SerializeToString(), ()))
 
-    def send(self, header: bytes, present: bytes, rows: Sequence[Rows] = ()) -> None:
+    def send(self, request: Exchange, rows: Sequence[Rows]) -> None:
+        present = request.push.present if request.push else b""
         tensors = chain(self._gradients.pack(present, self.codec), payload(rows, self.codec))
-        self._outbox.put(frames.chunks(header, tensors))
+        self._outbox.put(frames.chunks(encode(request), tensors))
 
-    def receive(self, codec: Codec) -> pb.Reply:
-        reply = pb.Reply.FromString(self._reader.header())
+    def receive(self, codec: Codec) -> Reply:
+        reply = decode_reply(self._reader.header())
         self._weights.unpack(reply.changed, codec, self.fill)
         return reply
 
@@ -111,6 +124,7 @@ class Lanes:
         self.memory = memoryview(b"")  # the weights, and then the gradients
         self._shards, self._layout = list(job.shards), layout
         self._pieces = layout.pieces(len(self._shards))
+        self._slots = tuple(range(len(self._shards)))
         self._routing = Routing(self._pieces)
         self._lanes: list[Lane] = []
         self._closed = False
@@ -136,24 +150,23 @@ class Lanes:
             if descriptor is not None:
                 os.close(descriptor)
 
-    def exchange(self, request: pb.Exchange, rows: Sequence[Rows] = ()) -> list[pb.Reply]:
+    def exchange(self, request: Exchange, rows: Sequence[Rows] = ()) -> list[Reply]:
         """Send a request to every shard, and wait for all. Raises CallError."""
-        header, present = request.SerializeToString(), request.push.present
-        slots, shares = range(len(self._lanes)), [*map(self._routing.split, rows)] if rows else []
-        for slot in slots:
-            own = [share[slot] for share in shares if slot in share] if shares else ()
-            self._send(slot, header, present, own)
-        exact = request.exact
-        return [self._receive(slot, exact) for slot in slots]
+        shares = [*map(self._routing.split, rows)] if rows else ()
+        for slot in self._slots:
+            self._send(slot, request, _own(shares, slot) if rows else ())
+        replies = []
+        for slot in self._slots:
+            replies.append(self._receive(slot, request.exact, None))
+        return replies
 
-    def look_up(self, rows: Rows, *, exact: bool) -> list[pb.Reply]:
+    def look_up(self, rows: Rows, *, exact: bool) -> list[Reply]:
         """Fill in the values, asking each shard that holds any of the ids. Raises CallError."""
         shares = {
             slot: share for slot, share in self._routing.split(rows).items() if share.ids.size
         }
-        header = pb.Exchange(exact=exact).SerializeToString()
         for slot, share in shares.items():
-            self._send(slot, header, b"", [share._replace(values=share.values[:, :0])])
+            self._send(slot, Exchange(exact=exact), [share._replace(values=share.values[:, :0])])
         return [self._receive(slot, exact, share.values) for slot, share in shares.items()]
 
     def close(self) -> None:
@@ -169,7 +182,7 @@ class Lanes:
         if not doorbell.socket:
             return False
         try:
-            proven = pb.Fence(proof=dict(peers.metadata(shard))[PROOF])
+            proven = pb.Fence(proof=peers.proof(shard))
             proven.MergeFrom(fence)
             lane = SharedLane(doorbell.socket, proven, descriptor)
         except OSError:
@@ -187,15 +200,14 @@ class Lanes:
         if self._closed:
             lane.close()
 
-    def _send(self, slot: int, header: bytes, present: bytes, rows: Sequence[Rows]) -> None:
-        if rows:  # protobuf merges messages that are joined
-            header += pb.Exchange(rows=headers(rows)).SerializeToString()
+    def _send(self, slot: int, request: Exchange, rows: Sequence[Rows]) -> None:
+        request.rows = headers(rows) if rows else ()
         try:
-            self._lanes[slot].send(header, present, rows)
+            self._lanes[slot].send(request, rows)
         except OSError as error:
             raise CallError(f"a shard does not answer ({error})") from None
 
-    def _receive(self, slot: int, exact: bool = False, looked_up: Values | None = None) -> pb.Reply:
+    def _receive(self, slot: int, exact: bool = False, looked_up: Values | None = None) -> Reply:
         lane = self._lanes[slot]
         codec = EXACT if exact else lane.codec
         try:
@@ -209,13 +221,19 @@ class Lanes:
             trouble = f"refuses ({reply.refusal})"
         except grpc.RpcError as error:
             trouble = f"does not answer ({self._peers.access.explain(self._shards[slot], error)})"
+        except MALFORMED:
+            trouble = "answers in another form (every role needs the same release of Shoal)"
         except (OSError, EOFError, ValueError) as error:  # ValueError: the channel was closed
             trouble = f"does not answer ({error})"
         raise CallError(f"{whereabouts(self._shards[slot])}: the shard {trouble}")
 
-    def _take_rows(self, slot: int, reply: pb.Reply, sent: Sequence[Rows]) -> None:
+    def _take_rows(self, slot: int, reply: Reply, sent: Sequence[Rows]) -> None:
         changed = bytearray(reply.changed)
         for rows in sent:
             self._routing.write(slot, rows, self.memory)
             changed[rows.number] = 1
         reply.changed = bytes(changed)
+
+
+def _own(shares: Sequence[Mapping[int, Rows]], slot: int) -> list[Rows]:
+    return [share[slot] for share in shares if slot in share]

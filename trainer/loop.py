@@ -85,7 +85,7 @@ class Loop:
             seat.settings.transport,
             self._join,
             self.runner,
-            access=seat.access,
+            seat.access,
             compression=self._recipe.compression,
             check=seat.check,
             launched=seat.own_job or lifeline.held(),

@@ -2,27 +2,34 @@
 
 import math
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
+from typing import SupportsFloat
 
 import numpy as np
 import torch
-from torch import nn
+from torch import clear_autocast_cache, nn
 
 from shoal.checkpoint.parts import STEP, WEIGHT, Run, write_part
 from shoal.checkpoint.weights import Weights
+from shoal.cluster.headers import (
+    Reply,
+)
 from shoal.cluster.layout import Layout
 from shoal.cluster.rows import Rows
 from shoal.errors import ShoalError
 from shoal.files import sync
-from shoal.proto import job_pb2, pserver_pb2
+from shoal.proto import job_pb2
 from shoal.trainer import devices
 from shoal.trainer.failures import NonFiniteError
 from shoal.trainer.optimizers import Optimizers
 from shoal.trainer.sparse import as_rows
 from shoal.trainer.tables import Tables
 from shoal.trainer.tensors import list_tensors
+
+_FEW_GRADIENTS = 256  # Python adds these up in less time than it takes to enter torch
 
 
 class Replica:
@@ -47,10 +54,10 @@ class Replica:
         # Views of the lanes' memory, by tensor.
         self._weights: list[torch.Tensor] = []
         self._outgoing: list[torch.Tensor] = []
-        self._gradients = torch.empty(0)
-        self._marks: list[tuple[int, int, int]] = []
-        self._audited = False  # the marks include the values
-        self._batches = 0
+        self._sum: Callable[[], SupportsFloat] = float  # of all gradients
+        self._marks: list[tuple[str, torch.Tensor, int, int, int | None]] = []
+        self.audited = False  # the marks include the values
+        self._batches, self._next_audit = 0, 1
 
     def write_initial(self, folder: Path) -> job_pb2.Part:
         part = write_part(folder, 0, self._initial_runs())
@@ -63,7 +70,7 @@ class Replica:
         if any(parameter.is_cuda for parameter in self._copied.values()):
             devices.pin(raw, self._pinned)
         self._weights, self._outgoing = self._views(raw[:size]), self._views(raw[size:])
-        self._gradients = raw[size : size + self._layout.trained_size].view(torch.float32)
+        self._sum = _adder(raw[size : size + self._layout.trained_size].view(torch.float32))
         for view, place in zip(self._weights, self._places, strict=True):
             view.copy_(place.get().detach())
         for number, parameter in self._parameters.items():
@@ -71,46 +78,50 @@ class Replica:
                 parameter.data = self._weights[number]
         self._mark(audited=False)
 
-    def take_weights(self, replies: Sequence[pserver_pb2.Reply]) -> None:
-        for number, parameter in self._copied.items():
-            if any(reply.changed[number] for reply in replies):
-                parameter.data.copy_(self._weights[number])
-        torch.clear_autocast_cache()  # an autocast around the whole loop would keep old casts
+    def take_weights(self, replies: Sequence[Reply]) -> None:
+        if self._copied:
+            self._copy_in(replies)
+        clear_autocast_cache()  # an autocast around the whole loop would keep old casts
 
-    def begin(self, *, audited: bool | None = None) -> None:
-        """Start a batch or a hook from the shards' buffers.
+    def begin_batch(self) -> None:
+        """Only an audit shows a change through `.data`.
 
-        Only an audit shows a change through `.data`. It reads all weights, which is too slow for
-        every batch, but a loop does the same in each.
+        It reads all weights, which is too slow for every batch, but a loop does the same in each.
         """
+        if self._buffers:
+            self._restore_buffers()
+        self._batches += 1
+        if self._batches == self._next_audit:
+            self._next_audit *= 2
+            self._mark(audited=True)
+
+    def begin_call(self, *, audited: bool) -> None:
         self._restore_buffers()
-        if audited is None:
-            self._batches += 1
-            audited = self._batches.bit_count() == 1
         if audited:
             self._mark(audited=True)
 
     def after_push(self, *, connected: bool) -> None:
-        if self._audited:
-            self._mark(audited=connected)  # a shard that failed to answer may still be writing
+        """Go on with an audit, unless a shard that failed to answer may still be writing."""
+        self._mark(audited=connected)
 
-    def end(self, *, check: bool) -> None:
-        """Without `check`, only an audit looks: a batch's step() will see any other change."""
+    def end(self) -> None:
         try:
-            if check or self._audited:
-                self.check_untouched()
+            self.check_untouched()
         finally:
-            if self._audited:
+            if self.audited:
                 self._mark(audited=False)
 
     def check_untouched(self) -> None:
-        if (marks := self._current_marks()) != self._marks:
-            pairs = zip(self._parameters, marks, self._marks, strict=True)
-            name = next(self.tensors[number].name for number, new, old in pairs if new != old)
-            raise ShoalError(
-                f"The parameter {name!r} was changed in place during the job, which the shards would "
-                "undo. Change weights before the job, or through their gradients."
-            )
+        for name, parameter, version, address, checksum in self._marks:
+            if (
+                parameter._version != version
+                or parameter.data_ptr() != address
+                or (checksum is not None and _checksum(parameter) != checksum)
+            ):
+                raise ShoalError(
+                    f"The parameter {name!r} was changed in place during the job, which the shards "
+                    "would undo. Change weights before the job, or through their gradients."
+                )
 
     def clip(self, most: float) -> None:
         """As clip_grad_norm_, which cannot take sparse gradients."""
@@ -145,16 +156,17 @@ class Replica:
                 )
                 present[number] = 1
         # One pass over all gradients is quickest, unless most of that memory is never used.
-        if sparse or not math.isfinite(self._gradients.sum()):
+        if sparse or not math.isfinite(self._sum()):
             self._find_non_finite(present)
         for number, place in self._buffers:
             present[number] = self._collect_buffer(number, place.get().detach().cpu())
-        return bytes(present), sparse + self.tables.collect()
+        return bytes(present), sparse + self.tables.collect() if self.tables.described else sparse
 
     def clear(self) -> None:
         for parameter in self._parameters.values():
             parameter.grad = None
-        self.tables.clear()
+        if self.tables.described:
+            self.tables.clear()
 
     def release(self) -> None:
         """Give the parameters memory of their own again."""
@@ -163,7 +175,7 @@ class Replica:
             for parameter in self._parameters.values():
                 parameter.data = parameter.data.clone()
             self._pinned.close()
-            self._weights, self._outgoing, self._gradients = [], [], torch.empty(0)
+            self._weights, self._outgoing, self._sum = [], [], float
 
     def load(self, weights: Weights, *, optimizer_state: bool) -> None:
         self.tables.load(weights)
@@ -176,13 +188,21 @@ class Replica:
     def _group(self, number: int) -> job_pb2.Group:
         return self._optimizers.groups[self.tensors[number].group]
 
+    def _copy_in(self, replies: Sequence[Reply]) -> None:
+        for number, parameter in self._copied.items():
+            if any(reply.changed[number] for reply in replies):
+                parameter.data.copy_(self._weights[number])
+
     def _restore_buffers(self) -> None:
         for number, place in self._buffers:
             _assign(place.get(), self._weights[number])
 
     def _mark(self, *, audited: bool) -> None:
-        self._audited = audited
-        self._marks = self._current_marks()
+        self.audited = audited
+        self._marks = [
+            (self.tensors[n].name, p, p._version, p.data_ptr(), _checksum(p) if audited else None)
+            for n, p in self._parameters.items()
+        ]
 
     def _initial_runs(self) -> Iterator[Run]:
         yield from self.tables.initial_runs()
@@ -204,13 +224,6 @@ class Replica:
             # one tensor does not take all the lanes' memory along.
             views.append(torch.from_numpy(own.numpy().view(tensor.dtype).reshape(tensor.shape)))
         return views
-
-    def _current_marks(self) -> list[tuple[int, int, int]]:
-        audited = self._audited
-        return [
-            (p._version, p.data_ptr(), _checksum(p) if audited else 0)
-            for p in self._parameters.values()
-        ]
 
     def _find_non_finite(self, present: bytearray) -> None:
         """Raise for the first one. A sum of large but finite gradients can overflow too."""
@@ -237,6 +250,12 @@ class Replica:
         else:
             out.copy_(buffer if buffer.dtype == torch.bool else buffer - before)
         return True
+
+
+def _adder(gradients: torch.Tensor) -> Callable[[], SupportsFloat]:
+    if len(gradients) <= _FEW_GRADIENTS:
+        return partial(sum, gradients.numpy().data)
+    return gradients.sum
 
 
 def _checksum(tensor: torch.Tensor) -> int:

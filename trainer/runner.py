@@ -1,17 +1,21 @@
 """The batch or call that a trainer has in hand, from its grant to its push."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
+from shoal.cluster.headers import (
+    Push,
+    Reply,
+)
 from shoal.cluster.rows import Rows
 from shoal.data.catalog import Catalog
 from shoal.data.plan import BatchId, Plan
 from shoal.errors import ShoalError
-from shoal.proto import job_pb2, master_pb2, pserver_pb2
+from shoal.proto import job_pb2, master_pb2
 from shoal.trainer.failures import Failure, NonFiniteError, blamed, summary
 from shoal.trainer.feed import Decoded, Feed
 from shoal.trainer.follower import Follower
@@ -54,7 +58,8 @@ class Runner:
         self._void = False  # a lookup has failed, so what is computed here counts for nothing
 
     def step_batch(self, loss: torch.Tensor | None = None) -> None:
-        decoded, values = self._checked_batch("step"), self._state.values or {}
+        decoded, values = self._in_hand or self._refuse_again("step"), self._state.values or {}
+        self._replica.check_untouched()
         if self._recipe.gradient_clip_val:
             self._replica.clip(self._recipe.gradient_clip_val)
         try:
@@ -70,14 +75,15 @@ class Runner:
         else:
             if loss is not None:
                 values["train_loss"] = loss.item()
-            request = self._new_push(decoded, decoded.records, present, values)
-            self._end_batch(decoded, request, loss, rows)
+            epoch, task, index = self.batch
+            push = Push(epoch, task, index, decoded.records, present, values, b"", decoded.skips)
+            self._end_batch(decoded, push, loss, rows)
 
     def skip_batch(self, reason: str) -> None:
-        decoded = self._checked_batch("skip")
+        decoded = self._in_hand or self._refuse_again("skip")
+        self._replica.check_untouched()
         skip = job_pb2.Skip(batch=self.batch.message(), reason=reason)
-        skipped = decoded._replace(skips=[skip, *decoded.skips])
-        self._end_batch(decoded, self._new_push(skipped, 0, self._replica.nothing, {}), None)
+        self._end_batch(decoded, self._empty_push(skip, *decoded.skips), None, ())
 
     def refuse_log(self) -> ShoalError:
         self._misused = True
@@ -122,9 +128,9 @@ class Runner:
         self._replica.tables.link(self._look_up)
         self._void = False
 
-    def on_weights(self, replies: Sequence[pserver_pb2.Reply]) -> None:
+    def on_weights(self, replies: Sequence[Reply]) -> None:
         self._replica.take_weights(replies)
-        self._state.means = self.session.means
+        self._state.means = self.session.shards.means
 
     def on_reply(self, reply: master_pb2.NextReply) -> None:
         try:
@@ -139,9 +145,11 @@ class Runner:
     def on_call(self, call: master_pb2.Call) -> master_pb2.Answer | None:
         try:
             with blamed("Validation"):
-                self._replica.begin(audited=self._follower.runs_users_hook(call))
+                self._replica.begin_call(audited=self._follower.runs_users_hook(call))
                 answer = self._follower.job_hooks.answer(call)
-                self._end_users_code(check=True)
+                self._replica.end()
+                self._optimizers.check_unchanged()
+                self._follower.schedule.check_untouched()
         except Failure as failure:
             self._report(failure, None)
             return None
@@ -157,97 +165,87 @@ class Runner:
 
     def batches(self) -> Iterator[Any]:
         session, follower, stopwatch = self.session, self._follower, self.session.stopwatch
+        state, schedule = self._state, follower.schedule
         for batch in session.batches():
-            self.batch, step = batch, session.step
-            asked = self._state.stop, self._state.save
+            self.batch, step = batch, session.shards.step
+            asked = state.stop, state.save
             try:
-                follower.move_to(batch.epoch, step)
-                stopwatch.compute += stopwatch.lap()
+                state.epoch, state.step = batch[0], step
+                if schedule.any:
+                    schedule.move_to(batch.epoch, step)
+                stopwatch.computed()
                 decoded = self._feed.get(batch)
-                stopwatch.data += stopwatch.lap()
+                stopwatch.decoded()
                 if decoded.records:
-                    self._replica.begin()
-                    self._state.values = {}
-                    follower.start_batch(decoded.value, batch, self._plan)
+                    self._replica.begin_batch()
+                    state.values = {}
+                    if follower.starts_batches:
+                        follower.start_batch(decoded.value, batch, self._plan)
             except ShoalError:
                 raise
             except Exception as error:
                 self.fail_batch(error)
                 continue
             if not decoded.records:
-                self._push(self._new_push(decoded, 0, self._replica.nothing, {}))
+                self._push(self._empty_push(*decoded.skips), ())
                 continue
             self._in_hand = decoded
             yield decoded.value
             if self._void:
-                self._state.stop, self._state.save = asked
+                state.stop, state.save = asked
             if self._in_hand:
                 raise ShoalError(
                     "The loop went on to the next batch without calling trainer.step(). Give each "
                     "batch one step() or, to leave it out, one skip()."
                 )
-            self._end_users_code()
-            if session.step != step or not self._plan.sync:
+            if self._replica.audited:  # otherwise the next step() will see any change
+                self._replica.end()
+            self._optimizers.check_unchanged()
+            if schedule.any:
+                schedule.check_untouched()
+            asks = state.stop or state.save or follower.stop_from is not None
+            if asks and (session.shards.step != step or not self._plan.sync):
                 follower.request(session)
 
-    def _end_users_code(self, *, check: bool = False) -> None:
-        self._replica.end(check=check)
-        self._optimizers.check_unchanged()
-        self._follower.schedule.check_untouched()
+    def _refuse_again(self, verb: str) -> NoReturn:
+        self._misused = True
+        raise ShoalError(
+            f"trainer.{verb}() was called twice for one batch. Give each batch one step() or "
+            "one skip(); to sum the gradients of several, use mode='sync' with batches_per_step."
+        )
 
-    def _checked_batch(self, verb: str) -> Decoded:
-        if not self._in_hand:
-            self._misused = True
-            raise ShoalError(
-                f"trainer.{verb}() was called twice for one batch. Give each batch one step() or "
-                "one skip(); to sum the gradients of several, use mode='sync' with batches_per_step."
-            )
-        self._replica.check_untouched()
-        return self._in_hand
-
-    def _new_push(
-        self, decoded: Decoded, records: int, present: bytes, metrics: Mapping[str, float]
-    ) -> pserver_pb2.Exchange:
-        request = pserver_pb2.Exchange()
-        push = request.push  # filled in place, since a copy costs as much again
-        push.epoch, push.task, push.index = self.batch
-        push.records, push.present = records, present
-        if decoded.skips:
-            push.skips.extend(decoded.skips)
-        for name, value in metrics.items():
-            push.metrics[name] = value
-        return request
+    def _empty_push(self, *skips: job_pb2.Skip) -> Push:
+        return Push(*self.batch, records=0, present=self._replica.nothing, skips=skips)
 
     def _end_batch(
-        self,
-        decoded: Decoded,
-        request: pserver_pb2.Exchange,
-        loss: torch.Tensor | None,
-        rows: Sequence[Rows] = (),
+        self, decoded: Decoded, push: Push, loss: torch.Tensor | None, rows: Sequence[Rows]
     ) -> None:
         self._in_hand = self._state.values = None
         if self._void:
             self._replica.clear()
-            return
-        try:
-            # In sync mode the hook comes first, so that what it asks for is part of this step.
-            if self._plan.sync:
-                self._state.step += 1
-                self._state.means = self._state.means or request.push.metrics
-                if self._follower.end_batch(loss, decoded.value, self.batch, self._plan):
+        elif not self._follower.ends_batches:
+            self._push(push, rows)
+        else:
+            try:
+                # In sync mode the hook comes first, so that what it asks for is part of this step.
+                if self._plan.sync:
+                    self._state.step += 1
+                    self._state.means = self._state.means or push.metrics
+                    self._follower.end_batch(loss, decoded.value, self.batch, self._plan)
                     self._replica.check_untouched()
-                self._push(request, rows)
-            else:
-                self._push(request, rows)
-                self._follower.end_batch(loss, decoded.value, self.batch, self._plan)
-        except Failure as failure:
-            self._report(failure, self.batch)
+                    self._push(push, rows)
+                else:
+                    self._push(push, rows)
+                    self._follower.end_batch(loss, decoded.value, self.batch, self._plan)
+            except Failure as failure:
+                self._report(failure, self.batch)
 
-    def _push(self, request: pserver_pb2.Exchange, rows: Sequence[Rows] = ()) -> None:
+    def _push(self, push: Push, rows: Sequence[Rows]) -> None:
         self._replica.clear()
         self.termination.deferred = True
-        self._follower.submit(request, rows, self.session)
-        self._replica.after_push(connected=self.session.connected)
+        self._follower.submit(push, rows, self.session)
+        if self._replica.audited:
+            self._replica.after_push(connected=self.session.shards.lanes is not None)
         self.termination.resume()
 
     def _report(self, failure: Failure, batch: BatchId | None) -> None:

@@ -185,7 +185,7 @@ class Trainer:
         """Add a batch's value to a job-wide mean, before `step()`. In a job hook, set the value."""
         if (values := self._state.values) is None:
             raise self._with_batch("log").refuse_log()
-        values[name] = value.item() if isinstance(value, torch.Tensor) else float(value)
+        values[_metric_name(name)] = float(value.item() if torch.is_tensor(value) else value)
 
     def validate(self, data: Data) -> dict[str, float]:
         """The metrics of all of the data, computed in this process."""
@@ -319,6 +319,14 @@ class Trainer:
                 f"trainer.{verb}() belongs inside `for batch in trainer.batches(...)`."
             )
         return self._loop.runner
+
+
+def _metric_name(name: str | bytes) -> str:
+    """As a plain str, which is all that a header carries."""
+    try:
+        return (name if isinstance(name, bytes) else str.encode(name)).decode()
+    except (TypeError, UnicodeError):
+        raise ShoalError(f"log() needs text for a name, not {name!r}.") from None
 
 
 def _limits(

@@ -1,6 +1,6 @@
 """How a request or reply travels on a lane.
 
-A frame is a u32 length, a protobuf header of that length, and then the tensors and rows that
+A frame is a u32 length, a header of that length, and then the tensors and rows that
 the header names, as raw bytes. On a gRPC stream it is cut into chunks. On a Unix socket the tensors
 are left out, since both ends see them in shared memory.
 """
@@ -14,6 +14,7 @@ LANE_SERVICE, LANE_METHOD = "shoal.Lane", "Exchange"
 CHUNK_BYTES = 1 << 20
 _MOST_HEADER_BYTES = 64 << 20
 _LENGTH = struct.Struct("<I")
+_USUAL_BYTES = 448  # of a header at most. Python allocates this much without malloc
 
 
 def frame(header: bytes) -> bytes:
@@ -68,10 +69,10 @@ class SocketReader:
         self._socket, self._rest = doorbell, data
 
     def header(self) -> bytes:
-        data = self._rest or self._socket.recv(1 << 16)
-        if len(data) >= _LENGTH.size and _LENGTH.unpack_from(data)[0] == len(data) - _LENGTH.size:
+        data = self._rest or self._socket.recv(_USUAL_BYTES)
+        if data[:4] == _LENGTH.pack(len(header := data[4:])):
             self._rest = b""
-            return data[_LENGTH.size :]
+            return header
         while len(data) < _LENGTH.size or len(data) < (end := _LENGTH.size + _header_length(data)):
             more = self._socket.recv(1 << 16)
             if not more:
@@ -96,7 +97,7 @@ def widen(doorbell: socket.socket) -> None:
 
 
 def send(doorbell: socket.socket, header: bytes, rows: Iterable[memoryview]) -> None:
-    doorbell.sendall(frame(header), socket.MSG_NOSIGNAL)
+    doorbell.sendall(_LENGTH.pack(len(header)) + header, socket.MSG_NOSIGNAL)
     for view in rows:
         if view:
             doorbell.sendall(view, socket.MSG_NOSIGNAL)

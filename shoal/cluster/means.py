@@ -21,8 +21,7 @@ def means_of(means: Mapping[str, job_pb2.Mean]) -> dict[str, float]:
 
 def add_to_sums(sums: dict[str, list[float]], values: Mapping[str, float], records: int) -> None:
     """As `add_to_means`, at a fraction of the cost: for what runs at every step."""
-    if values:
-        for name in values:
-            mean = sums.setdefault(name, [0.0, 0.0])
-            mean[0] += values[name] * records
-            mean[1] += records
+    for name in values:
+        mean = sums.setdefault(name, [0.0, 0.0])
+        mean[0] += values[name] * records
+        mean[1] += records

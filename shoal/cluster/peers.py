@@ -42,6 +42,9 @@ class Peers:
         """Raises CallError."""
         return self.gather([(member, self.call(member, method, request, timeout))])[0]
 
+    def proof(self, member: job_pb2.Member) -> str:
+        return self.access.proof(member, self._watcher.view.job.dir)
+
     def metadata(self, member: job_pb2.Member) -> Metadata:
         return self.access.metadata(member, self._watcher.view.job.dir)
 

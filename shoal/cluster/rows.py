@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from shoal.cluster.headers import RowsHeader
 from shoal.cluster.wire import Codec, Fill
-from shoal.proto import pserver_pb2
 
 BUCKETS, BUCKET_SHIFT = 256, 56
 MOST_ROW_BYTES = 1 << 33
@@ -40,11 +40,8 @@ def raw(array: NDArray[Any]) -> memoryview:
     return array.reshape(-1).view(np.uint8).data
 
 
-def headers(rows: Iterable[Rows]) -> list[pserver_pb2.Rows]:
-    return [
-        pserver_pb2.Rows(table=table, number=number, count=len(ids), width=values.shape[1])
-        for table, number, ids, values in rows
-    ]
+def headers(rows: Iterable[Rows]) -> tuple[RowsHeader, ...]:
+    return tuple(RowsHeader(r.table, r.number, len(r.ids), r.values.shape[1]) for r in rows)
 
 
 def payload(rows: Iterable[Rows], codec: Codec) -> Iterator[memoryview]:
@@ -53,7 +50,7 @@ def payload(rows: Iterable[Rows], codec: Codec) -> Iterator[memoryview]:
         yield from codec.pack([raw(each.values)])
 
 
-def read_rows(described: Iterable[pserver_pb2.Rows], fill: Fill, codec: Codec) -> list[Rows]:
+def read_rows(described: Iterable[RowsHeader], fill: Fill, codec: Codec) -> list[Rows]:
     rows = []
     for header in described:
         count, width = header.count, header.width

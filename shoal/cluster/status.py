@@ -51,20 +51,22 @@ def status(view: View, peers: Peers) -> dict[str, Any]:
         "dir": job.dir or None,
         "checkpoint": job.checkpoint or None,
         "checkpoint_step": job.step,
-        "checkpoint_age": max(0.0, time.time() - job.checkpoint_time)
-        if job.checkpoint_time
-        else None,
+        "checkpoint_age": checkpoint_age(job),
         "recoveries": [{"time": r.time, "cause": r.cause, "step": r.step} for r in job.recoveries],
         "members": [_member(member, view, live) for member in view.members.values()],
         "trouble": trouble or None,
     }
 
 
+def checkpoint_age(job: Job) -> float | None:
+    return max(0.0, time.time() - job.checkpoint_time) if job.checkpoint_time else None
+
+
 def _speed(report: Report) -> dict[str, Any]:
     spent = report.timing
     return {
         "samples_per_second": report.samples_per_second if spent.batches else None,
-        "staleness": spent.staleness / spent.batches if spent.batches else None,
+        "staleness": timing.staleness(spent),
         "batch_seconds": timing.per_batch(spent) or None,
         "bottleneck": timing.bottleneck(spent),
     }

@@ -13,3 +13,7 @@ def per_batch(timing: Timing) -> dict[str, float]:
 
 def bottleneck(timing: Timing) -> str | None:
     return max(CAUSES, key=lambda cause: getattr(timing, cause)) if timing.batches else None
+
+
+def staleness(timing: Timing) -> float | None:
+    return timing.staleness / timing.batches if timing.batches else None

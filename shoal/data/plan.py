@@ -76,8 +76,11 @@ class Plan:
         """The batch's place in its epoch, from 0."""
         return self._first(batch.task) + self.width * batch.index
 
-    def seed(self, batch: BatchId) -> int:
-        return derive(_task_seed(self._seed, batch[0], batch[1]), batch[2])
+    def seeds(self, epoch: int, task: int) -> list[int]:
+        """For the random numbers of each of a task's batches."""
+        indices = np.arange(self.size(task), dtype=np.uint64)
+        seeds: list[int] = scramble(indices, derive(self._seed, _BATCH, epoch, task)).tolist()
+        return seeds
 
     def task_records(self, epoch: int, task: int) -> NDArray[np.int64]:
         """The numbers in the dataset of a task's records, batch after batch."""
@@ -110,11 +113,6 @@ class Plan:
             run[whole] = permute(run[whole], runs, key)
         records: NDArray[np.int64] = run * self._run + within + key % self._records
         return records % self._records
-
-
-@lru_cache(maxsize=64)
-def _task_seed(seed: int, epoch: int, task: int) -> int:
-    return derive(seed, _BATCH, epoch, task)
 
 
 @lru_cache(maxsize=2)

@@ -31,8 +31,13 @@ class RecordList:
         self.raw, self._parse, self.bad = records, parse, bad
 
     def pick(self, positions: Positions) -> list[Any]:
-        refuse_bad(self.bad, positions)
-        return list(map(self._parse, map(self.raw.__getitem__, positions)))
+        if self.bad:
+            refuse_bad(self.bad, positions)
+        if isinstance(positions, range):
+            raw = self.raw[positions.start : positions.stop]
+        else:
+            raw = [self.raw[position] for position in positions]
+        return list(map(self._parse, raw))
 
     def show(self, position: int) -> str:
         record = self.raw[position]

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from shoal.checkpoint.manifest import write_manifest
+from shoal.cluster.headers import Exchange, Push
 from shoal.cluster.layout import Layout, lazy_memory
 from shoal.cluster.rows import Rows
 from shoal.proto import job_pb2
@@ -38,11 +39,11 @@ class Rig:
 
     def push(self, task, index, gradient=1.0, epoch=0, term=1, step=0):
         self._gradients[0] = gradient
-        push = pb.Push(epoch=epoch, task=task, index=index, records=1, present=b"\1\0\0\0\0\0")
-        return self.shard.exchange(self._lane, pb.Exchange(term=term, push=push, step=step))[0]
+        push = Push(epoch=epoch, task=task, index=index, records=1, present=b"\1\0\0\0\0\0")
+        return self.shard.exchange(self._lane, Exchange(term=term, push=push, step=step))[0]
 
     def pull(self, step):
-        return self.shard.exchange(self._lane, pb.Exchange(term=1, step=step))[0]
+        return self.shard.exchange(self._lane, Exchange(term=1, step=step))[0]
 
 
 def test_a_repeated_push_is_acknowledged_and_not_applied():
@@ -123,12 +124,12 @@ def test_the_average_is_not_overwritten_by_rows_that_a_lane_has_missed():
     rig = Rig(spec=spec)
     behind = rig.shard.open_lane(pb.Fence(generation=1), lazy_memory(2 * Layout(spec.tensors).size))
     for index in range(2):
-        rig.shard.exchange(behind, pb.Exchange(term=1))
+        rig.shard.exchange(behind, Exchange(term=1))
         row = Rows(False, 0, np.zeros(1, np.int64), np.ones((1, 1), np.float32))
-        push = pb.Push(index=index, records=1, present=bytes(6))
-        rig.shard.exchange(rig._lane, pb.Exchange(term=1, push=push), [row])
-    _, rows = rig.shard.exchange(behind, pb.Exchange(term=1, averaged=True))
-    assert (rows, behind.outlet.weights[0]) == ([], 1.5)
+        push = Push(0, 0, index, records=1, present=bytes(6))
+        rig.shard.exchange(rig._lane, Exchange(term=1, push=push), [row])
+    _, rows = rig.shard.exchange(behind, Exchange(term=1, averaged=True))
+    assert (rows, behind.outlet.weights[0]) == ((), 1.5)
 
 
 def test_masters_and_shards_never_import_torch():

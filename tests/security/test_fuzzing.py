@@ -9,8 +9,9 @@ import grpc
 import numpy as np
 
 from shoal.checkpoint.manifest import read_manifest
-from shoal.cluster import frames, rpc, shared_memory
+from shoal.cluster import frames, rpc
 from shoal.cluster.access import PROOF, proof_for
+from shoal.cluster.headers import Exchange, Push, RowsHeader, decode_reply, encode
 from shoal.cluster.layout import Layout, lazy_memory
 from shoal.cluster.rows import raw
 from shoal.cluster.spec import pack_options
@@ -19,6 +20,7 @@ from shoal.data.plan import Plan
 from shoal.proto import master_pb2
 from shoal.proto import pserver_pb2 as pb
 from shoal.trainer.ending import final_checkpoint
+from tests.support.doorbell import ring
 
 STEP = 5
 EXTREMES = [-(2**31), -1, 2**31 - 1]
@@ -48,15 +50,15 @@ class Fuzzer:
 
     def weights(self):
         """All the dense ones, and some rows of each table."""
-        asked = frames.frame(pb.Exchange(term=1).SerializeToString())
+        asked = frames.frame(encode(Exchange(term=1)))
         for number in range(len(self._spec.tables)):
-            lookup = pb.Exchange(rows=[pb.Rows(table=True, number=number, count=100)])
-            asked += frames.frame(lookup.SerializeToString()) + np.arange(100).tobytes()
+            lookup = Exchange(rows=[RowsHeader(table=True, number=number, count=100, width=0)])
+            asked += frames.frame(encode(lookup)) + np.arange(100).tobytes()
         reader = frames.ChunkReader(self._stream(self._fence.SerializeToString(), asked))
         reader.header()
         memory = lazy_memory(self._layout.size)
         spans = Spans(memory, self._layout, self._layout.pieces(1)[0])
-        spans.unpack(pb.Reply.FromString(reader.header()).changed, EXACT, reader.fill)
+        spans.unpack(decode_reply(reader.header()).changed, EXACT, reader.fill)
         found = [bytes(memory)]
         for table in self._spec.tables:
             reader.header()
@@ -67,12 +69,12 @@ class Fuzzer:
     def sound(self, lane, step):
         """The refusal of a push with no flaw. If there is none, it may have changed the weights."""
         request, body = self._request(step)
-        return self._send(lane, self._fence, frames.frame(request.SerializeToString()) + body)
+        return self._send(lane, self._fence, frames.frame(encode(request)) + body)
 
     def flawed(self, lane):
         random, fence = self._random, pb.Fence.FromString(self._fence.SerializeToString())
         request, body = self._request(STEP)
-        push, rows, flaw = request.push, request.rows[0], random.randrange(16)
+        push, rows, flaw = request.push, request.rows[0], random.randrange(18)
         if flaw == 0:
             push.present = bytes(random.choice([0, 1, len(push.present) + 1, 10**5]))
         elif flaw == 1:
@@ -90,7 +92,7 @@ class Fuzzer:
             body = np.full(2, random.getrandbits(63)).tobytes() + body[16:]
         elif flaw == 7:
             ids = random.choice([[-1, 0], [0, 4000], [1, 1], [2, 1], [-(2**63), 2**63 - 1]])
-            request.rows.add(number=self._stock, count=2, width=9)
+            request.rows.append(RowsHeader(False, self._stock, count=2, width=9))
             body += np.array(ids).tobytes() + raw(np.ones((2, 9), np.float32))
         elif flaw == 8:
             request.rows.append(rows)
@@ -103,7 +105,12 @@ class Fuzzer:
             setattr(fence, *random.choice([("generation", 2), ("shard", "another")]))
         elif flaw == 12:
             request.step = 2**62
-        data = frames.frame(request.SerializeToString()) + body
+        elif flaw == 16:
+            setattr(rows, random.choice(["number", "count", "width"]), random.choice([-1, 2**63]))
+        elif flaw == 17:
+            wrong = [("skips", [b"\xff"]), ("skips", [1]), ("metrics", {1: 1.0}), ("task", "0")]
+            setattr(push, *random.choice([*wrong, ("metrics", {"a": "b"}), ("present", None)]))
+        data = frames.frame(encode(request)) + body
         if flaw == 13:
             data = data[: random.randrange(len(data))]
         elif flaw == 14:
@@ -127,10 +134,10 @@ class Fuzzer:
 
     def _request(self, step):
         batch = self._plan.batches_of(step)[-1]
-        push = pb.Push(**batch._asdict(), records=16, present=bytes(len(self._spec.tensors)))
-        rows = pb.Rows(table=True, number=0, count=2, width=1)
+        push = Push(**batch._asdict(), records=16, present=bytes(len(self._spec.tensors)))
+        rows = RowsHeader(table=True, number=0, count=2, width=1)
         body = np.array([-7, 1]).tobytes() + np.ones(2, np.float32).tobytes()
-        return pb.Exchange(term=1, step=step, push=push, rows=[rows]), body
+        return Exchange(term=1, step=step, push=push, rows=[rows]), body
 
     def _send(self, lane, fence, data):
         try:
@@ -144,27 +151,23 @@ class Fuzzer:
 
     @staticmethod
     def _refusal(reader, send=lambda: None):
-        if refusal := pb.Reply.FromString(reader.header()).refusal:
+        if refusal := decode_reply(reader.header()).refusal:
             return refusal
         send()
-        return pb.Reply.FromString(reader.header()).refusal
+        return decode_reply(reader.header()).refusal
 
     def _stream(self, fence, data):
         call = self._channels["Shard"].stream_stream(f"/{frames.LANE_SERVICE}/{frames.LANE_METHOD}")
         return call(iter([frames.frame(fence), data]), metadata=[(PROOF, self._proofs["Shard"])])
 
     def _ring(self, fence, data):
-        with socket.socket(socket.AF_UNIX) as doorbell:
-            doorbell.connect("\0" + self._doorbell)
-            with open(shared_memory.create(2 * self._layout.size), "rb") as memory:
-                opening = frames.frame(fence.SerializeToString())
-                socket.send_fds(doorbell, [opening], [memory.fileno()])
+        with ring(self._doorbell, fence, 2 * self._layout.size) as (requests, replies):
 
             def send():
-                doorbell.sendall(data)
-                doorbell.shutdown(socket.SHUT_WR)
+                requests.sendall(data)
+                requests.shutdown(socket.SHUT_WR)
 
-            return self._refusal(frames.SocketReader(doorbell), send)
+            return self._refusal(replies, send)
 
     def _call(self, service, method, request, timeout=30):
         call = self._channels[service].unary_unary(f"/shoal.{service}/{method}")
@@ -180,7 +183,7 @@ def test_flawed_requests_on_both_lanes_change_nothing(new_job, calm):
         for lane in ("grpc", "shared memory"):
             assert fuzzer.sound(lane, STEP - 1) == ""  # it is known already, so only acknowledged
             assert all(fuzzer.flawed(lane) for _ in range(150))
-        assert len(fuzzer.refusals) == 2 * 16
+        assert len(fuzzer.refusals) == 2 * 18
         for _ in range(50):
             fuzzer.call()
         assert fuzzer.weights() == before

@@ -11,11 +11,13 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from shoal import ShoalError
-from shoal.cluster import frames, rpc
+from shoal.cluster import rpc
 from shoal.cluster.access import ADDRESSEE, PROOF, new_token, proof_for
+from shoal.cluster.headers import decode_reply
 from shoal.cluster.settings import Settings
 from shoal.proto import pserver_pb2 as pb
 from shoal.proto.job_pb2 import Member
+from tests.support.doorbell import ring
 from tests.support.etcd import free_port
 from tests.support.links import Relay
 
@@ -49,11 +51,9 @@ def code_of(member, method, metadata):
         return grpc.StatusCode.OK
 
 
-def ring(name, fence):
-    with socket.socket(socket.AF_UNIX) as doorbell:
-        doorbell.connect("\0" + name)
-        frames.send(doorbell, fence.SerializeToString(), ())
-        return pb.Reply.FromString(frames.SocketReader(doorbell).header()).refusal
+def refusal_of(name, fence):
+    with ring(name, fence, 64, lambda _: os.memfd_create("unsealed")) as (_, replies):
+        return decode_reply(replies.header()).refusal
 
 
 def test_only_health_checks_are_open_and_the_token_shows_nowhere(new_job, etcd):
@@ -97,9 +97,9 @@ def test_only_health_checks_are_open_and_the_token_shows_nowhere(new_job, etcd):
             answer = ask(fence.SerializeToString(), metadata=[(PROOF, proof)])
         name = pb.DoorbellReply.FromString(answer).socket
         for fence.proof in ("", "é", proof[:-1]):
-            assert "token is missing or wrong" in ring(name, fence)
+            assert "token is missing or wrong" in refusal_of(name, fence)
         fence.proof = proof
-        assert "not sealed" in ring(name, fence)  # which is checked after the token
+        assert "not sealed" in refusal_of(name, fence)  # which is checked after the token
 
         assert job.spawn("health", ["health", "--listen", f"0.0.0.0:{port}"]).wait() == 0
         job.environment["SHOAL_TOKEN"] = "another"
@@ -132,7 +132,8 @@ def test_shared_memory_is_refused_to_another_user_with_the_token():
             finally:
                 os._exit(0)
         os.waitpid(child, 0)
-        assert b"only for the shard's own user" in frames.SocketReader(doorbell).header()
+        doorbell.settimeout(60)  # the shard's own user would be waited for
+        assert doorbell.recv(1) == b""
 
 
 def test_a_shard_with_another_token_is_named(new_job):

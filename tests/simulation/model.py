@@ -7,10 +7,11 @@ gradient which depends on all the weights.
 import numpy as np
 
 from shoal.checkpoint.parts import WEIGHT, Run, write_part
+from shoal.cluster.headers import Push
 from shoal.cluster.layout import Layout
 from shoal.data.formats import DATA_LOADER
 from shoal.data.plan import BatchId
-from shoal.proto import job_pb2, pserver_pb2
+from shoal.proto import job_pb2
 from tests.simulation import hooks
 
 COPIES = 3  # the most shards that a run has
@@ -87,4 +88,4 @@ class Model:
         self._gradients[COPIES:] = np.cos(self._weights.sum(0) + records.sum())
         present = bytes([1] * 2 * COPIES)
         stop = self._stop == "push" and plan.step_of(batch) + 1 == hooks.STOP_STEP
-        return pserver_pb2.Push(**batch._asdict(), records=records.size, present=present, stop=stop)
+        return Push(**batch._asdict(), records=records.size, present=present, stop=stop)

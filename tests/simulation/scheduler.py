@@ -92,7 +92,9 @@ class Scheduler:
 
         return {
             "threading": SimpleNamespace(
-                Thread=thread, Lock=lambda: Condition(self), Condition=lambda: Condition(self)
+                Thread=thread,
+                Lock=lambda: Condition(self),
+                Condition=lambda lock=None: lock or Condition(self),
             ),
             "time": SimpleNamespace(monotonic=lambda: self.now, time=lambda: self.now),
             "queue": SimpleNamespace(SimpleQueue=lambda: Queue(self)),

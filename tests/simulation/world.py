@@ -26,7 +26,7 @@ from shoal.data.plan import Plan
 from shoal.master import checkpoints, dispatcher, record, supervisor, term
 from shoal.master.process import campaign
 from shoal.master.service import MasterService
-from shoal.proto import job_pb2, master_pb2, pserver_pb2
+from shoal.proto import job_pb2, master_pb2
 from shoal.proto.job_pb2 import Job
 from shoal.pserver import holding
 from shoal.pserver import process as pserver_process
@@ -189,13 +189,13 @@ class World:
 
         model = Model(self.spec, self.work.stop, work_in_call)
         join = master_pb2.JoinRequest(spec=self.spec, limits=self.limits)
-        session = Session(member, "grpc", join, model)
+        session = Session(member, "grpc", join, model, Access(Settings()))
         for batch in session.batches():
             work()
             if process.terminated:
                 return session.leave()
             self.note(f"{process.name} pushes {tuple(batch)}")
-            session.submit(pserver_pb2.Exchange(push=model.push(batch)))
+            session.submit(model.push(batch))
         assert session.end.state == Job.FINISHED, session.end.reason
         return self.results.append(self._weights(final_checkpoint(session.end)))
 

@@ -25,10 +25,10 @@ def die_between_shards(pushes):
     seen = []
 
     def die(lanes, request, rows=()):
-        seen.extend([None] * request.HasField("push"))
+        seen.extend([None] * bool(request.push))
         if len(seen) == pushes:
             share = [lanes._routing.split(each)[0] for each in rows]
-            lanes._send(0, request.SerializeToString(), request.push.present, share)
+            lanes._send(0, request, share)
             assert not lanes._lanes[0].receive(lanes._lanes[0].codec).refusal
             os.kill(os.getpid(), signal.SIGKILL)
 

@@ -157,9 +157,10 @@ def test_only_distinct_ids_and_touched_rows_travel(monkeypatch):
     monkeypatch.setenv("SHOAL_PSERVERS", "2")
     sent, send, received, receive = [], Lanes._send, [], Lanes._receive
 
-    def spy_on_send(lanes, slot, header, present, rows):
+    def spy_on_send(lanes, slot, request, rows):
+        present = request.push.present if request.push else b""
         sent.append((slot, present, [(r.table, r.ids.tolist(), r.values.shape[1]) for r in rows]))
-        send(lanes, slot, header, present, rows)
+        send(lanes, slot, request, rows)
 
     def spy_on_receive(lanes, *arguments):
         received.append(reply := receive(lanes, *arguments))

@@ -1,0 +1,112 @@
+"""What the quick paths of a batch must still get right."""
+
+import enum
+import errno
+import os
+import random
+import socket
+import urllib.error
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+import shoal
+from shoal.cluster import frames
+from shoal.cluster.headers import decode_reply
+from shoal.cluster.layout import Layout
+from shoal.cluster.rpc import CallError
+from shoal.data.permutation import derive
+from shoal.data.plan import Plan
+from shoal.proto import job_pb2
+from shoal.trainer.feed import _is_the_machines
+from shoal.trainer.lanes import Lanes
+from shoal.trainer.seeds import seed_all
+
+pytestmark = pytest.mark.usefixtures("forked_roles")
+
+
+def new_trainer(model):
+    return shoal.Trainer(model, torch.optim.SGD(model.parameters(), 1.0))
+
+
+def test_a_batch_draws_what_the_libraries_own_seeding_gives():
+    def draws():
+        return random.gauss(0, 1), np.random.randn(), torch.randn(()).item()
+
+    spec = job_pb2.Spec(data=job_pb2.Data(batch_size=1), seed=5)
+    seed = Plan(spec, job_pb2.Plan(records=8, task_batches=4)).seeds(epoch=7, task=1)[3]
+    assert seed == derive(5, 2, 7, 1, 3)
+    random.seed(seed), np.random.seed(seed >> 32), torch.manual_seed(seed)
+    expected = draws()  # which leaves each generator with a second normal in hand
+    seed_all(seed)
+    assert draws() == expected
+
+
+def test_log_takes_any_kind_of_text_and_of_number():
+    names = enum.StrEnum("Names", ["member"])
+    trainer = new_trainer(nn.Linear(1, 1))
+    for _ in trainer.batches(DataLoader([0]), max_epochs=1):
+        trainer.log(names.member, torch.tensor(True))
+        trainer.log(np.str_("numpy"), np.int8(2))
+        trainer.log(b"bytes", torch.tensor([3]))
+        for name in (4, "\udc80"):
+            with pytest.raises(shoal.ShoalError, match="text for a name"):
+                trainer.log(name, 1.0)
+        trainer.step()
+    assert trainer.callback_metrics == {"member": 1.0, "numpy": 2.0, "bytes": 3.0}
+
+
+@pytest.mark.parametrize("size", [3, 3000])
+def test_a_gradient_that_is_not_finite_is_found_among_few_and_many(size):
+    model = nn.Linear(size, 1, bias=False)
+    trainer = shoal.Trainer(model, torch.optim.SGD(model.parameters(), 0.0), skip_nonfinite=True)
+    values = [3e38, float("inf"), -float("inf"), float("nan"), 1.0]
+    for value in trainer.batches(DataLoader(values), max_epochs=1):
+        model.weight.grad = torch.full((1, size), 3e38)
+        model.weight.grad[0, -1] = value
+        trainer.step()
+    assert [skip.task for skip in trainer._loop.result.skipped] == [1, 2, 3]
+
+
+def test_a_scripts_default_time_out_leaves_the_lane_blocking(monkeypatch):
+    sent, send_fds = [], socket.send_fds
+
+    def spy(requests, data, descriptors):
+        sent.append([os.get_blocking(each) for each in (requests.fileno(), descriptors[1])])
+        return send_fds(requests, data, descriptors)
+
+    monkeypatch.setattr(socket, "send_fds", spy)
+    socket.setdefaulttimeout(60)
+    try:
+        trainer = new_trainer(nn.Linear(1, 1))
+        for _ in trainer.batches(DataLoader([0]), max_epochs=1):
+            trainer.step()
+    finally:
+        socket.setdefaulttimeout(None)
+    assert sent == [[True, True]]
+
+
+def test_a_shard_of_another_release_is_named():
+    lanes = Lanes(job_pb2.Job(shards=[job_pb2.Member(id="old")]), Layout([]), None, "")
+    protobuf = frames.ChunkReader(frames.chunks(job_pb2.Mean().SerializeToString(), ()))
+    lanes._add(SimpleNamespace(codec=None, receive=lambda _: decode_reply(protobuf.header())))
+    with pytest.raises(CallError, match=r"old .* same release"):
+        lanes._receive(0)
+
+
+def test_errors_of_the_machine_are_told_from_those_of_a_record():
+    wrapped = urllib.error.URLError("no such host")
+    wrapped.__context__ = socket.gaierror(socket.EAI_AGAIN, "try again")
+    with pytest.raises(RuntimeError) as too_large:
+        torch.empty(2**60, dtype=torch.uint8)
+    for error in (wrapped, too_large.value, *(OSError(n, "") for n in (errno.ENOSPC, errno.EIO))):
+        assert _is_the_machines(error, None)
+    assert not _is_the_machines(wrapped, wrapped.__context__)
+    circular = ValueError()
+    circular.__cause__ = circular
+    for error in (circular, FileNotFoundError(errno.ENOENT, ""), RuntimeError("shapes differ")):
+        assert not _is_the_machines(error, None)
