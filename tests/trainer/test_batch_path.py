@@ -69,7 +69,7 @@ def test_a_gradient_that_is_not_finite_is_found_among_few_and_many(size):
         model.weight.grad = torch.full((1, size), 3e38)
         model.weight.grad[0, -1] = value
         trainer.step()
-    assert [skip.task for skip in trainer._loop.result.skipped] == [1, 2, 3]
+    assert ["not finite" in skip.reason for skip in trainer._loop.result.skipped] == [True] * 3
 
 
 def test_a_scripts_default_time_out_leaves_the_lane_blocking(monkeypatch):
