@@ -1,11 +1,14 @@
 """Runs a torch peer's processes."""
 
+import faulthandler
 import socket
 
 import torch._dynamo  # noqa: F401  (every optimizer imports it, which takes seconds)
 import torch.multiprocessing as mp
 
 from benchmarks import common
+
+_STUCK_SECONDS = 90  # then a process says where it is, and exits
 
 
 def free_port():
@@ -21,6 +24,7 @@ def run(peer, process, count):
     rates, done = context.SimpleQueue(), context.Barrier(count)
 
     def main(rank):
+        faulthandler.dump_traceback_later(args.seconds + _STUCK_SECONDS, exit=True)
         rates.put(process(rank, args, port))
         done.wait()  # rank 0 has the store, which the others need until they have shut down
 

@@ -10,6 +10,8 @@ from benchmarks import workloads as w
 from benchmarks.peers import ranks
 from benchmarks.peers.torch_alone import build, make_step
 
+_kept = []  # gloo is never shut down, so that its end cannot hold up the figure
+
 
 def process(rank, args, port):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -28,9 +30,8 @@ def process(rank, args, port):
         return float(agreed)
 
     rate(5)
-    measured = rate(int(rate(20) * args.seconds) + 1)
-    dist.destroy_process_group()
-    return measured
+    _kept.append(model)
+    return rate(int(rate(20) * args.seconds) + 1)
 
 
 if __name__ == "__main__":
