@@ -30,11 +30,16 @@ class Outlet:
 
     def __init__(self, memory: memoryview, pieces: int, tensors: int) -> None:
         self.weights = floats(memory)
-        self.seen_bytes, self.sent_bytes = bytearray(b"\xff" * 8 * pieces), bytearray(tensors)
+        self.seen_bytes, self._sent_bytes = bytearray(b"\xff" * 8 * pieces), bytearray(tensors)
         # Each piece's step count when it was last sent, or -1.
         self.seen: Ints = np.frombuffer(self.seen_bytes, np.int64)
         # The tensors sent since the last reply.
-        self.sent: Mask = np.frombuffer(self.sent_bytes, np.uint8)
+        self.sent: Mask = np.frombuffer(self._sent_bytes, np.uint8)
+        self._nothing = bytearray(tensors)
+
+    def take_sent(self) -> bytes:
+        sent, self._sent_bytes[:] = bytes(self._sent_bytes), self._nothing
+        return sent
 
 
 class Blocks:

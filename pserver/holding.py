@@ -10,9 +10,7 @@ from pathlib import Path
 from shoal.checkpoint.manifest import read_manifest
 from shoal.checkpoint.parts import Parts, write_part
 from shoal.cluster.exits import CRASHED
-from shoal.cluster.headers import (
-    Push,
-)
+from shoal.cluster.headers import Push
 from shoal.cluster.rows import Rows
 from shoal.data.plan import Plan
 from shoal.proto import job_pb2
@@ -35,7 +33,7 @@ class Holding:
         self._options = OptionTables(spec.groups)
         self.blocks = Blocks(spec, slot, slots)
         self.blocks.load(parts)
-        self._nothing = bytearray(len(spec.tensors))
+        self._tensors = len(spec.tensors)
         self.sparse = SparseUpdates(spec, self.blocks)
         self.tables = Tables(spec, slot, slots, max_memory)
         self.tables.load(parts)
@@ -57,7 +55,7 @@ class Holding:
             return False
         return (
             0 <= push.records <= self._plan.batch_size
-            and len(push.present) == len(self._nothing)
+            and len(push.present) == self._tensors
             and (not push.options or self._options.fits(push.options))
         )
 
@@ -99,8 +97,7 @@ class Holding:
         elif outlet.seen_bytes != self.blocks.steps_bytes:  # a push's update has sent its own
             rows = self.sparse.refresh(outlet)
             self.blocks.refresh(outlet)
-        sent, outlet.sent_bytes[:] = bytes(outlet.sent_bytes), self._nothing
-        return sent, rows
+        return outlet.take_sent(), rows
 
     def state(self) -> job_pb2.Ledger:
         state = self.ledger.state()

@@ -17,13 +17,7 @@ from google.protobuf.message import DecodeError
 
 from shoal.cluster import frames, shared_memory
 from shoal.cluster.access import WRONG_TOKEN, proves
-from shoal.cluster.headers import (
-    MALFORMED,
-    Exchange,
-    Reply,
-    decode_exchange,
-    encode,
-)
+from shoal.cluster.headers import MALFORMED, Exchange, Reply, decode_exchange, encode
 from shoal.cluster.layout import lazy_memory
 from shoal.cluster.rows import headers, payload, raw, read_rows
 from shoal.cluster.watcher import RETRY_SECONDS

@@ -2,9 +2,7 @@
 
 from collections.abc import Sequence
 
-from shoal.cluster.headers import (
-    Push,
-)
+from shoal.cluster.headers import Push
 from shoal.cluster.means import add_to_sums
 from shoal.data.plan import Plan
 from shoal.proto import job_pb2

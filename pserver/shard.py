@@ -8,10 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shoal.checkpoint.parts import part_path
-from shoal.cluster.headers import (
-    Exchange,
-    Reply,
-)
+from shoal.cluster.headers import Exchange, Reply
 from shoal.cluster.layout import Layout, Piece, lazy_memory
 from shoal.cluster.prometheus import Figure
 from shoal.cluster.rows import MOST_ROW_BYTES, Rows, Values

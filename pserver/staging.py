@@ -6,9 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shoal.cluster.headers import (
-    Push,
-)
+from shoal.cluster.headers import Push
 from shoal.cluster.layout import lazy_memory
 from shoal.cluster.row_kernels import summed
 from shoal.cluster.rows import Rows

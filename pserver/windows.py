@@ -6,9 +6,7 @@ roll back with the ledger.
 
 from collections.abc import Sequence
 
-from shoal.cluster.headers import (
-    Push,
-)
+from shoal.cluster.headers import Push
 from shoal.cluster.means import add_to_means
 from shoal.proto import job_pb2
 

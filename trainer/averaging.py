@@ -65,10 +65,11 @@ def final_average(model: nn.Module, checkpoint: Path | None) -> Iterator[None]:
             if named.keys() <= last.tensors.keys() and all(
                 torch.equal(p.cpu(), torch.from_numpy(last.read(name))) for name, p in named.items()
             ):
+                # In place, since on a GPU an RNN's weights must stay in one piece of memory.
+                lent = [(p, p.data.to("cpu", copy=True)) for p in named.values()]
                 for name, parameter in named.items():
-                    lent.append((parameter, parameter.data))
-                    parameter.data = torch.from_numpy(average.read(name)).to(parameter.device)
+                    parameter.data.copy_(torch.from_numpy(average.read(name)))
         yield
     finally:
         for parameter, own in lent:
-            parameter.data = own
+            parameter.data.copy_(own)

@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import os
 from collections.abc import MutableMapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -45,11 +45,16 @@ def computes_in_place(device: torch.device) -> bool:
     return device.type == "cpu"
 
 
-def pin(memory: torch.Tensor, cleanup: ExitStack) -> None:
+def pin(memory: torch.Tensor, gpu: torch.device, cleanup: ExitStack) -> None:
     """Let a GPU copy to and from this memory directly, until the clean-up."""
     runtime = torch.cuda.cudart()
-    if int(error := runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, 0)):
-        log.warning("cannot pin memory, so copies to the GPU are slower: %s", error)
+    with torch.cuda.device(gpu):
+        error = runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, 0)
+    if int(error):
+        reason = runtime.cudaGetErrorString(error)
+        log.warning("cannot pin memory, so copies to the GPU are slower: %s", reason)
+        with suppress(RuntimeError):  # torch raises CUDA's last error after the next kernel
+            torch.ones(1, device=gpu)
     else:
         cleanup.callback(lambda: runtime.cudaHostUnregister(memory.data_ptr()))
 

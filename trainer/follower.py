@@ -7,9 +7,7 @@ from typing import Any
 import torch
 
 from shoal.cluster.agenda import SHOULD_STOP, hook_name
-from shoal.cluster.headers import (
-    Push,
-)
+from shoal.cluster.headers import Push
 from shoal.cluster.means import means_of
 from shoal.cluster.rows import Rows
 from shoal.data.plan import BatchId, Plan
@@ -66,6 +64,10 @@ class Follower:
         state.logged = max(state.logged, hooks.logged)
         session.shards.logged = state.logged if reply.global_zero and hooks.log_every else None
 
+    def move_to(self, epoch: int, step: int) -> None:
+        self.state.epoch, self.state.step = epoch, step
+        self.schedule.move_to(epoch, step)
+
     def runs_users_hook(self, call: master_pb2.Call) -> bool:
         return not call.HasField("task") and self.callbacks.has_users(hook_name(call.hook))
 
@@ -105,8 +107,7 @@ class Follower:
         state.dir, state.means = Path(job.dir), means_of(ledger.metrics)
         state.stop, state.stopped = False, job.reason == SHOULD_STOP
         self._take_hooks(ledger.hooks)
-        state.epoch, state.step = ledger.epoch, ledger.steps
-        self.schedule.move_to(ledger.epoch, ledger.steps)
+        self.move_to(ledger.epoch, ledger.steps)
 
     def close(self) -> None:
         self.state.values = None

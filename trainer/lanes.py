@@ -12,13 +12,7 @@ from typing import Any, Protocol
 import grpc
 
 from shoal.cluster import frames, shared_memory
-from shoal.cluster.headers import (
-    MALFORMED,
-    Exchange,
-    Reply,
-    decode_reply,
-    encode,
-)
+from shoal.cluster.headers import MALFORMED, Exchange, Reply, decode_reply, encode
 from shoal.cluster.layout import Layout, lazy_memory
 from shoal.cluster.peers import Peers, whereabouts
 from shoal.cluster.rows import Rows, Values, headers, payload, raw, read_rows

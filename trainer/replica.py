@@ -1,22 +1,20 @@
 """The trainer's copy of the model, whose parameters are views of the lanes' memory on a CPU."""
 
 import math
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import SupportsFloat
 
+import google_crc32c
 import numpy as np
 import torch
 from torch import clear_autocast_cache, nn
 
 from shoal.checkpoint.parts import STEP, WEIGHT, Run, write_part
 from shoal.checkpoint.weights import Weights
-from shoal.cluster.headers import (
-    Reply,
-)
+from shoal.cluster.headers import Reply
 from shoal.cluster.layout import Layout
 from shoal.cluster.rows import Rows
 from shoal.errors import ShoalError
@@ -30,6 +28,8 @@ from shoal.trainer.tables import Tables
 from shoal.trainer.tensors import list_tensors
 
 _FEW_GRADIENTS = 256  # Python adds these up in less time than it takes to enter torch
+# A parameter's number, itself, its version, its address and, in an audit, its checksum.
+_Mark = tuple[int, torch.Tensor, int, int, int | None]
 
 
 class Replica:
@@ -55,7 +55,7 @@ class Replica:
         self._weights: list[torch.Tensor] = []
         self._outgoing: list[torch.Tensor] = []
         self._sum: Callable[[], SupportsFloat] = float  # of all gradients
-        self._marks: list[tuple[str, torch.Tensor, int, int, int | None]] = []
+        self._marks: list[_Mark] = []
         self.audited = False  # the marks include the values
         self._batches, self._next_audit = 0, 1
 
@@ -67,8 +67,8 @@ class Replica:
     def bind(self, memory: memoryview) -> None:
         raw, size = torch.frombuffer(memory, dtype=torch.uint8), self._layout.size
         self._pinned.close()
-        if any(parameter.is_cuda for parameter in self._copied.values()):
-            devices.pin(raw, self._pinned)
+        if gpus := [parameter.device for parameter in self._copied.values() if parameter.is_cuda]:
+            devices.pin(raw, gpus[0], self._pinned)
         self._weights, self._outgoing = self._views(raw[:size]), self._views(raw[size:])
         self._sum = _adder(raw[size : size + self._layout.trained_size].view(torch.float32))
         for view, place in zip(self._weights, self._places, strict=True):
@@ -112,16 +112,13 @@ class Replica:
                 self._mark(audited=False)
 
     def check_untouched(self) -> None:
-        for name, parameter, version, address, checksum in self._marks:
+        for number, parameter, version, address, checksum in self._marks:
             if (
                 parameter._version != version
                 or parameter.data_ptr() != address
                 or (checksum is not None and _checksum(parameter) != checksum)
             ):
-                raise ShoalError(
-                    f"The parameter {name!r} was changed in place during the job, which the shards "
-                    "would undo. Change weights before the job, or through their gradients."
-                )
+                self._check_only_moved(number)
 
     def clip(self, most: float) -> None:
         """As clip_grad_norm_, which cannot take sparse gradients."""
@@ -172,8 +169,9 @@ class Replica:
         """Give the parameters memory of their own again."""
         if self._weights:
             self._restore_buffers()
-            for parameter in self._parameters.values():
-                parameter.data = parameter.data.clone()
+            for number, parameter in self._parameters.items():
+                if number not in self._copied:
+                    parameter.data = parameter.data.clone()
             self._pinned.close()
             self._weights, self._outgoing, self._sum = [], [], float
 
@@ -188,6 +186,16 @@ class Replica:
     def _group(self, number: int) -> job_pb2.Group:
         return self._optimizers.groups[self.tensors[number].group]
 
+    def _check_only_moved(self, number: int) -> None:
+        """A copy may move and keep its values, as in an RNN's flatten_parameters() on a GPU."""
+        parameter, name = self._parameters[number], self.tensors[number].name
+        if number not in self._copied or not torch.equal(parameter.cpu(), self._weights[number]):
+            raise ShoalError(
+                f"The parameter {name!r} was changed in place during the job, which the shards "
+                "would undo. Change weights before the job, or through their gradients."
+            )
+        self._marks = [self._mark_of(number) if m[0] == number else m for m in self._marks]
+
     def _copy_in(self, replies: Sequence[Reply]) -> None:
         for number, parameter in self._copied.items():
             if any(reply.changed[number] for reply in replies):
@@ -199,10 +207,12 @@ class Replica:
 
     def _mark(self, *, audited: bool) -> None:
         self.audited = audited
-        self._marks = [
-            (self.tensors[n].name, p, p._version, p.data_ptr(), _checksum(p) if audited else None)
-            for n, p in self._parameters.items()
-        ]
+        self._marks = [self._mark_of(number) for number in self._parameters]
+
+    def _mark_of(self, number: int) -> _Mark:
+        parameter = self._parameters[number]
+        checksum = _checksum(parameter) if self.audited else None
+        return number, parameter, parameter._version, parameter.data_ptr(), checksum
 
     def _initial_runs(self) -> Iterator[Run]:
         yield from self.tables.initial_runs()
@@ -259,7 +269,8 @@ def _adder(gradients: torch.Tensor) -> Callable[[], SupportsFloat]:
 
 
 def _checksum(tensor: torch.Tensor) -> int:
-    return zlib.crc32(tensor.detach().cpu().contiguous().numpy().data)
+    values = tensor.detach().cpu().contiguous().numpy()
+    return int(google_crc32c.value(values.reshape(-1).view(np.uint8)))
 
 
 def _assign(tensor: torch.Tensor, values: torch.Tensor) -> None:

@@ -7,10 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from shoal.cluster.headers import (
-    Push,
-    Reply,
-)
+from shoal.cluster.headers import Push, Reply
 from shoal.cluster.rows import Rows
 from shoal.data.catalog import Catalog
 from shoal.data.plan import BatchId, Plan
@@ -170,9 +167,7 @@ class Runner:
             self.batch, step = batch, session.shards.step
             asked = state.stop, state.save
             try:
-                state.epoch, state.step = batch[0], step
-                if schedule.any:
-                    schedule.move_to(batch.epoch, step)
+                follower.move_to(batch.epoch, step)
                 stopwatch.computed()
                 decoded = self._feed.get(batch)
                 stopwatch.decoded()
@@ -201,8 +196,7 @@ class Runner:
             if self._replica.audited:  # otherwise the next step() will see any change
                 self._replica.end()
             self._optimizers.check_unchanged()
-            if schedule.any:
-                schedule.check_untouched()
+            schedule.check_untouched()
             asks = state.stop or state.save or follower.stop_from is not None
             if asks and (session.shards.step != step or not self._plan.sync):
                 follower.request(session)

@@ -39,7 +39,6 @@ class Schedule:
         if plateaus and self._by_step:
             raise ShoalError("ReduceLROnPlateau steps once an epoch. Leave out scheduler_interval.")
         self.monitor = monitor if plateaus else None
-        self.any = bool(self._all)
         self.options = b""  # for the push
         self._position = 0
         self._plateau: Mapping[int, float] = {}

@@ -9,6 +9,7 @@ import torch.multiprocessing as mp
 from benchmarks import common
 
 _STUCK_SECONDS = 90  # then a process says where it is, and exits
+kept = []  # what must outlive a rank's function, since its end could hold up the figure
 
 
 def free_port():

@@ -10,8 +10,6 @@ from benchmarks import workloads as w
 from benchmarks.peers import ranks
 from benchmarks.peers.torch_alone import build, make_step
 
-_kept = []  # gloo is never shut down, so that its end cannot hold up the figure
-
 
 def process(rank, args, port):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -30,7 +28,7 @@ def process(rank, args, port):
         return float(agreed)
 
     rate(5)
-    _kept.append(model)
+    ranks.kept.append(model)  # so gloo is never shut down
     return rate(int(rate(20) * args.seconds) + 1)
 
 

@@ -11,7 +11,7 @@ from torch.distributed import rpc
 
 from benchmarks.peers import ranks, torch_server
 
-server, _kept = None, []
+server = None
 
 
 def rows(ids):
@@ -40,7 +40,7 @@ def process(rank, args, port):
             lambda *gradients: rpc.rpc_sync("p0", push, gradients),
         )
     # Shutting down would close rank 0's store, at times while another rank still reads it.
-    _kept.append(rpc.api._get_current_rpc_agent())
+    ranks.kept.append(rpc.api._get_current_rpc_agent())
     rpc.shutdown()
     return rate
 

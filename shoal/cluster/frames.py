@@ -70,7 +70,7 @@ class SocketReader:
 
     def header(self) -> bytes:
         data = self._rest or self._socket.recv(_USUAL_BYTES)
-        if data[:4] == _LENGTH.pack(len(header := data[4:])):
+        if data == frame(header := data[_LENGTH.size :]):
             self._rest = b""
             return header
         while len(data) < _LENGTH.size or len(data) < (end := _LENGTH.size + _header_length(data)):
@@ -97,7 +97,7 @@ def widen(doorbell: socket.socket) -> None:
 
 
 def send(doorbell: socket.socket, header: bytes, rows: Iterable[memoryview]) -> None:
-    doorbell.sendall(_LENGTH.pack(len(header)) + header, socket.MSG_NOSIGNAL)
+    doorbell.sendall(frame(header), socket.MSG_NOSIGNAL)
     for view in rows:
         if view:
             doorbell.sendall(view, socket.MSG_NOSIGNAL)

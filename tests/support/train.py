@@ -113,7 +113,7 @@ class History(shoal.Callback):
 
 
 def inputs_of(records):
-    return torch.sin(records[:, None] * torch.arange(1, 9))
+    return torch.sin(records[:, None] * torch.arange(1, 9, device=records.device))
 
 
 def rows_of(records):
@@ -122,7 +122,8 @@ def rows_of(records):
         return 0
     words = model.words(records % 37) + model.words(records + 2000 * trainer.global_step)
     stock = model.stock(records * 3 + 1) + model.stock(records % 3 + 1819)
-    return words + model.bags(records[:, None] % torch.arange(2, 6)) + stock[:, 1:]
+    bags = model.bags(records[:, None] % torch.arange(2, 6, device=records.device))
+    return words + bags + stock[:, 1:]
 
 
 def validation_step(model, records):
@@ -151,7 +152,8 @@ def step_fn(model, records):
     if option("tables"):
         loss = loss - share(records) * model.tally(records * 2**50 - 7).sum()
     if sync:
-        inputs = inputs_of(records) + torch.rand(len(records), 8) / 10 + rows_of(records)
+        noise = torch.rand(len(records), 8, device=records.device) / 10
+        inputs = inputs_of(records) + noise + rows_of(records)
         loss = loss + (model.network(inputs).squeeze(1) - records / RECORDS).square().mean()
     return loss
 
@@ -186,6 +188,7 @@ trainer = shoal.Trainer(
     batches_per_step=sync,
     max_staleness=option("max_staleness"),
     compression=option("compression"),
+    device=option("device"),
     **extras,
 )
 limits = {"max_epochs": option("epochs", 2), "max_steps": option("steps")}

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import shoal
 from shoal.trainer import devices
+from tests.support.gpu import needs_gpu
 from tests.support.small import adding, numbers, total
 
 pytestmark = pytest.mark.usefixtures("forked_roles")
@@ -93,7 +94,25 @@ def test_a_schedule_by_epoch_on_weights_that_are_copied_as_to_a_gpu(monkeypatch)
     compare(warm_up_then_cosine, "epoch")
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU here")
+def test_weights_that_are_copied_may_move_but_not_change(monkeypatch):
+    monkeypatch.setattr(devices, "computes_in_place", lambda device: False)
+
+    def train(added):
+        def step_fn(model, _):
+            model[0].data = model[0].data + added
+            return 1 * model[0]
+
+        model = nn.ParameterList([torch.zeros(())])
+        trainer = shoal.Trainer(model, torch.optim.SGD(model.parameters(), 1.0), step_fn=step_fn)
+        trainer.fit(ONES, max_epochs=2)
+        return model[0].item()
+
+    assert train(added=0) == -8
+    with pytest.raises(shoal.ShoalError, match="changed in place"):
+        train(added=1)
+
+
+@needs_gpu
 def test_a_gpu_gives_the_same_maths():
     compare(one_cycle, "step", device="cuda")
 
