@@ -22,12 +22,25 @@ KERNELS = ("SGD", "Adam", "Adagrad", "RMSprop", "SparseAdam")
 f32 = np.float32
 _inline = numba.njit(error_model="numpy", inline="always")
 _kernel = numba.njit(error_model="numpy", nogil=True, cache=True)
+_LEAST_NORMAL = np.finfo(f32).tiny
 
 
 @_inline
 def _lerp(average: f32, value: f32, weight: f32) -> f32:
     gap = value - average
     return average + weight * gap if weight < 0.5 else value - gap * (f32(1) - weight)
+
+
+@_inline
+def _flushed(value: f32, least: f32) -> f32:
+    """Decaying state would stay subnormal for ever, which can triple the time of a step."""
+    return f32(0) if abs(value) < least else value
+
+
+@_inline
+def _least_square(eps: f32) -> f32:
+    """A subnormal square can be dropped only if its root is lost beside eps."""
+    return _LEAST_NORMAL if eps >= 1e-10 else f32(0)
 
 
 @_inline
@@ -44,7 +57,7 @@ def _sgd(
     for i in range(p.size):
         x = g[i] / n + decay * p[i]
         if velocity.size:
-            velocity[i] = moved = velocity[i] * old + new * x
+            velocity[i] = moved = _flushed(velocity[i] * old + new * x, _LEAST_NORMAL)
             x = x + momentum * moved if nesterov else moved
         p[i] = out[i] = p[i] - rate * x
 
@@ -64,11 +77,12 @@ def _adam(
     rate, root = f32(o[0] / (1 - o[3] ** float(step))), f32((1 - o[4] ** float(step)) ** -0.5)
     decay, shrink = (f32(0), f32(1 - o[0] * o[1])) if o[7] else (f32(o[1]), f32(1))
     weight, old, new, eps = f32(1 - o[3]), f32(o[4]), f32(1 - o[4]), f32(o[5])
+    least = _least_square(eps)
     for i in range(p.size):
         weight_now = p[i]
         x = g[i] / n + decay * weight_now
         mean, square = _lerp(m[i], x, weight), v[i] * old + new * x * x
-        m[i], v[i] = mean, square
+        m[i], v[i] = _flushed(mean, _LEAST_NORMAL), _flushed(square, least)
         if most.size:
             most[i] = square = max(most[i], square)
         p[i] = out[i] = weight_now * shrink - rate * mean / (np.sqrt(square) * root + eps)
@@ -91,21 +105,22 @@ def _rmsprop(
 ) -> None:
     rate, decay, eps, momentum = f32(o[0]), f32(o[1]), f32(o[4]), f32(o[5])
     old, new = f32(o[3]), f32(1 - o[3])
+    least = f32(0) if m.size else _least_square(eps)  # or the variance could be negative
     if not m.size and not velocity.size:  # the compiler does not vectorize this case by itself
         for i in range(p.size):
             x = g[i] / n + decay * p[i]
-            v[i] = square = v[i] * old + new * x * x
+            v[i] = square = _flushed(v[i] * old + new * x * x, least)
             p[i] = out[i] = p[i] - rate * (x / (np.sqrt(square) + eps))
         return
     for i in range(p.size):
         x = g[i] / n + decay * p[i]
-        v[i] = square = v[i] * old + new * x * x
+        v[i] = square = _flushed(v[i] * old + new * x * x, least)
         if m.size:
-            m[i] = mean = _lerp(m[i], x, new)
+            m[i] = mean = _flushed(_lerp(m[i], x, new), _LEAST_NORMAL)
             square -= mean * mean
         x /= np.sqrt(square) + eps
         if velocity.size:
-            velocity[i] = x = velocity[i] * momentum + x
+            velocity[i] = x = _flushed(velocity[i] * momentum + x, _LEAST_NORMAL)
         p[i] = out[i] = p[i] - rate * x
 
 
