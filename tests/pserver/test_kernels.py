@@ -3,55 +3,54 @@
 import numpy as np
 import pytest
 import torch
+from torch import nn
 from torch.optim import SGD, Adam, RMSprop
 
-from shoal.pserver import kernels
+from shoal.checkpoint.parts import WEIGHT
+from shoal.cluster.layout import lazy_memory
+from shoal.proto import job_pb2
+from shoal.pserver.blocks import Blocks
+from shoal.pserver.options import OptionTables
+from shoal.trainer.optimizers import Optimizers
+from shoal.trainer.replica import Replica
 
-# The optimizer, its kernel's options, and which of the three fields of state the kernel has.
 RULES = {
-    "SGD": (lambda p, eps: SGD(p, 0.01, 0.9), lambda eps: [0.9, 0, 0, 0, 0, 0], [0]),
-    "Adam": (
-        lambda p, eps: Adam(p, 0.01, (0.9, 0.9), eps),
-        lambda eps: [0.9, 0.9, eps, 0, 0, 1],
-        [0, 1],
-    ),
-    "RMSprop": (lambda p, eps: RMSprop(p, 0.01, 0.9, eps), lambda eps: [0.9, eps, 0, 0, 0, 3], [0]),
-    "momentum": (
-        lambda p, eps: RMSprop(p, 0.01, 0.9, eps, momentum=0.9),
-        lambda eps: [0.9, eps, 0.9, 0, 0, 3],
-        [0, 1],
-    ),
-    "centered": (
-        lambda p, eps: RMSprop(p, 0.01, 0.9, eps, centered=True),
-        lambda eps: [0.9, eps, 0, 1, 0, 3],
-        [0, 2],
-    ),
+    "SGD": lambda p, eps: SGD(p, 0.01, 0.9),
+    "Adam": lambda p, eps: Adam(p, 0.01, (0.9, 0.9), eps),
+    "RMSprop": lambda p, eps: RMSprop(p, 0.01, 0.9, eps),
+    "momentum": lambda p, eps: RMSprop(p, 0.01, 0.9, eps, momentum=0.9),
+    "centered": lambda p, eps: RMSprop(p, 0.01, 0.9, eps, centered=True),
 }
 
 
 def state_after(rule, gradients, eps=1e-8):
-    build, options, fields = RULES[rule]
-    plain = torch.ones(1)
-    optimizer = build([plain], eps)
-    table = np.array([[0, 0, 0, 0, 1, *(f if f in fields else -1 for f in range(3))]])
-    row, mask = np.array([[0.01, 0, 0, *options(eps)]]), np.ones(1, np.uint8)
-    steps, seen = np.zeros((2, 1), np.int64)
-    weights, lane, state = np.ones(1, "f"), np.ones(1, "f"), np.zeros(3, "f")
+    model = nn.ParameterList([torch.ones(1)])
+    optimizer = RULES[rule](model.parameters(), eps)
+    optimizers = Optimizers(optimizer)
+    spec = job_pb2.Spec(tensors=Replica(model, optimizers).tensors, groups=optimizers.groups)
+    blocks, options = Blocks(spec, 0, 1), OptionTables(spec.groups).of(b"")
+    outlet = blocks.outlet(lazy_memory(blocks.layout.size))
+    blocks.fields[0][WEIGHT][:] = 1
     for gradient in np.array(gradients, "f")[:, None]:
-        kernels.update(table, mask, row, steps, weights, state, gradient, 1.0, seen, lane, mask)
-        plain.grad = torch.from_numpy(gradient)
+        blocks.update(blocks.mask(b"\1"), gradient, 1.0, options, outlet)
+        model[0].grad = torch.from_numpy(gradient)
         optimizer.step()
-    assert weights.item() == pytest.approx(plain.item(), abs=1e-5)
-    return state.tolist()
+    state = {name: values.item() for name, values in blocks.fields[0].items()}
+    assert state.pop(WEIGHT) == pytest.approx(model[0].item(), abs=1e-5)
+    return state
 
 
 @pytest.mark.parametrize("rule", RULES)
 def test_the_state_of_a_weight_without_gradients_ends_at_zero(rule):
     state = state_after(rule, [1] + [0] * 1100)
-    assert not any(state[1:] if rule == "centered" else state)  # that one keeps its square
+    if rule == "centered":  # that one keeps its square
+        del state["square_avg"]
+    assert set(state.values()) == {0}
 
 
-@pytest.mark.parametrize(("rule", "eps"), [("Adam", 0), ("RMSprop", 0), ("centered", 1e-8)])
-def test_a_subnormal_square_is_kept_where_it_matters(rule, eps):
-    square = state_after(rule, [1e-19] * 20, eps)[rule == "Adam"]
-    assert 0 < square < np.finfo("f").tiny
+@pytest.mark.parametrize(
+    ("rule", "eps", "square"),
+    [("Adam", 0, "exp_avg_sq"), ("RMSprop", 0, "square_avg"), ("centered", 1e-8, "square_avg")],
+)
+def test_a_subnormal_square_is_kept_where_it_matters(rule, eps, square):
+    assert 0 < state_after(rule, [1e-19] * 20, eps)[square] < np.finfo("f").tiny
