@@ -23,6 +23,7 @@ f32 = np.float32
 _inline = numba.njit(error_model="numpy", inline="always")
 _kernel = numba.njit(error_model="numpy", nogil=True, cache=True)
 _LEAST_NORMAL = np.finfo(f32).tiny
+_LEAST_MEAN = f32(1e-30)  # so that its product with a learning rate is not subnormal either
 
 
 @_inline
@@ -57,7 +58,7 @@ def _sgd(
     for i in range(p.size):
         x = g[i] / n + decay * p[i]
         if velocity.size:
-            velocity[i] = moved = _flushed(velocity[i] * old + new * x, _LEAST_NORMAL)
+            velocity[i] = moved = _flushed(velocity[i] * old + new * x, _LEAST_MEAN)
             x = x + momentum * moved if nesterov else moved
         p[i] = out[i] = p[i] - rate * x
 
@@ -82,7 +83,7 @@ def _adam(
         weight_now = p[i]
         x = g[i] / n + decay * weight_now
         mean, square = _lerp(m[i], x, weight), v[i] * old + new * x * x
-        m[i], v[i] = _flushed(mean, _LEAST_NORMAL), _flushed(square, least)
+        m[i], v[i] = _flushed(mean, _LEAST_MEAN), _flushed(square, least)
         if most.size:
             most[i] = square = max(most[i], square)
         p[i] = out[i] = weight_now * shrink - rate * mean / (np.sqrt(square) * root + eps)
@@ -116,11 +117,11 @@ def _rmsprop(
         x = g[i] / n + decay * p[i]
         v[i] = square = _flushed(v[i] * old + new * x * x, least)
         if m.size:
-            m[i] = mean = _flushed(_lerp(m[i], x, new), _LEAST_NORMAL)
+            m[i] = mean = _flushed(_lerp(m[i], x, new), _LEAST_MEAN)
             square -= mean * mean
         x /= np.sqrt(square) + eps
         if velocity.size:
-            velocity[i] = x = _flushed(velocity[i] * momentum + x, _LEAST_NORMAL)
+            velocity[i] = x = _flushed(velocity[i] * momentum + x, _LEAST_MEAN)
         p[i] = out[i] = p[i] - rate * x
 
 

@@ -54,3 +54,9 @@ def test_the_state_of_a_weight_without_gradients_ends_at_zero(rule):
 )
 def test_a_subnormal_square_is_kept_where_it_matters(rule, eps, square):
     assert 0 < state_after(rule, [1e-19] * 20, eps)[square] < np.finfo("f").tiny
+
+
+@pytest.mark.parametrize(("rule", "mean"), [("SGD", "momentum_buffer"), ("Adam", "exp_avg")])
+def test_momentum_is_dropped_before_its_product_with_the_rate_is_subnormal(rule, mean):
+    assert state_after(rule, [1e-28])[mean] > 0
+    assert state_after(rule, [1e-28] + [0] * 50)[mean] == 0
