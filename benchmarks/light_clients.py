@@ -45,7 +45,7 @@ class Counter:
     def on_plan(self, plan, joined, job_dir):
         pass
 
-    def on_memory(self, memory):
+    def on_memory(self, memory, lent):
         self.weights, self.gradients = np.frombuffer(memory, np.float32).reshape(2, -1)[:, :SIZE]
 
     def on_weights(self, replies):

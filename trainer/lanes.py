@@ -17,7 +17,7 @@ from shoal.cluster.layout import Layout, lazy_memory
 from shoal.cluster.peers import Peers, whereabouts
 from shoal.cluster.rows import Rows, Values, headers, payload, raw, read_rows
 from shoal.cluster.rpc import CallError
-from shoal.cluster.wire import EXACT, Codec, Fill, Spans
+from shoal.cluster.wire import EXACT, Codec, Fill, Lent, Spans
 from shoal.proto import job_pb2
 from shoal.proto import pserver_pb2 as pb
 from shoal.trainer.routing import Routing
@@ -80,9 +80,16 @@ class SharedLane:
 
 class StreamLane:
     def __init__(
-        self, peers: Peers, shard: job_pb2.Member, fence: pb.Fence, weights: Spans, gradients: Spans
+        self,
+        peers: Peers,
+        shard: job_pb2.Member,
+        fence: pb.Fence,
+        lent: Lent,
+        weights: Spans,
+        gradients: Spans,
     ) -> None:
-        self._weights, self._gradients, self.codec = weights, gradients, Codec(fence.compression)
+        self._weights, self._gradients, self._lent = weights, gradients, lent
+        self.codec = Codec(fence.compression)
         self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._channel = peers.access.channel(shard.address, frames.CHUNK_BYTES)
         chunks = (chunk for frame in iter(self._outbox.get, None) for chunk in frame)
@@ -93,8 +100,10 @@ class StreamLane:
 
     def send(self, request: Exchange, rows: Sequence[Rows]) -> None:
         present = request.push.present if request.push else b""
-        tensors = chain(self._gradients.pack(present, self.codec), payload(rows, self.codec))
-        self._outbox.put(frames.chunks(encode(request), tensors))
+        gradients = self._gradients.pack(present, self.codec, self._lent)
+        self._outbox.put(
+            frames.chunks(encode(request), chain(gradients, payload(rows, self.codec)))
+        )
 
     def receive(self, codec: Codec) -> Reply:
         reply = decode_reply(self._reader.header())
@@ -121,7 +130,13 @@ class Lanes:
         self._slots = tuple(range(len(self._shards)))
         self._routing = Routing(self._pieces)
         self._lanes: list[Lane] = []
+        self._lent: Lent = {}
         self._closed = False
+
+    @property
+    def lent(self) -> Lent | None:
+        """None if a shard reads the gradients in the memory."""
+        return self._lent if all(isinstance(lane, StreamLane) for lane in self._lanes) else None
 
     def open(self, transport: str) -> None:
         size = 2 * self._layout.size
@@ -138,7 +153,7 @@ class Lanes:
                     halves = (
                         Spans(self.memory[at:], self._layout, pieces) for at in (0, size // 2)
                     )
-                    self._add(StreamLane(self._peers, shard, fence, *halves))
+                    self._add(StreamLane(self._peers, shard, fence, self._lent, *halves))
                     self._receive(len(self._lanes) - 1)
         finally:
             if descriptor is not None:
@@ -149,6 +164,7 @@ class Lanes:
         shares = [*map(self._routing.split, rows)] if rows else ()
         for slot in self._slots:
             self._send(slot, request, _own(shares, slot) if rows else ())
+        self._lent.clear()
         replies = []
         for slot in self._slots:
             replies.append(self._receive(slot, request.exact, None))

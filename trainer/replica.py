@@ -15,8 +15,9 @@ from torch import clear_autocast_cache, nn
 from shoal.checkpoint.parts import STEP, WEIGHT, Run, write_part
 from shoal.checkpoint.weights import Weights
 from shoal.cluster.headers import Reply
-from shoal.cluster.layout import Layout
+from shoal.cluster.layout import BLOCK, Layout
 from shoal.cluster.rows import Rows
+from shoal.cluster.wire import Lent
 from shoal.errors import ShoalError
 from shoal.files import sync
 from shoal.proto import job_pb2
@@ -55,6 +56,8 @@ class Replica:
         self._weights: list[torch.Tensor] = []
         self._outgoing: list[torch.Tensor] = []
         self._sum: Callable[[], SupportsFloat] = float  # of all gradients
+        self._lent: Lent | None = None
+        self._addresses = range(0)  # of the lanes' memory
         self._marks: list[_Mark] = []
         self.audited = False  # the marks include the values
         self._batches, self._next_audit = 0, 1
@@ -64,8 +67,9 @@ class Replica:
         sync(folder / part.file)
         return part
 
-    def bind(self, memory: memoryview) -> None:
+    def bind(self, memory: memoryview, lent: Lent | None) -> None:
         raw, size = torch.frombuffer(memory, dtype=torch.uint8), self._layout.size
+        self._lent, self._addresses = lent, range(raw.data_ptr(), raw.data_ptr() + len(raw))
         self._pinned.close()
         if gpus := [parameter.device for parameter in self._copied.values() if parameter.is_cuda]:
             devices.pin(raw, gpus[0], self._pinned)
@@ -139,7 +143,9 @@ class Replica:
 
         Gradients of single rows are returned instead.
         """
-        present, sparse = bytearray(self.nothing), []
+        present, sparse, lent = bytearray(self.nothing), [], self._lent
+        if lent:
+            lent.clear()
         for number, parameter in self._trained:
             if (gradient := parameter.grad) is not None:
                 if gradient.is_sparse or number in self._rows_only:
@@ -148,12 +154,15 @@ class Replica:
                         sparse.append(rows)
                         continue
                     gradient = gradient.to_dense()
-                self._outgoing[number].copy_(
-                    gradient.detach() if gradient.requires_grad else gradient
-                )
+                if lent is not None and self._can_lend(gradient):
+                    lent[number] = gradient.numpy(force=True).reshape(-1)
+                else:
+                    self._outgoing[number].copy_(
+                        gradient.detach() if gradient.requires_grad else gradient
+                    )
                 present[number] = 1
         # One pass over all gradients is quickest, unless most of that memory is never used.
-        if sparse or not math.isfinite(self._sum()):
+        if sparse or lent or not math.isfinite(self._sum()):
             self._find_non_finite(present)
         for number, place in self._buffers:
             present[number] = self._collect_buffer(number, place.get().detach().cpu())
@@ -173,7 +182,7 @@ class Replica:
                 if number not in self._copied:
                     parameter.data = parameter.data.clone()
             self._pinned.close()
-            self._weights, self._outgoing, self._sum = [], [], float
+            self._weights, self._outgoing, self._sum, self._lent = [], [], float, None
 
     def load(self, weights: Weights, *, optimizer_state: bool) -> None:
         self.tables.load(weights)
@@ -235,13 +244,26 @@ class Replica:
             views.append(torch.from_numpy(own.numpy().view(tensor.dtype).reshape(tensor.shape)))
         return views
 
+    def _can_lend(self, gradient: torch.Tensor) -> bool:
+        """Small ones travel faster together. A view of the weights would change on its way."""
+        return (
+            gradient.numel() >= BLOCK
+            and type(gradient) is torch.Tensor
+            and gradient.is_cpu
+            and gradient.dtype == torch.float32
+            and gradient.is_contiguous()
+            and gradient.data_ptr() not in self._addresses
+        )
+
     def _find_non_finite(self, present: bytearray) -> None:
         """Raise for the first one. A sum of large but finite gradients can overflow too."""
+        lent = self._lent or {}
         for number, _ in self._trained:
-            if present[number] and not math.isfinite((gradient := self._outgoing[number]).sum()):
+            gradient = torch.from_numpy(lent[number]) if number in lent else self._outgoing[number]
+            if present[number] and not math.isfinite(gradient.sum()):
                 if gradient.isfinite().all():
                     continue
-                gradient.zero_()
+                self._outgoing[number].zero_()
                 raise NonFiniteError(f"the gradient of {self.tensors[number].name!r} is not finite")
 
     def _collect_buffer(self, number: int, buffer: torch.Tensor) -> bool:

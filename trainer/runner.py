@@ -9,6 +9,7 @@ import torch
 
 from shoal.cluster.headers import Push, Reply
 from shoal.cluster.rows import Rows
+from shoal.cluster.wire import Lent
 from shoal.data.catalog import Catalog
 from shoal.data.plan import BatchId, Plan
 from shoal.errors import ShoalError
@@ -120,8 +121,11 @@ class Runner:
         self.progress = Progress(plan, lines=not self._follower.callbacks.logger)
         self._state.dir, self._state.epoch_steps = job_dir, plan.epoch_steps
 
-    def on_memory(self, memory: memoryview) -> None:
-        self._replica.bind(memory)
+    def on_memory(self, memory: memoryview, lent: Lent | None) -> None:
+        # In sync mode that hook runs before the push, and could change a gradient that is lent.
+        self._replica.bind(
+            memory, None if self._plan.sync and self._follower.ends_batches else lent
+        )
         self._replica.tables.link(self._look_up)
         self._void = False
 

@@ -18,6 +18,7 @@ from shoal.cluster.rows import Rows
 from shoal.cluster.rpc import CallError
 from shoal.cluster.stopping import StopRequest
 from shoal.cluster.view import View
+from shoal.cluster.wire import Lent
 from shoal.data.plan import BatchId, Plan
 from shoal.proto import job_pb2, master_pb2
 from shoal.proto.master_pb2 import Grant
@@ -36,8 +37,8 @@ class Worker(Protocol):
 
     def on_plan(self, plan: Plan, joined: master_pb2.JoinReply, job_dir: Path) -> None: ...
 
-    def on_memory(self, memory: memoryview) -> None:
-        """From now on the weights arrive in the first half, and gradients leave from the second."""
+    def on_memory(self, memory: memoryview, lent: Lent | None) -> None:
+        """Weights now arrive in the first half. Gradients leave from the second, or from `lent`."""
 
     def on_weights(self, replies: Sequence[Reply]) -> None:
         """Each shard's says which tensors it has just sent."""
@@ -248,7 +249,8 @@ class Session:
             self._report.leave = False
 
     def _connect(self, view: View) -> None:
-        self._worker.on_memory(self.shards.connect(view.job))
+        lanes = self.shards.connect(view.job)
+        self._worker.on_memory(lanes.memory, lanes.lent)
         self._staged.clear()
         self._serial = self._pulled = None
 

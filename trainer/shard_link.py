@@ -41,8 +41,8 @@ class ShardLink:
         self.windows: Sequence[job_pb2.Window] = ()
         membership.on_view = self._on_view
 
-    def connect(self, job: job_pb2.Job) -> memoryview:
-        """Return the lanes' memory. Raises CallError."""
+    def connect(self, job: job_pb2.Job) -> Lanes:
+        """Raises CallError."""
         lanes = self.lanes = Lanes(job, self._layout, self._peers, self._compression)
         self._on_view(self._membership.view)
         try:
@@ -52,7 +52,7 @@ class ShardLink:
             raise
         self.generation, self.step = lanes.generation, 0
         self.logged, self.windows = None, ()
-        return lanes.memory
+        return lanes
 
     def drop(self) -> None:
         lanes, self.lanes = self.lanes, None

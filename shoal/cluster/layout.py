@@ -3,9 +3,8 @@
 import math
 import mmap
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -70,22 +69,3 @@ class Layout:
                     load[slot] += size
                 start = stop
         return held
-
-
-def selector(memory: memoryview, pieces: Sequence[Piece]) -> Callable[[bytes], list[memoryview]]:
-    """A function from a mask of tensors to their pieces' memory, with neighbours joined."""
-    in_order = sorted(pieces, key=lambda piece: piece.offset)
-
-    @lru_cache(maxsize=16)
-    def select(mask: bytes) -> list[memoryview]:
-        spans: list[list[int]] = []
-        for piece in in_order if mask else ():
-            if not mask[piece.tensor]:
-                continue
-            if spans and aligned(spans[-1][1]) == piece.offset:
-                spans[-1][1] = piece.offset + piece.size
-            else:
-                spans.append([piece.offset, piece.offset + piece.size])
-        return [memory[start:stop] for start, stop in spans]
-
-    return select

@@ -1,16 +1,20 @@
 """The tensors that follow a header on a gRPC lane, and their compression."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache, partial
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.cluster.layout import Layout, Piece, selector
+from shoal.cluster.layout import Layout, Piece, aligned
 
 COMPRESSIONS = ("bf16", "fp16")
 _STRIDE = 1 << 19  # elements at a time, so that the first travel while the next are converted
 
 Fill = Callable[[Sequence[memoryview]], None]
+# Flat gradients, by tensor, that the next push sends from where they lie, to save a copy.
+Lent = dict[int, NDArray[np.float32]]
 
 
 class Codec:
@@ -48,16 +52,38 @@ class Spans:
     """One shard's share of a lane's weights, or of its gradients. Only trained tensors are packed."""
 
     def __init__(self, memory: memoryview, layout: Layout, pieces: Sequence[Piece]) -> None:
-        self._trained = selector(memory, [p for p in pieces if p.offset < layout.trained_size])
-        self._others = selector(memory, [p for p in pieces if p.offset >= layout.trained_size])
+        pieces, end = sorted(pieces, key=lambda piece: piece.offset), layout.trained_size
+        self._select_trained = partial(_select, memory, [p for p in pieces if p.offset < end])
+        select_others = partial(_select, memory, [p for p in pieces if p.offset >= end])
+        self._trained = lru_cache(maxsize=16)(self._select_trained)
+        self._others = lru_cache(maxsize=16)(select_others)
 
-    def pack(self, mask: bytes, codec: Codec) -> Iterator[memoryview]:
-        yield from codec.pack(self._trained(mask))
-        yield from self._others(mask)
+    def pack(self, mask: bytes, codec: Codec, lent: Lent | None = None) -> Iterator[memoryview]:
+        trained = self._select_trained(mask, lent) if lent else self._trained(mask)
+        return chain(codec.pack(trained), self._others(mask))
 
     def unpack(self, mask: bytes, codec: Codec, fill: Fill) -> None:
         codec.unpack(fill, self._trained(mask))
         fill(self._others(mask))
+
+
+def _select(
+    memory: memoryview, pieces: Sequence[Piece], mask: bytes, lent: Lent | None = None
+) -> list[memoryview]:
+    """The bytes of the masked tensors' pieces. Neighbours travel with the padding between them."""
+    views, start, stop = [], 0, 0
+    for piece in pieces if mask else ():
+        if not mask[piece.tensor]:
+            continue
+        if aligned(stop) != piece.offset:
+            views.append(memory[start:stop])
+            start = piece.offset
+        stop = piece.offset + piece.size
+        if lent and piece.tensor in lent:
+            own = lent[piece.tensor][piece.start : piece.stop]
+            views += memory[start : piece.offset], own.view(np.uint8).data
+            start = stop
+    return [view for view in (*views, memory[start:stop]) if view]
 
 
 def _strides(views: Sequence[memoryview]) -> Iterator[NDArray[np.uint32]]:

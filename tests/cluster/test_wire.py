@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from shoal.cluster import frames
 from shoal.cluster.layout import BLOCK, Layout
+from shoal.cluster.wire import Codec, Spans
 from shoal.proto import job_pb2
 
 CHUNK = frames.CHUNK_BYTES
@@ -42,3 +43,34 @@ def test_half_a_frame_is_never_taken_for_a_whole_one():
     reader.header()
     with pytest.raises(EOFError):
         reader.fill([memoryview(bytearray(2 * CHUNK))])
+
+
+@pytest.mark.parametrize("compression", ["", "bf16"])
+@given(
+    st.lists(st.tuples(st.sampled_from([0, 1, 16, BLOCK, 3 * BLOCK + 5]), *[st.booleans()] * 3)),
+    st.integers(1, 3),
+)
+def test_what_is_masked_arrives_whether_or_not_it_is_lent(compression, tensors, slots):
+    layout = Layout(
+        [
+            job_pb2.Tensor(shape=[count], dtype="float32", group=0 if trained else None)
+            for count, trained, _, _ in tensors
+        ]
+    )
+    sent, arrived, expected = np.zeros((3, layout.size // 4), "f")
+    mask, lent, codec = bytes(masked for _, _, masked, _ in tensors), {}, Codec(compression)
+    for number, (count, trained, masked, lends) in enumerate(tensors):
+        place = slice(start := layout.offsets[number] // 4, start + count)
+        values = np.random.default_rng(number).integers(1, 256, count).astype("f")
+        expected[place] = values * masked
+        if trained and lends:
+            lent[number], sent[place] = values, -1
+        else:
+            sent[place] = values
+    for pieces in layout.pieces(slots):
+        source, target = (Spans(m.view("B").data, layout, pieces) for m in (sent, arrived))
+        packed = source.pack(mask, codec, lent)
+        reader = frames.ChunkReader(iter([b"".join(packed) + frames.frame(b"next")]))
+        target.unpack(mask, codec, reader.fill)
+        assert reader.header() == b"next"
+    assert np.array_equal(arrived, expected)

@@ -58,7 +58,7 @@ class Model:
     def on_plan(self, plan, joined, job_dir):
         self._plan = plan
 
-    def on_memory(self, memory):
+    def on_memory(self, memory, lent):
         rows = np.frombuffer(memory, np.float32).reshape(2, 2 * COPIES, -1)
         self._weights, self._gradients = rows[:, :, : self._spec.data.length]
 

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 import shoal
 from shoal.cluster import frames
 from shoal.cluster.headers import decode_reply
-from shoal.cluster.layout import Layout
+from shoal.cluster.layout import BLOCK, Layout
 from shoal.cluster.rpc import CallError
 from shoal.data.permutation import derive
 from shoal.data.plan import Plan
@@ -60,8 +60,9 @@ def test_log_takes_any_kind_of_text_and_of_number():
     assert trainer.callback_metrics == {"member": 1.0, "numpy": 2.0, "bytes": 3.0}
 
 
-@pytest.mark.parametrize("size", [3, 3000])
-def test_a_gradient_that_is_not_finite_is_found_among_few_and_many(size):
+@pytest.mark.parametrize(("size", "transport"), [(3, "auto"), (3000, "auto"), (BLOCK, "grpc")])
+def test_a_gradient_that_is_not_finite_is_found_among_few_and_many(monkeypatch, size, transport):
+    monkeypatch.setenv("SHOAL_TRANSPORT", transport)
     model = nn.Linear(size, 1, bias=False)
     trainer = shoal.Trainer(model, torch.optim.SGD(model.parameters(), 0.0), skip_nonfinite=True)
     values = [3e38, float("inf"), -float("inf"), float("nan"), 1.0]
@@ -70,6 +71,54 @@ def test_a_gradient_that_is_not_finite_is_found_among_few_and_many(size):
         model.weight.grad[0, -1] = value
         trainer.step()
     assert ["not finite" in skip.reason for skip in trainer._loop.result.skipped] == [True] * 3
+
+
+@pytest.mark.parametrize("transport", ["auto", "grpc"])
+def test_a_gradient_of_any_form_arrives_and_only_streams_borrow_it(monkeypatch, transport):
+    monkeypatch.setenv("SHOAL_TRANSPORT", transport)
+    monkeypatch.setenv("SHOAL_PSERVERS", "2")
+    borrowed, exchange = [], Lanes.exchange
+
+    def spy(lanes, request, rows=()):
+        borrowed.extend([bool(lanes.lent)] if request.push else [])
+        return exchange(lanes, request, rows)
+
+    monkeypatch.setattr(Lanes, "exchange", spy)
+    values = torch.arange(4.0 * BLOCK).reshape(-1, 4)
+    model = nn.ParameterList([torch.zeros_like(values), values.clone()])
+    model[0].grad_dtype = None
+    forms = [
+        (values.clone, True),
+        (lambda: values.t().contiguous().t(), False),
+        (lambda: values.clone().requires_grad_(), True),
+        (values.double, False),
+        (lambda: torch._neg_view(-values), True),
+        (lambda: model[1].detach(), False),
+    ]
+    trainer = new_trainer(model)
+    for number in trainer.batches(DataLoader(range(len(forms))), max_epochs=1):
+        model[0].grad = forms[number][0]()
+        trainer.step()
+    assert torch.equal(model[0].detach(), -len(forms) * values)
+    assert borrowed == [lends and transport == "grpc" for _, lends in forms]
+
+
+@pytest.mark.parametrize("mode", [{}, {"mode": "sync", "batches_per_step": 1}])
+def test_a_hook_after_the_step_cannot_change_its_gradient(monkeypatch, mode):
+    monkeypatch.setenv("SHOAL_TRANSPORT", "grpc")
+
+    class Spoil(shoal.Callback):
+        def on_train_batch_end(self, *_, **__):
+            gradient.zero_()
+
+    model, gradient = nn.ParameterList([torch.zeros(BLOCK)]), torch.ones(BLOCK)
+    optimizer = torch.optim.SGD(model.parameters(), 1.0)
+    trainer = shoal.Trainer(model, optimizer, **mode)
+    for _ in trainer.batches(DataLoader([0]), max_epochs=1, callbacks=Spoil()):
+        model[0].grad = gradient
+        trainer.step()
+    assert not gradient.any()
+    assert (model[0] == -1).all()
 
 
 def test_a_scripts_default_time_out_leaves_the_lane_blocking(monkeypatch):
