@@ -17,12 +17,12 @@ from shoal.pserver.shard import Shard
 
 
 def run_pserver(settings: Settings) -> int:
+    keep_freed_memory(64 << 20, one_arena=True)  # the chunks that gRPC has in flight
     server = Server(settings, PSERVER)
     membership = server.membership
     # numba would load SciPy's BLAS, which no kernel uses, at the cost of tens of megabytes.
     sys.modules.setdefault("scipy.linalg", None)  # type: ignore[arg-type]
     kernels.compile_all()
-    keep_freed_memory(16 << 20)
 
     def max_memory(slots: int) -> int:
         sharers = slots if lifeline.held() else 1  # a launcher's shards have one container

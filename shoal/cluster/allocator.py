@@ -4,12 +4,13 @@ import ctypes
 import os
 import platform
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
-def keep_freed_memory(most: int) -> None:
+def keep_freed_memory(most: int, *, one_arena: bool = False) -> None:
     """Otherwise the next batch faults the same pages in again, which can take a fifth of a step.
 
+    Each thread's arena keeps its own, unless `one_arena` is asked for before threads start.
     A user who has tuned malloc is left alone.
     """
     tuned = {
@@ -19,5 +20,7 @@ def keep_freed_memory(most: int) -> None:
     } & os.environ.keys()
     if platform.libc_ver()[0] == "glibc" and not tuned:
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, min(most // 2, 32 << 20))  # glibc accepts no more
+        mallopt(_M_MMAP_THRESHOLD, min(most // 8, 32 << 20))  # glibc accepts no more
         mallopt(_M_TRIM_THRESHOLD, most)
+        if one_arena and "MALLOC_ARENA_MAX" not in os.environ:
+            mallopt(_M_ARENA_MAX, 1)

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
 LANE_SERVICE, LANE_METHOD = "shoal.Lane", "Exchange"
-CHUNK_BYTES = 1 << 20
+CHUNK_BYTES = 3 << 20  # smaller ones cost more wake-ups, and larger ones more cache misses
 _MOST_HEADER_BYTES = 64 << 20
 _LENGTH = struct.Struct("<I")
 _USUAL_BYTES = 448  # of a header at most. Python allocates this much without malloc
