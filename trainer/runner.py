@@ -122,7 +122,7 @@ class Runner:
         self._state.dir, self._state.epoch_steps = job_dir, plan.epoch_steps
 
     def on_memory(self, memory: memoryview, lent: Lent | None) -> None:
-        # In sync mode that hook runs before the push, and could change a gradient that is lent.
+        # In sync mode on_train_batch_end runs before the push, and could change a lent gradient.
         self._replica.bind(
             memory, None if self._plan.sync and self._follower.ends_batches else lent
         )
