@@ -6,7 +6,7 @@ import time
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from shoal.cluster.settings import Settings
+from shoal.process.settings import Settings
 from tests.support.etcd import Etcd
 from tests.support.job import Job
 from tests.support.processes import ROOT

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 import shoal
 from benchmarks import common
 from benchmarks import workloads as w
-from shoal.cluster.settings import Settings
+from shoal.process.settings import Settings
 
 
 class Repeated:

@@ -14,13 +14,14 @@ from pathlib import Path
 import numpy as np
 
 from shoal.checkpoint.parts import WEIGHT, Run, write_part
-from shoal.cluster import job_dir, logs
-from shoal.cluster.access import Access
-from shoal.cluster.headers import Push
 from shoal.cluster.membership import Membership
-from shoal.cluster.settings import Settings
+from shoal.cluster.net.access import Access
 from shoal.cluster.view import TRAINER
 from shoal.data.formats import DATA_LOADER
+from shoal.job import folder as job_dir
+from shoal.lane.headers import Push
+from shoal.process import logs
+from shoal.process.settings import Settings
 from shoal.proto import job_pb2, master_pb2
 from shoal.trainer.session import Session
 

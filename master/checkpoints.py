@@ -10,7 +10,7 @@ from shoal.checkpoint import folders, kept
 from shoal.checkpoint.folders import Name
 from shoal.checkpoint.manifest import DamagedError, read_manifest, write_manifest
 from shoal.checkpoint.parts import Parts
-from shoal.cluster.rpc import CallError
+from shoal.cluster.net.rpc import CallError
 from shoal.errors import ShoalError
 from shoal.files import link
 from shoal.master.recovery import common_ledger

@@ -9,10 +9,10 @@ from shoal.checkpoint.folders import Name
 from shoal.checkpoint.manifest import DamagedError, read_manifest
 from shoal.checkpoint.outputs import write_outputs
 from shoal.cluster.view import STOPPED
+from shoal.job.record import Record
 from shoal.master.checkpoints import Checkpoints
 from shoal.master.dispatcher import Dispatcher
 from shoal.master.origin import read_origin
-from shoal.master.record import Record
 from shoal.master.recovery import Barrier
 from shoal.master.shards import Shards
 from shoal.proto import job_pb2

@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable
 
 from shoal.cluster.membership import Membership
-from shoal.cluster.rpc import POLL_SECONDS
+from shoal.cluster.net.rpc import POLL_SECONDS
 from shoal.cluster.view import STOPPED
 from shoal.data.plan import Plan
+from shoal.job.record import DeposedError, Record
 from shoal.master.checkpoints import Checkpoints
-from shoal.master.record import DeposedError, Record
 from shoal.master.record_queue import RecordQueue
 from shoal.proto import job_pb2
 from shoal.proto import master_pb2 as pb

@@ -5,14 +5,14 @@ import time
 from collections import Counter
 from collections.abc import Collection, Hashable
 
-from shoal.cluster.agenda import MOST_RESULT_BYTES, TOO_MANY_RESULT_BYTES, hook_name
-from shoal.cluster.rpc import POLL_SECONDS
-from shoal.cluster.spec import check_same
+from shoal.cluster.net.rpc import POLL_SECONDS
 from shoal.cluster.view import TRAINER
 from shoal.cluster.watcher import Watcher
 from shoal.data.catalog import Catalog
 from shoal.data.plan import BatchId, Plan
 from shoal.errors import JobMismatchError
+from shoal.job.agenda import MOST_RESULT_BYTES, TOO_MANY_RESULT_BYTES, hook_name
+from shoal.job.spec import check_same
 from shoal.master.calls import Calls
 from shoal.master.dealer import Dealer
 from shoal.master.monitor import Monitor, Point

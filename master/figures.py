@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from shoal.cluster.prometheus import Figure
-from shoal.cluster.status import checkpoint_age
-from shoal.cluster.timing import per_batch, staleness
+from shoal.cluster.net.prometheus import Figure
 from shoal.cluster.view import MASTER, PSERVER, TRAINER, View
+from shoal.job.status import checkpoint_age
+from shoal.job.timing import per_batch, staleness
 from shoal.proto.master_pb2 import StatusReply
 
 

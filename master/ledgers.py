@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from shoal.cluster.rpc import CallError
+from shoal.cluster.net.rpc import CallError
 from shoal.cluster.watcher import Watcher
 from shoal.data.plan import Plan
 from shoal.master.dispatcher import Dispatcher

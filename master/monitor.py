@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from shoal.cluster.timing import PHASES
+from shoal.job.timing import PHASES
 from shoal.proto.job_pb2 import Hooks, Mean, Report, Timing
 
 _FIELDS = ("batches", "records", "staleness", *PHASES)

@@ -5,9 +5,9 @@ from pathlib import Path
 from shoal.checkpoint.listing import find_checkpoint
 from shoal.checkpoint.manifest import read_manifest
 from shoal.checkpoint.parts import Parts
-from shoal.cluster.spec import check_same
 from shoal.data.index import check_unchanged
 from shoal.errors import JobMismatchError, ShoalError
+from shoal.job.spec import check_same
 from shoal.proto import job_pb2
 
 _WEIGHTS_ONLY = "To start a new job from its weights, call shoal.load before fit."

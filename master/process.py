@@ -3,19 +3,19 @@
 import logging
 from pathlib import Path
 
-from shoal.cluster import job_dir
-from shoal.cluster.exits import exit_code
 from shoal.cluster.membership import Membership
 from shoal.cluster.peers import Peers
 from shoal.cluster.server import Server
-from shoal.cluster.settings import Settings
-from shoal.cluster.store import StoreError
+from shoal.cluster.store.interface import StoreError
 from shoal.cluster.view import MASTER, MASTER_KEY
 from shoal.errors import ShoalError
+from shoal.job import folder as job_dir
+from shoal.job.record import DeposedError
 from shoal.master.figures import master_figures
-from shoal.master.record import DeposedError
 from shoal.master.service import MasterService
 from shoal.master.term import Term
+from shoal.process.exits import exit_code
+from shoal.process.settings import Settings
 from shoal.proto import master_pb2_grpc
 
 log = logging.getLogger("shoal")

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from shoal.cluster.agenda import Agenda, goal
+from shoal.job.agenda import Agenda, goal
 from shoal.proto import job_pb2
 from shoal.proto import master_pb2 as pb
 

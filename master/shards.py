@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from shoal.cluster.peers import Peers
-from shoal.master.record import Record
+from shoal.job.record import Record
 from shoal.proto import job_pb2
 from shoal.proto import pserver_pb2 as pb
 

@@ -6,20 +6,18 @@ from pathlib import Path
 
 import grpc
 
-from shoal.cluster.exits import GRACE_SECONDS
 from shoal.cluster.membership import Membership
+from shoal.cluster.net.rpc import CallError
 from shoal.cluster.peers import Peers
-from shoal.cluster.rpc import CallError
-from shoal.cluster.settings import Settings
 from shoal.cluster.view import MASTER, PSERVER, STOPPED, TRAINER
 from shoal.data.plan import Plan
 from shoal.errors import ShoalError
+from shoal.job.record import DeposedError, Record
 from shoal.master.checkpoints import Checkpoints
 from shoal.master.cuts import Cuts
 from shoal.master.dispatcher import Dispatcher
 from shoal.master.events import Events
 from shoal.master.ledgers import Ledgers
-from shoal.master.record import DeposedError, Record
 from shoal.master.recovery import (
     Action,
     Barrier,
@@ -30,6 +28,8 @@ from shoal.master.recovery import (
     reached,
 )
 from shoal.master.shards import Shards
+from shoal.process.exits import GRACE_SECONDS
+from shoal.process.settings import Settings
 from shoal.proto.job_pb2 import Job
 
 log = logging.getLogger("shoal")

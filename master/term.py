@@ -5,22 +5,22 @@ import secrets
 from collections.abc import Callable
 from pathlib import Path
 
-from shoal.cluster import job_dir
 from shoal.cluster.membership import Membership
 from shoal.cluster.peers import Peers
-from shoal.cluster.settings import Settings
 from shoal.cluster.view import ENDS, View
 from shoal.data.catalog import Catalog
 from shoal.data.index import check_unchanged, index_files
 from shoal.data.reader import Reader
 from shoal.data.sizes import make_plan
 from shoal.errors import ShoalError
+from shoal.job import folder as job_dir
+from shoal.job.record import DeposedError, Record
 from shoal.master.checkpoints import Checkpoints
 from shoal.master.dealer import Dealer
 from shoal.master.dispatcher import Dispatcher
-from shoal.master.record import DeposedError, Record
 from shoal.master.service import MasterService
 from shoal.master.supervisor import Supervisor
+from shoal.process.settings import Settings
 from shoal.proto import job_pb2
 from shoal.proto.job_pb2 import Job
 

@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.checkpoint.parts import STEP, WEIGHT, Parts, Run
-from shoal.cluster.layout import Layout, aligned, lazy_memory
-from shoal.cluster.spec import RULES, state_names
+from shoal.job.spec import RULES, state_names
 from shoal.proto import job_pb2
 from shoal.pserver import kernels
 from shoal.pserver.kernels import Floats, Ints, Mask, Options
+from shoal.tensors.blocks import Layout, aligned, lazy_memory
 
 # The new values that one batch gave some buffers, by row.
 BufferValues = dict[int, NDArray[Any]]

@@ -9,10 +9,9 @@ from pathlib import Path
 
 from shoal.checkpoint.manifest import read_manifest
 from shoal.checkpoint.parts import Parts, write_part
-from shoal.cluster.exits import CRASHED
-from shoal.cluster.headers import Push
-from shoal.cluster.rows import Rows
 from shoal.data.plan import Plan
+from shoal.lane.headers import Push
+from shoal.process.exits import CRASHED
 from shoal.proto import job_pb2
 from shoal.pserver.average import Average
 from shoal.pserver.blocks import Blocks, Outlet
@@ -22,6 +21,7 @@ from shoal.pserver.options import OptionTables
 from shoal.pserver.sparse import SparseUpdates
 from shoal.pserver.staging import Staging
 from shoal.pserver.tables import Tables
+from shoal.tensors.rows import Rows
 
 
 class Holding:

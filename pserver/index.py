@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.cluster.row_kernels import bucket, bucket_counts, inline, kernel, key, u64
-from shoal.cluster.rows import BUCKETS, Ids
 from shoal.pserver.prefetch import AHEAD, prefetch
+from shoal.tensors.row_kernels import bucket, bucket_counts, inline, kernel, key, u64
+from shoal.tensors.rows import BUCKETS, Ids
 
 MOST_ROWS = 2**32 - 2
 

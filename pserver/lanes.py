@@ -15,16 +15,16 @@ from itertools import chain
 import grpc
 from google.protobuf.message import DecodeError
 
-from shoal.cluster import frames, shared_memory
-from shoal.cluster.access import WRONG_TOKEN, proves
-from shoal.cluster.headers import MALFORMED, Exchange, Reply, decode_exchange, encode
-from shoal.cluster.layout import lazy_memory
-from shoal.cluster.rows import headers, payload, raw, read_rows
+from shoal.cluster.net.access import WRONG_TOKEN, proves
 from shoal.cluster.watcher import RETRY_SECONDS
-from shoal.cluster.wire import COMPRESSIONS, EXACT, Codec, Fill, Spans
+from shoal.lane import frames, shared_memory
+from shoal.lane.headers import MALFORMED, Exchange, Reply, decode_exchange, encode
+from shoal.lane.payload import COMPRESSIONS, EXACT, Codec, Fill, Spans
 from shoal.proto import pserver_pb2 as pb
 from shoal.pserver.shard import LaneState, RefusedError, Shard
 from shoal.pserver.turns import LEAST_BYTES, PUSH, REPLY
+from shoal.tensors.blocks import lazy_memory
+from shoal.tensors.rows import headers, payload, raw, read_rows
 
 _OPENED = encode(Reply())
 _REFUSALS = (RefusedError, DecodeError, MemoryError, *MALFORMED)

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from shoal.cluster.headers import Push
-from shoal.cluster.means import add_to_sums
 from shoal.data.plan import Plan
+from shoal.job.means import add_to_sums
+from shoal.lane.headers import Push
 from shoal.proto import job_pb2
 from shoal.pserver.windows import Windows
 

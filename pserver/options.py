@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shoal.cluster.spec import OPTION_COLUMNS, pack_options
+from shoal.job.spec import OPTION_COLUMNS, pack_options
 from shoal.proto import job_pb2
 from shoal.pserver.kernels import KERNELS, Options
 

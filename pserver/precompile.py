@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from shoal.cluster import row_kernels
-from shoal.cluster.rows import BUCKETS, Rows
-from shoal.cluster.spec import OPTION_COLUMNS
-from shoal.cluster.wire import COMPRESSIONS, Codec
+from shoal.job.spec import OPTION_COLUMNS
+from shoal.lane.payload import COMPRESSIONS, Codec
 from shoal.proto import job_pb2
 from shoal.pserver import kernels
 from shoal.pserver.table import Table
+from shoal.tensors import row_kernels
+from shoal.tensors.rows import BUCKETS, Rows
 
 
 def precompile() -> None:

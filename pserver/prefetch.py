@@ -7,8 +7,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from shoal.cluster.row_kernels import inline
-from shoal.cluster.rows import Values
+from shoal.tensors.row_kernels import inline
+from shoal.tensors.rows import Values
 
 AHEAD = 12  # rows: about as many misses as a core can have in flight
 _LINE_WORDS, _MOST_WORDS = 16, 64  # after that, the CPU sees the pattern by itself

@@ -2,13 +2,13 @@
 
 import sys
 
-from shoal.cluster import lifeline, memory
-from shoal.cluster.allocator import keep_freed_memory
-from shoal.cluster.exits import GRACE_SECONDS, exit_code
 from shoal.cluster.membership import Membership
 from shoal.cluster.server import Server
-from shoal.cluster.settings import Settings
 from shoal.cluster.view import PSERVER
+from shoal.process import lifeline, memory
+from shoal.process.allocator import keep_freed_memory
+from shoal.process.exits import GRACE_SECONDS, exit_code
+from shoal.process.settings import Settings
 from shoal.proto import pserver_pb2_grpc
 from shoal.pserver import kernels
 from shoal.pserver.lanes import Doorbell, stream_handler

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from shoal.cluster.row_kernels import f32, kernel
-from shoal.cluster.rows import Ids, Values
 from shoal.pserver.kernels import KERNELS, Options
 from shoal.pserver.prefetch import AHEAD, prefetch_row
+from shoal.tensors.row_kernels import f32, kernel
+from shoal.tensors.rows import Ids, Values
 
 _SGD, _ADAGRAD = KERNELS.index("SGD"), KERNELS.index("Adagrad")
 

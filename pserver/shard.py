@@ -8,17 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shoal.checkpoint.parts import part_path
-from shoal.cluster.headers import Exchange, Reply
-from shoal.cluster.layout import Layout, Piece, lazy_memory
-from shoal.cluster.prometheus import Figure
-from shoal.cluster.rows import MOST_ROW_BYTES, Rows, Values
+from shoal.cluster.net.prometheus import Figure
 from shoal.files import sync
+from shoal.lane.headers import Exchange, Reply
 from shoal.proto import pserver_pb2 as pb
 from shoal.pserver.blocks import Outlet, floats
 from shoal.pserver.holding import Holding
 from shoal.pserver.kernels import Floats
 from shoal.pserver.staging import Staging
 from shoal.pserver.turns import Turns
+from shoal.tensors.blocks import Layout, Piece, lazy_memory
+from shoal.tensors.rows import MOST_ROW_BYTES, Rows, Values
 
 log = logging.getLogger("shoal")
 

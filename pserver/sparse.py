@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from shoal.checkpoint.parts import WEIGHT
-from shoal.cluster.row_kernels import copy_rows
-from shoal.cluster.rows import Ids, Rows
-from shoal.cluster.spec import ROW_RULES
+from shoal.job.spec import ROW_RULES
 from shoal.proto import job_pb2
 from shoal.pserver.blocks import Blocks, Outlet
 from shoal.pserver.kernels import Floats, Options
 from shoal.pserver.row_updates import update_rows
+from shoal.tensors.row_kernels import copy_rows
+from shoal.tensors.rows import Ids, Rows
 
 _MOST_LOGGED_STEPS = 1024
 

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shoal.cluster.headers import Push
-from shoal.cluster.layout import lazy_memory
-from shoal.cluster.row_kernels import summed
-from shoal.cluster.rows import Rows
 from shoal.data.plan import BatchId
+from shoal.lane.headers import Push
 from shoal.pserver.blocks import Blocks, BufferValues, floats
 from shoal.pserver.kernels import Floats, Mask
+from shoal.tensors.blocks import lazy_memory
+from shoal.tensors.row_kernels import summed
+from shoal.tensors.rows import Rows
 
 
 class Arrived(NamedTuple):

@@ -9,15 +9,15 @@ from numpy.typing import NDArray
 
 from shoal.checkpoint.parts import STEP, WEIGHT, Run
 from shoal.checkpoint.tables import IDS, SEED, StoredTable, keys, rows_of, spans
-from shoal.cluster import row_kernels
-from shoal.cluster.row_kernels import kernel
-from shoal.cluster.rows import Ids, Rows, Values
-from shoal.cluster.spec import state_names
+from shoal.job.spec import state_names
 from shoal.proto import job_pb2
 from shoal.pserver.index import Growing, Index
 from shoal.pserver.kernels import Options
 from shoal.pserver.prefetch import AHEAD, prefetch_row
 from shoal.pserver.row_updates import update_rows
+from shoal.tensors import row_kernels
+from shoal.tensors.row_kernels import kernel
+from shoal.tensors.rows import Ids, Rows, Values
 
 _ID_WORDS = 2
 

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 from shoal.checkpoint.parts import Parts, Run
 from shoal.checkpoint.tables import StoredTable
-from shoal.cluster import memory
-from shoal.cluster.rows import Rows, buckets_of
 from shoal.errors import ShoalError
+from shoal.process import memory
 from shoal.proto import job_pb2
 from shoal.pserver.index import MOST_ROWS
 from shoal.pserver.kernels import Options
 from shoal.pserver.table import Table
+from shoal.tensors.rows import Rows, buckets_of
 
 # Room for the batches that are still in flight, and for writing a checkpoint.
 _SPARE_BYTES, _SPARE_BYTES_A_ROW, _SPARE_ROWS = 32 << 20, 4, 1 << 28

@@ -6,8 +6,8 @@ roll back with the ledger.
 
 from collections.abc import Sequence
 
-from shoal.cluster.headers import Push
-from shoal.cluster.means import add_to_means
+from shoal.job.means import add_to_means
+from shoal.lane.headers import Push
 from shoal.proto import job_pb2
 
 

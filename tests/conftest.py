@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import hypothesis
 import pytest
 
-from shoal.cluster import children
+from shoal.launch import children
 from tests.support.etcd import Etcd
 from tests.support.job import Job
 from tests.support.processes import ForkedRole

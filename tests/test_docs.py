@@ -7,8 +7,8 @@ import subprocess
 import numpy as np
 import pytest
 
-from shoal.cluster.access import Access
-from shoal.cluster.settings import FLAGS, Settings, flag
+from shoal.cluster.net.access import Access
+from shoal.process.settings import FLAGS, Settings, flag
 from tests.support.processes import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from shoal.cluster.children import LOCAL_RANK
 from shoal.errors import ShoalError
+from shoal.launch.children import LOCAL_RANK
 
 log = logging.getLogger("shoal")
 

@@ -11,9 +11,9 @@ from torch.nn import functional
 
 from shoal.checkpoint.parts import WEIGHT
 from shoal.checkpoint.tables import IDS
-from shoal.cluster import row_kernels
-from shoal.cluster.rows import Ids, Values
 from shoal.errors import ShoalError
+from shoal.tensors import row_kernels
+from shoal.tensors.rows import Ids, Values
 from shoal.trainer.table import INTEGERS, Table
 
 

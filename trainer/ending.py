@@ -5,13 +5,13 @@ from pathlib import Path
 from shoal.checkpoint import folders
 from shoal.checkpoint.manifest import DamagedError, read_manifest
 from shoal.checkpoint.parts import Parts
-from shoal.cluster.agenda import Agenda
-from shoal.cluster.job_dir import MODEL_FILE
-from shoal.cluster.spec import check_same
 from shoal.cluster.view import ENDS, MASTER, STOPPED
 from shoal.cluster.watcher import Watcher
 from shoal.data.index import check_unchanged, index_files
 from shoal.data.plan import Plan
+from shoal.job.agenda import Agenda
+from shoal.job.folder import MODEL_FILE
+from shoal.job.spec import check_same
 from shoal.proto import job_pb2, master_pb2
 from shoal.proto.job_pb2 import Job
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from shoal.cluster.agenda import SHOULD_STOP, hook_name
-from shoal.cluster.headers import Push
-from shoal.cluster.means import means_of
-from shoal.cluster.rows import Rows
 from shoal.data.plan import BatchId, Plan
+from shoal.job.agenda import SHOULD_STOP, hook_name
+from shoal.job.means import means_of
+from shoal.lane.headers import Push
 from shoal.proto import job_pb2, master_pb2
+from shoal.tensors.rows import Rows
 from shoal.trainer.callbacks.callbacks import Callbacks
 from shoal.trainer.job_hooks import JobHooks
 from shoal.trainer.recipe import Recipe

@@ -7,9 +7,9 @@ import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
-from shoal.cluster.row_kernels import kernel, scramble, u64
-from shoal.cluster.rows import Ids
 from shoal.errors import ShoalError
+from shoal.tensors.row_kernels import kernel, scramble, u64
+from shoal.tensors.rows import Ids
 
 
 def hash_ids(strings: Any) -> torch.Tensor:

@@ -6,7 +6,9 @@ from functools import partial
 
 from torch import nn
 
-from shoal.cluster.agenda import (
+from shoal.data.permutation import derive
+from shoal.errors import ShoalError
+from shoal.job.agenda import (
     MOST_RESULT_BYTES,
     SAVED,
     TOO_MANY_RESULT_BYTES,
@@ -14,8 +16,6 @@ from shoal.cluster.agenda import (
     hook_name,
     kept_name,
 )
-from shoal.data.permutation import derive
-from shoal.errors import ShoalError
 from shoal.proto import job_pb2
 from shoal.proto.master_pb2 import Answer, Call, Validated
 from shoal.trainer.callbacks.callbacks import Callbacks

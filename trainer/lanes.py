@@ -11,15 +11,15 @@ from typing import Any, Protocol
 
 import grpc
 
-from shoal.cluster import frames, shared_memory
-from shoal.cluster.headers import MALFORMED, Exchange, Reply, decode_reply, encode
-from shoal.cluster.layout import Layout, lazy_memory
+from shoal.cluster.net.rpc import CallError
 from shoal.cluster.peers import Peers, whereabouts
-from shoal.cluster.rows import Rows, Values, headers, payload, raw, read_rows
-from shoal.cluster.rpc import CallError
-from shoal.cluster.wire import EXACT, Codec, Fill, Lent, Spans
+from shoal.lane import frames, shared_memory
+from shoal.lane.headers import MALFORMED, Exchange, Reply, decode_reply, encode
+from shoal.lane.payload import EXACT, Codec, Fill, Lent, Spans
 from shoal.proto import job_pb2
 from shoal.proto import pserver_pb2 as pb
+from shoal.tensors.blocks import Layout, lazy_memory
+from shoal.tensors.rows import Rows, Values, headers, payload, raw, read_rows
 from shoal.trainer.routing import Routing
 
 _OPEN_SECONDS = 10.0

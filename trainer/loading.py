@@ -16,8 +16,8 @@ from shoal.checkpoint.paddle_tar import Parameter
 from shoal.checkpoint.parts import WEIGHT
 from shoal.checkpoint.tables import IDS, SEED, sibling
 from shoal.checkpoint.weights import Weights
-from shoal.cluster.spec import group_state, state_names
 from shoal.errors import ShoalError, whole_number
+from shoal.job.spec import group_state, state_names
 from shoal.proto import job_pb2
 from shoal.trainer.optimizers import Optimizers
 from shoal.trainer.saved import Saved, read_saved

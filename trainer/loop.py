@@ -10,10 +10,10 @@ import torch
 
 from shoal.checkpoint.manifest import read_manifest
 from shoal.checkpoint.weights import Weights
-from shoal.cluster import lifeline
-from shoal.cluster.allocator import keep_freed_memory
-from shoal.cluster.spec import check_same
 from shoal.errors import JobFailedError, ShoalError
+from shoal.job.spec import check_same
+from shoal.process import lifeline
+from shoal.process.allocator import keep_freed_memory
 from shoal.proto import job_pb2, master_pb2
 from shoal.trainer.ending import final_checkpoint
 from shoal.trainer.failures import Failure

@@ -8,13 +8,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from shoal.checkpoint.manifest import read_manifest
-from shoal.cluster import job_dir, logs
-from shoal.cluster.access import Access
 from shoal.cluster.membership import Membership
+from shoal.cluster.net.access import Access
+from shoal.cluster.net.rpc import CallError
 from shoal.cluster.peers import Peers
-from shoal.cluster.rpc import CallError
-from shoal.cluster.settings import Settings
-from shoal.cluster.spec import check_same
 from shoal.cluster.view import ENDS, MASTER, STOPPED, TRAINER
 from shoal.data.catalog import Catalog
 from shoal.data.dataset import Dataset, describe
@@ -22,6 +19,10 @@ from shoal.data.paths import PathLike
 from shoal.data.plan import Plan
 from shoal.data.reader import Reader
 from shoal.errors import JobFailedError, ShoalError, whole_number
+from shoal.job import folder as job_dir
+from shoal.job.spec import check_same
+from shoal.process import logs
+from shoal.process.settings import Settings
 from shoal.proto import job_pb2, master_pb2
 from shoal.proto.job_pb2 import Job
 from shoal.trainer.ending import final_checkpoint

@@ -7,8 +7,8 @@ from typing import Any
 import grpc
 
 from shoal.cluster.membership import Membership
+from shoal.cluster.net.rpc import CallError
 from shoal.cluster.peers import Peers
-from shoal.cluster.rpc import CallError
 from shoal.cluster.view import View
 from shoal.errors import JobMismatchError, ShoalError
 from shoal.proto import job_pb2

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from shoal.cluster.spec import RULES, group_state, pack_options
 from shoal.errors import ShoalError
+from shoal.job.spec import RULES, group_state, pack_options
 from shoal.proto import job_pb2
 
 # AdamW comes first: it is a subclass of Adam.

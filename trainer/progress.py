@@ -7,8 +7,8 @@ from collections import deque
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
-from shoal.cluster import logs
 from shoal.data.plan import Plan, ceil_div
+from shoal.process import logs
 
 if TYPE_CHECKING:
     import rich.progress

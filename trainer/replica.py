@@ -14,13 +14,13 @@ from torch import clear_autocast_cache, nn
 
 from shoal.checkpoint.parts import STEP, WEIGHT, Run, write_part
 from shoal.checkpoint.weights import Weights
-from shoal.cluster.headers import Reply
-from shoal.cluster.layout import BLOCK, Layout
-from shoal.cluster.rows import Rows
-from shoal.cluster.wire import Lent
 from shoal.errors import ShoalError
 from shoal.files import sync
+from shoal.lane.headers import Reply
+from shoal.lane.payload import Lent
 from shoal.proto import job_pb2
+from shoal.tensors.blocks import BLOCK, Layout
+from shoal.tensors.rows import Rows
 from shoal.trainer import devices
 from shoal.trainer.failures import NonFiniteError
 from shoal.trainer.optimizers import Optimizers

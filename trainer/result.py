@@ -5,8 +5,8 @@ from pathlib import Path
 
 from shoal.checkpoint import folders
 from shoal.checkpoint.outputs import Skipped, list_skipped
-from shoal.cluster.job_dir import MODEL_FILE
-from shoal.cluster.means import means_of
+from shoal.job.folder import MODEL_FILE
+from shoal.job.means import means_of
 from shoal.proto import job_pb2
 
 

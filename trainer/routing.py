@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shoal.cluster.layout import Piece
-from shoal.cluster.rows import Rows, buckets_of
+from shoal.tensors.blocks import Piece
+from shoal.tensors.rows import Rows, buckets_of
 
 
 class Routing:
@@ -27,7 +27,7 @@ class Routing:
             }
         if len(self._starts) == 1:
             return {0: rows}
-        from shoal.cluster.row_kernels import bucket_counts
+        from shoal.tensors.row_kernels import bucket_counts
 
         before = np.concatenate(([0], bucket_counts(rows.ids).cumsum()))
         cuts = [*before[self._starts].tolist(), len(rows.ids)]
@@ -35,7 +35,7 @@ class Routing:
 
     def write(self, slot: int, rows: Rows, memory: memoryview) -> None:
         """Put a shard's changed rows of a dense tensor among the lanes' weights."""
-        from shoal.cluster.row_kernels import copy_rows
+        from shoal.tensors.row_kernels import copy_rows
 
         piece = self._pieces[slot][rows.number]
         flat = np.frombuffer(memory, np.float32, piece.stop - piece.start, piece.offset)

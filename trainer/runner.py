@@ -7,13 +7,14 @@ from typing import Any, NoReturn
 
 import torch
 
-from shoal.cluster.headers import Push, Reply
-from shoal.cluster.rows import Rows
-from shoal.cluster.wire import Lent
 from shoal.data.catalog import Catalog
 from shoal.data.plan import BatchId, Plan
 from shoal.errors import ShoalError
+from shoal.lane.headers import Push, Reply
+from shoal.lane.payload import Lent
+from shoal.process.signals import Termination
 from shoal.proto import job_pb2, master_pb2
+from shoal.tensors.rows import Rows
 from shoal.trainer.failures import Failure, NonFiniteError, blamed, summary
 from shoal.trainer.feed import Decoded, Feed
 from shoal.trainer.follower import Follower
@@ -23,7 +24,6 @@ from shoal.trainer.recipe import Recipe
 from shoal.trainer.replica import Replica
 from shoal.trainer.session import Session
 from shoal.trainer.sources import Source
-from shoal.trainer.termination import Termination
 
 log = logging.getLogger("shoal")
 

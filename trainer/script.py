@@ -5,10 +5,10 @@ import runpy
 import sys
 from collections.abc import Sequence
 
-from shoal.cluster import lifeline, logs
-from shoal.cluster.exits import FAILED, FINISHED, INTERRUPTED, REFUSED
-from shoal.cluster.settings import Settings
 from shoal.errors import JobFailedError, ShoalError
+from shoal.process import lifeline, logs
+from shoal.process.exits import FAILED, FINISHED, INTERRUPTED, REFUSED
+from shoal.process.settings import Settings
 from shoal.trainer import seat as seats
 from shoal.trainer.failures import users_traceback
 

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
-from shoal.cluster import job_dir, logs
-from shoal.cluster.access import Access
-from shoal.cluster.launcher import Launcher
 from shoal.cluster.membership import Membership
-from shoal.cluster.settings import Settings
+from shoal.cluster.net.access import Access
 from shoal.cluster.view import TRAINER
 from shoal.errors import JobFailedError, ShoalError
+from shoal.job import folder as job_dir
+from shoal.launch.local import Launcher
+from shoal.process import logs
+from shoal.process.settings import Settings
 
 log = logging.getLogger("shoal")
 

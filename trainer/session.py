@@ -9,19 +9,19 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
-from shoal.cluster.access import Access
-from shoal.cluster.agenda import VALIDATION_HOOKS
-from shoal.cluster.headers import Exchange, Push, Reply
 from shoal.cluster.membership import Membership
+from shoal.cluster.net.access import Access
+from shoal.cluster.net.rpc import CallError
 from shoal.cluster.peers import Peers
-from shoal.cluster.rows import Rows
-from shoal.cluster.rpc import CallError
-from shoal.cluster.stopping import StopRequest
 from shoal.cluster.view import View
-from shoal.cluster.wire import Lent
 from shoal.data.plan import BatchId, Plan
+from shoal.job.agenda import VALIDATION_HOOKS
+from shoal.job.stopping import StopRequest
+from shoal.lane.headers import Exchange, Push, Reply
+from shoal.lane.payload import Lent
 from shoal.proto import job_pb2, master_pb2
 from shoal.proto.master_pb2 import Grant
+from shoal.tensors.rows import Rows
 from shoal.trainer.ending import Ending
 from shoal.trainer.master_link import MasterLink
 from shoal.trainer.shard_link import ShardLink

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from shoal.cluster.headers import Exchange, Reply
-from shoal.cluster.layout import Layout
 from shoal.cluster.membership import Membership
+from shoal.cluster.net.rpc import CallError
 from shoal.cluster.peers import Peers
-from shoal.cluster.rows import Rows
-from shoal.cluster.rpc import CallError
 from shoal.cluster.view import View
+from shoal.lane.headers import Exchange, Reply
 from shoal.proto import job_pb2
+from shoal.tensors.blocks import Layout
+from shoal.tensors.rows import Rows
 from shoal.trainer.lanes import Lanes
 from shoal.trainer.stopwatch import Stopwatch
 

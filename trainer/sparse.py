@@ -5,10 +5,10 @@ import math
 import numpy as np
 import torch
 
-from shoal.cluster.rows import Rows
-from shoal.cluster.spec import ROW_RULES
 from shoal.errors import ShoalError
+from shoal.job.spec import ROW_RULES
 from shoal.proto import job_pb2
+from shoal.tensors.rows import Rows
 from shoal.trainer.failures import NonFiniteError
 
 _TWO_OPTIMIZERS = (

@@ -4,8 +4,8 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from shoal.cluster.headers import Push, Reply
-from shoal.cluster.means import add_to_sums
+from shoal.job.means import add_to_sums
+from shoal.lane.headers import Push, Reply
 from shoal.proto import master_pb2
 
 

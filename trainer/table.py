@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 
 from shoal.checkpoint.parts import WEIGHT
 from shoal.checkpoint.tables import IDS, SEED, Segment, StoredTable, keys, spans
-from shoal.cluster.rows import Ids, Values
 from shoal.errors import ShoalError, real_number, whole_number
+from shoal.tensors.rows import Ids, Values
 
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 

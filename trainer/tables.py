@@ -14,10 +14,10 @@ from torch.utils.hooks import RemovableHandle
 from shoal.checkpoint.parts import STEP, WEIGHT, Run
 from shoal.checkpoint.tables import IDS, SEED, rows_of, spans
 from shoal.checkpoint.weights import Weights
-from shoal.cluster.rows import Ids, Rows, Values
-from shoal.cluster.spec import group_state
 from shoal.errors import ShoalError
+from shoal.job.spec import group_state
 from shoal.proto import job_pb2
+from shoal.tensors.rows import Ids, Rows, Values
 from shoal.trainer.optimizers import Optimizers
 from shoal.trainer.sparse import check_rows, rows_refusal
 from shoal.trainer.table import Contents, Table

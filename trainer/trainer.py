@@ -14,11 +14,11 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from shoal.checkpoint import kept
-from shoal.cluster.agenda import SAVED, kept_name
-from shoal.cluster.settings import Settings
-from shoal.cluster.wire import COMPRESSIONS
 from shoal.data.dataset import Dataset
 from shoal.errors import ShoalError, real_number, whole_number
+from shoal.job.agenda import SAVED, kept_name
+from shoal.lane.payload import COMPRESSIONS
+from shoal.process.settings import Settings
 from shoal.proto import job_pb2, master_pb2
 from shoal.trainer import seat
 from shoal.trainer.averaging import ModelAverage, describe_averaging, final_average

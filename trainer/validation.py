@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from shoal.cluster.means import add_to_means, means_of
 from shoal.data.catalog import Catalog
 from shoal.data.index import index_files
 from shoal.data.plan import BatchId, Plan
 from shoal.data.sizes import make_plan
 from shoal.errors import ShoalError
+from shoal.job.means import add_to_means, means_of
 from shoal.proto import job_pb2
 from shoal.proto.master_pb2 import Grant, Validated
 from shoal.trainer.failures import Failure

@@ -5,7 +5,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from shoal.cluster.stored import decode, encode
+from shoal.cluster.store.messages import decode, encode
 from shoal.errors import ShoalError
 from shoal.files import replacing, sync
 from shoal.proto import job_pb2

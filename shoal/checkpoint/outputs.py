@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from shoal.checkpoint.weights import Weights
-from shoal.cluster.job_dir import MODEL_FILE
 from shoal.data.catalog import Catalog
 from shoal.data.plan import Plan
 from shoal.files import replacing
+from shoal.job.folder import MODEL_FILE
 from shoal.proto import job_pb2
 
 SKIPPED_FILE = "skipped.jsonl"

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from shoal.checkpoint.parts import WEIGHT, Parts, present
 from shoal.checkpoint.tensor_file import Chunked, Stored
-from shoal.cluster.rows import BUCKET_SHIFT, BUCKETS, Ids
 from shoal.data.permutation import scramble
 from shoal.proto import job_pb2
+from shoal.tensors.rows import BUCKET_SHIFT, BUCKETS, Ids
 
 IDS, SEED = "ids", "seed"
 _CHUNK_BYTES = 4 << 20

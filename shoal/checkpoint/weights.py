@@ -11,8 +11,8 @@ from shoal.checkpoint.average import average_fields, average_of
 from shoal.checkpoint.parts import WEIGHT, Parts
 from shoal.checkpoint.tables import IDS, SEED, StoredTable, rows_of, sibling
 from shoal.checkpoint.tensor_file import Chunked, write_tensors
-from shoal.cluster.spec import state_names
 from shoal.errors import ShoalError
+from shoal.job.spec import state_names
 from shoal.proto import job_pb2
 
 

@@ -4,7 +4,7 @@ import typer
 
 from shoal.cli import checkpoints, control, data, roles, status
 from shoal.cli.options import add_command
-from shoal.cluster import lifeline
+from shoal.process import lifeline
 
 app = typer.Typer(
     help="Parameter-server training for PyTorch that survives the death of any process.",

@@ -4,15 +4,15 @@ import logging
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-from shoal.cluster import job_dir
-from shoal.cluster.exits import FAILED, FINISHED
-from shoal.cluster.settings import Settings
-from shoal.cluster.stopping import StopRequest
-from shoal.cluster.store import StoreError
-from shoal.cluster.stored import encode
+from shoal.cluster.store.interface import StoreError
+from shoal.cluster.store.messages import encode
 from shoal.cluster.view import ENDS, JOB_KEY, MASTER_KEY, SCALE_KEY
 from shoal.cluster.watcher import Watcher
 from shoal.errors import ShoalError
+from shoal.job import folder as job_dir
+from shoal.job.stopping import StopRequest
+from shoal.process.exits import FAILED, FINISHED
+from shoal.process.settings import Settings
 from shoal.proto.job_pb2 import Job, Scale
 
 

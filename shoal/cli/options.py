@@ -8,10 +8,10 @@ from typing import Annotated, Any
 
 import typer
 
-from shoal.cluster import logs
-from shoal.cluster.exits import INTERRUPTED, REFUSED
-from shoal.cluster.settings import FLAGS, Settings, flag, variable
 from shoal.errors import ShoalError
+from shoal.process import logs
+from shoal.process.exits import INTERRUPTED, REFUSED
+from shoal.process.settings import FLAGS, Settings, flag, variable
 
 _CONFIG = typer.Option(metavar="FILE.yaml", help="A file of settings. Variable: SHOAL_CONFIG.")
 _SCRIPT = typer.Argument(help="A Python script and its arguments.")

@@ -4,10 +4,10 @@ import logging
 import signal
 from collections.abc import Callable
 
-from shoal.cluster.exits import CRASHED, INTERRUPTED, LEFT
-from shoal.cluster.launcher import Launcher
-from shoal.cluster.settings import Settings
 from shoal.errors import ShoalError
+from shoal.launch.local import Launcher
+from shoal.process.exits import CRASHED, INTERRUPTED, LEFT
+from shoal.process.settings import Settings
 
 log = logging.getLogger("shoal")
 

@@ -11,15 +11,16 @@ import grpc
 from shoal.cli.control import watching
 from shoal.cli.status_text import as_text
 from shoal.cli.table_sizes import table_sizes
-from shoal.cluster import addresses, logs, rpc
-from shoal.cluster.access import Access
-from shoal.cluster.exits import FAILED, FINISHED
+from shoal.cluster.net import addresses, rpc
+from shoal.cluster.net.access import Access
 from shoal.cluster.peers import Peers
-from shoal.cluster.settings import Settings
-from shoal.cluster.status import status as status_of
 from shoal.cluster.view import ENDS
 from shoal.cluster.watcher import Watcher
 from shoal.errors import ShoalError
+from shoal.job.status import status as status_of
+from shoal.process import logs
+from shoal.process.exits import FAILED, FINISHED
+from shoal.process.settings import Settings
 
 _WATCH_SECONDS = 1.0
 _HEALTH_SECONDS = 3.0

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from datetime import datetime, timedelta
 from typing import Any
 
-from shoal.cluster.logs import plain
+from shoal.process.logs import plain
 
 _BOTTLENECKS = {
     "data": "Reading and decoding the data. Make decode faster, or add trainers.",

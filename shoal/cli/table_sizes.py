@@ -6,11 +6,11 @@ from typing import Any
 
 from shoal.checkpoint import folders
 from shoal.checkpoint.manifest import read_manifest
+from shoal.cluster.net.rpc import CallError
 from shoal.cluster.peers import Peers
-from shoal.cluster.rpc import CallError
-from shoal.cluster.status import ASK_SECONDS
 from shoal.cluster.view import ENDS, View
 from shoal.errors import ShoalError
+from shoal.job.status import ASK_SECONDS
 from shoal.proto.pserver_pb2 import Fence
 
 

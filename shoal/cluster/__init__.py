@@ -1,1 +1,1 @@
-"""What roles share to find and call each other: settings, the store, membership and wire formats."""
+"""How a job's processes find each other: who is a member, what the store says, and calls to peers."""

@@ -7,8 +7,8 @@ import socket
 import threading
 from contextlib import suppress
 
-from shoal.cluster.store import Store, StoreError
-from shoal.cluster.stored import encode
+from shoal.cluster.store.interface import Store, StoreError
+from shoal.cluster.store.messages import encode
 from shoal.cluster.view import MEMBER_PREFIX, View
 from shoal.cluster.watcher import RETRY_SECONDS, Notice, Watcher
 from shoal.proto.job_pb2 import Member

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import grpc
 from google.protobuf.message import Message
 
-from shoal.cluster import rpc
-from shoal.cluster.access import Access, Metadata
+from shoal.cluster.net import rpc
+from shoal.cluster.net.access import Access, Metadata
 from shoal.cluster.view import MASTER, View
 from shoal.cluster.watcher import Watcher
 from shoal.proto import job_pb2, master_pb2_grpc, pserver_pb2_grpc

@@ -7,15 +7,15 @@ from typing import Any
 import grpc
 from grpc_health.v1 import health, health_pb2_grpc
 
-from shoal.cluster import addresses, rpc
-from shoal.cluster.access import ADDRESSEE, PROOF, TOKEN_REMEDY, WRONG_TOKEN, Access, proves
-from shoal.cluster.exits import leave_on_signal
-from shoal.cluster.job_dir import open_store
 from shoal.cluster.membership import Membership
-from shoal.cluster.prometheus import Collect, serve_metrics
-from shoal.cluster.settings import Settings
+from shoal.cluster.net import addresses, rpc
+from shoal.cluster.net.access import ADDRESSEE, PROOF, TOKEN_REMEDY, WRONG_TOKEN, Access, proves
+from shoal.cluster.net.prometheus import Collect, serve_metrics
 from shoal.cluster.watcher import Notice
 from shoal.errors import ShoalError
+from shoal.job.folder import open_store
+from shoal.process.exits import leave_on_signal
+from shoal.process.settings import Settings
 
 
 class Server:

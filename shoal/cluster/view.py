@@ -5,8 +5,8 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from shoal.cluster.store import Snapshot
-from shoal.cluster.stored import decode
+from shoal.cluster.store.interface import Snapshot
+from shoal.cluster.store.messages import decode
 from shoal.proto import job_pb2
 from shoal.proto.job_pb2 import Job, Member
 

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from shoal.cluster.store import Snapshot, Store, StoreError
+from shoal.cluster.store.interface import Snapshot, Store, StoreError
 from shoal.cluster.view import ENDS, JOB_KEY, TRAINER, View
 
 log = logging.getLogger("shoal")

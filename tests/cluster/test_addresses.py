@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
-from shoal.cluster import addresses
-from shoal.cluster.settings import Settings
+from shoal.cluster.net import addresses
+from shoal.process.settings import Settings
 from tests.chaos.hosts import isolated
 from tests.deploy.tools import call, need, run
 from tests.support.etcd import free_port
@@ -78,7 +78,7 @@ def test_a_wildcard_becomes_the_address_toward_etcd_or_else_of_the_default_route
         ip addr add fd00::5/64 dev v1 nodad; exec "$0" -c "$1"
     """
     script = """if True:
-        from shoal.cluster.addresses import reachable, Settings
+        from shoal.cluster.net.addresses import reachable, Settings
         for host, etcd in [("0.0.0.0", "10.2.0.9"), ("::", "[fd00::9]"), ("0.0.0.0", "127.0.0.1")]:
             print(reachable(host, Settings.load({"etcd": etcd})))
     """

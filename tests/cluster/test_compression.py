@@ -6,8 +6,8 @@ import torch
 from safetensors.numpy import load
 
 import shoal
-from shoal.cluster import frames
-from shoal.cluster.wire import Codec
+from shoal.lane import frames
+from shoal.lane.payload import Codec
 from tests.support.etcd import free_port
 from tests.support.links import Relay
 from tests.support.small import adding, numbers

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from shoal import ShoalError
-from shoal.cluster.settings import Settings
+from shoal.process.settings import Settings
 
 
 def test_a_flag_beats_a_variable_which_beats_the_file(monkeypatch):

@@ -6,9 +6,9 @@ from contextlib import closing
 
 import pytest
 
-from shoal.cluster.etcd import EtcdStore
-from shoal.cluster.sqlite import SqliteStore
-from shoal.cluster.store import StoreError
+from shoal.cluster.store.etcd import EtcdStore
+from shoal.cluster.store.interface import StoreError
+from shoal.cluster.store.sqlite import SqliteStore
 from tests.support.etcd import free_port
 from tests.support.waiting import wait_until
 

@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shoal.cluster import frames
-from shoal.cluster.layout import BLOCK, Layout
-from shoal.cluster.wire import Codec, Spans
+from shoal.lane import frames
+from shoal.lane.payload import Codec, Spans
 from shoal.proto import job_pb2
+from shoal.tensors.blocks import BLOCK, Layout
 
 CHUNK = frames.CHUNK_BYTES
 

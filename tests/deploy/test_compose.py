@@ -1,6 +1,6 @@
 import pytest
 
-from shoal.cluster.exits import GRACE_SECONDS
+from shoal.process.exits import GRACE_SECONDS
 from tests.deploy import scenarios
 from tests.deploy.cluster import play
 from tests.deploy.definitions import ROLES, compose_file, from_compose

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from kubernetes_validate import ValidationError, validate
 
-from shoal.cluster import exits
-from shoal.cluster.settings import Settings, variable
+from shoal.process import exits
+from shoal.process.settings import Settings, variable
 from tests.deploy import scenarios
 from tests.deploy.cluster import play
 from tests.deploy.definitions import ROLES, VARIANTS, Manifests

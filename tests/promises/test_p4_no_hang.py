@@ -10,8 +10,8 @@ from contextlib import closing
 import psutil
 import pytest
 
-from shoal.cluster.store import StoreError
-from shoal.cluster.stored import encode
+from shoal.cluster.store.interface import StoreError
+from shoal.cluster.store.messages import encode
 from shoal.proto.job_pb2 import Member
 from tests.support.etcd import free_port
 from tests.support.processes import SHOAL

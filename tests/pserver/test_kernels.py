@@ -7,10 +7,10 @@ from torch import nn
 from torch.optim import SGD, Adam, RMSprop
 
 from shoal.checkpoint.parts import WEIGHT
-from shoal.cluster.layout import lazy_memory
 from shoal.proto import job_pb2
 from shoal.pserver.blocks import Blocks
 from shoal.pserver.options import OptionTables
+from shoal.tensors.blocks import lazy_memory
 from shoal.trainer.optimizers import Optimizers
 from shoal.trainer.replica import Replica
 

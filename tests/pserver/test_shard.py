@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from shoal.checkpoint.manifest import write_manifest
-from shoal.cluster.headers import Exchange, Push
-from shoal.cluster.layout import Layout, lazy_memory
-from shoal.cluster.rows import Rows
+from shoal.lane.headers import Exchange, Push
 from shoal.proto import job_pb2
 from shoal.proto import pserver_pb2 as pb
 from shoal.pserver.shard import RefusedError, Shard
+from shoal.tensors.blocks import Layout, lazy_memory
+from shoal.tensors.rows import Rows
 from tests.simulation.model import Model, make_spec
 
 

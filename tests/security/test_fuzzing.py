@@ -9,16 +9,17 @@ import grpc
 import numpy as np
 
 from shoal.checkpoint.manifest import read_manifest
-from shoal.cluster import frames, rpc
-from shoal.cluster.access import PROOF, proof_for
-from shoal.cluster.headers import Exchange, Push, RowsHeader, decode_reply, encode
-from shoal.cluster.layout import Layout, lazy_memory
-from shoal.cluster.rows import raw
-from shoal.cluster.spec import pack_options
-from shoal.cluster.wire import EXACT, Spans
+from shoal.cluster.net import rpc
+from shoal.cluster.net.access import PROOF, proof_for
 from shoal.data.plan import Plan
+from shoal.job.spec import pack_options
+from shoal.lane import frames
+from shoal.lane.headers import Exchange, Push, RowsHeader, decode_reply, encode
+from shoal.lane.payload import EXACT, Spans
 from shoal.proto import master_pb2
 from shoal.proto import pserver_pb2 as pb
+from shoal.tensors.blocks import Layout, lazy_memory
+from shoal.tensors.rows import raw
 from shoal.trainer.ending import final_checkpoint
 from tests.support.doorbell import ring
 

@@ -6,9 +6,10 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from shoal import ShoalError
-from shoal.cluster import job_dir, rpc
-from shoal.cluster.access import Access
-from shoal.cluster.settings import Settings
+from shoal.cluster.net import rpc
+from shoal.cluster.net.access import Access
+from shoal.job import folder as job_dir
+from shoal.process.settings import Settings
 from shoal.proto import etcd_pb2
 from tests.support.certificates import Authority, write_key
 from tests.support.waiting import wait_until

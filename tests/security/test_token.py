@@ -11,10 +11,10 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from shoal import ShoalError
-from shoal.cluster import rpc
-from shoal.cluster.access import ADDRESSEE, PROOF, new_token, proof_for
-from shoal.cluster.headers import decode_reply
-from shoal.cluster.settings import Settings
+from shoal.cluster.net import rpc
+from shoal.cluster.net.access import ADDRESSEE, PROOF, new_token, proof_for
+from shoal.lane.headers import decode_reply
+from shoal.process.settings import Settings
 from shoal.proto import pserver_pb2 as pb
 from shoal.proto.job_pb2 import Member
 from tests.support.doorbell import ring

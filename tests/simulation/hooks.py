@@ -3,7 +3,7 @@
 import json
 import zlib
 
-from shoal.cluster.agenda import kept_name
+from shoal.job.agenda import kept_name
 from shoal.proto import job_pb2, master_pb2
 
 EVERY, TASKS = 5, 3

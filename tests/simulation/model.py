@@ -7,11 +7,11 @@ gradient which depends on all the weights.
 import numpy as np
 
 from shoal.checkpoint.parts import WEIGHT, Run, write_part
-from shoal.cluster.headers import Push
-from shoal.cluster.layout import Layout
 from shoal.data.formats import DATA_LOADER
 from shoal.data.plan import BatchId
+from shoal.lane.headers import Push
 from shoal.proto import job_pb2
+from shoal.tensors.blocks import Layout
 from tests.simulation import hooks
 
 COPIES = 3  # the most shards that a run has

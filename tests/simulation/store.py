@@ -2,7 +2,7 @@
 
 import itertools
 
-from shoal.cluster.store import Entry, Snapshot, StoreError
+from shoal.cluster.store.interface import Entry, Snapshot, StoreError
 
 _TIMEOUT = 1.0
 

@@ -16,16 +16,19 @@ import numpy as np
 
 from shoal.checkpoint import folders, kept, manifest
 from shoal.checkpoint.parts import Parts
-from shoal.cluster import job_dir, membership, peers, rpc, watcher
-from shoal.cluster.access import Access
+from shoal.cluster import membership, peers, watcher
 from shoal.cluster.membership import Membership
-from shoal.cluster.settings import Settings
-from shoal.cluster.stored import decode, encode
+from shoal.cluster.net import rpc
+from shoal.cluster.net.access import Access
+from shoal.cluster.store.messages import decode, encode
 from shoal.cluster.view import JOB_KEY, MASTER, PSERVER, SCALE_KEY, TRAINER, View
 from shoal.data.plan import Plan
-from shoal.master import checkpoints, dispatcher, record, supervisor, term
+from shoal.job import folder as job_dir
+from shoal.job import record
+from shoal.master import checkpoints, dispatcher, supervisor, term
 from shoal.master.process import campaign
 from shoal.master.service import MasterService
+from shoal.process.settings import Settings
 from shoal.proto import job_pb2, master_pb2
 from shoal.proto.job_pb2 import Job
 from shoal.pserver import holding

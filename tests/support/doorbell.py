@@ -3,7 +3,7 @@
 import socket
 from contextlib import contextmanager
 
-from shoal.cluster import frames, shared_memory
+from shoal.lane import frames, shared_memory
 
 
 @contextmanager

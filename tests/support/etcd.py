@@ -11,10 +11,10 @@ from random import SystemRandom
 
 from google.protobuf import empty_pb2, unknown_fields
 
-from shoal.cluster import rpc
-from shoal.cluster.etcd import EtcdStore
-from shoal.cluster.store import StoreError
-from shoal.cluster.tls import Certificates
+from shoal.cluster.net import rpc
+from shoal.cluster.net.tls import Certificates
+from shoal.cluster.store.etcd import EtcdStore
+from shoal.cluster.store.interface import StoreError
 from shoal.proto import etcd_pb2
 from tests.support.waiting import wait_until
 

@@ -75,7 +75,7 @@ def full_disk_while(marker):
 
 def limit_memory(room):
     """The shard's --max-memory is this much above what it has once it is running."""
-    from shoal.cluster import memory
+    from shoal.process import memory
 
     memory.default_limit = lambda: memory.resident() + room
 

@@ -17,15 +17,15 @@ from safetensors.numpy import load_file
 from shoal.checkpoint import kept
 from shoal.checkpoint.manifest import read_manifest
 from shoal.checkpoint.weights import Weights
-from shoal.cluster import job_dir
-from shoal.cluster.access import Access
+from shoal.cluster.net.access import Access
 from shoal.cluster.peers import Peers
-from shoal.cluster.settings import Settings
-from shoal.cluster.status import status
-from shoal.cluster.store import StoreError
+from shoal.cluster.store.interface import StoreError
 from shoal.cluster.view import View
 from shoal.cluster.watcher import Watcher
 from shoal.errors import ShoalError
+from shoal.job import folder as job_dir
+from shoal.job.status import status
+from shoal.process.settings import Settings
 from tests.support.processes import SHOAL, Process
 from tests.support.waiting import wait_until
 

@@ -11,7 +11,7 @@ import threading
 from pathlib import Path
 from unittest.mock import patch
 
-from shoal.cluster import lifeline
+from shoal.process import lifeline
 from tests.support.waiting import wait_until
 
 ROOT = Path(__file__).parents[2]

@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import shoal
-from shoal.cluster.rpc import CallError
+from shoal.cluster.net.rpc import CallError
 from shoal.trainer.lanes import Lanes
 
 pytestmark = pytest.mark.usefixtures("forked_roles")

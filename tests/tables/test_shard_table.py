@@ -7,13 +7,13 @@ import pytest
 
 from shoal.checkpoint.parts import Parts, write_part
 from shoal.checkpoint.tables import StoredTable, keys
-from shoal.cluster import memory
-from shoal.cluster.rows import Rows, buckets_of
-from shoal.cluster.settings import Settings
 from shoal.errors import ShoalError
+from shoal.process import memory
+from shoal.process.settings import Settings
 from shoal.proto import job_pb2
 from shoal.pserver.options import OptionTables
 from shoal.pserver.table import Table
+from shoal.tensors.rows import Rows, buckets_of
 from tests.simulation.model import SGD
 
 SPEC = job_pb2.Spec(

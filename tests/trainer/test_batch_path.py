@@ -15,13 +15,13 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import shoal
-from shoal.cluster import frames
-from shoal.cluster.headers import decode_reply
-from shoal.cluster.layout import BLOCK, Layout
-from shoal.cluster.rpc import CallError
+from shoal.cluster.net.rpc import CallError
 from shoal.data.permutation import derive
 from shoal.data.plan import Plan
+from shoal.lane import frames
+from shoal.lane.headers import decode_reply
 from shoal.proto import job_pb2
+from shoal.tensors.blocks import BLOCK, Layout
 from shoal.trainer.feed import _is_the_machines
 from shoal.trainer.lanes import Lanes
 from shoal.trainer.seeds import seed_all

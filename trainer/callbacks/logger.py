@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from shoal.cluster.means import means_of
 from shoal.errors import ShoalError, whole_number
+from shoal.job.means import means_of
 from shoal.proto import job_pb2
 from shoal.trainer.callbacks import log_files
 from shoal.trainer.callbacks.base import Callback

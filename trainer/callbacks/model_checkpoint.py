@@ -4,8 +4,8 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from shoal.checkpoint import kept
-from shoal.cluster.agenda import kept_name
 from shoal.errors import ShoalError, whole_number
+from shoal.job.agenda import kept_name
 from shoal.trainer.callbacks.base import Callback
 from shoal.trainer.callbacks.monitor import sign_of
 from shoal.trainer.state import State

@@ -3,7 +3,7 @@
 import signal
 import threading
 
-from shoal.cluster.exits import LEFT
+from shoal.process.exits import LEFT
 
 
 class Termination:

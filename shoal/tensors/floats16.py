@@ -6,7 +6,7 @@ A finite value stays finite: one that is too large becomes the largest there is.
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.cluster.row_kernels import f32, kernel
+from shoal.tensors.row_kernels import f32, kernel
 
 Words = NDArray[np.uint32]
 Halves = NDArray[np.uint16]

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from shoal.cluster import addresses
-from shoal.cluster.settings import Settings
+from shoal.cluster.net import addresses
 from shoal.errors import ShoalError
+from shoal.process.settings import Settings
 
 
 class Figure(NamedTuple):

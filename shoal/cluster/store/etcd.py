@@ -10,10 +10,10 @@ from urllib.parse import quote
 import grpc
 from google.protobuf.message import Message
 
-from shoal.cluster import rpc
-from shoal.cluster.settings import HTTPS
-from shoal.cluster.store import Entry, Snapshot, StoreError
-from shoal.cluster.tls import Certificates
+from shoal.cluster.net import rpc
+from shoal.cluster.net.tls import Certificates
+from shoal.cluster.store.interface import Entry, Snapshot, StoreError
+from shoal.process.settings import HTTPS
 from shoal.proto import etcd_pb2 as pb
 
 _M = TypeVar("_M", bound=Message)

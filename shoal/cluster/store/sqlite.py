@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from shoal.cluster.store import Entry, Snapshot, StoreError
+from shoal.cluster.store.interface import Entry, Snapshot, StoreError
 
 # SQLite cannot tell one process of another's write, so a watch looks: often just after a change,
 # when more tend to follow, and seldom while the job simply runs.

@@ -4,7 +4,7 @@ import socket
 from contextlib import suppress
 from ipaddress import ip_address
 
-from shoal.cluster.settings import HTTPS, Settings
+from shoal.process.settings import HTTPS, Settings
 
 # Reserved for documentation, so they take the default route. Nothing is sent there.
 _ELSEWHERE = ("192.0.2.1", "2001:db8::1")

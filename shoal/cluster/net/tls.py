@@ -9,7 +9,7 @@ from pathlib import Path
 
 import grpc
 
-from shoal.cluster import addresses
+from shoal.cluster.net import addresses
 from shoal.errors import ShoalError
 
 _PROBE_SECONDS = 1.0

@@ -9,7 +9,7 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.cluster.rows import BUCKET_SHIFT, BUCKETS, Ids, Values
+from shoal.tensors.rows import BUCKET_SHIFT, BUCKETS, Ids, Values
 
 u64 = np.uint64
 f32 = np.float32

@@ -10,13 +10,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from shoal.cluster.etcd import CredentialsError, EtcdStore
-from shoal.cluster.settings import HTTPS, Settings
-from shoal.cluster.sqlite import SqliteStore
-from shoal.cluster.store import Store, StoreError
-from shoal.cluster.tls import Certificates
+from shoal.cluster.net.tls import Certificates
+from shoal.cluster.store.etcd import CredentialsError, EtcdStore
+from shoal.cluster.store.interface import Store, StoreError
+from shoal.cluster.store.sqlite import SqliteStore
 from shoal.errors import ShoalError
 from shoal.files import replacing
+from shoal.process.settings import HTTPS, Settings
 
 MODEL_FILE = "model.safetensors"
 _STORE_FILE = "store.sqlite"

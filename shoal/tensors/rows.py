@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.cluster.headers import RowsHeader
-from shoal.cluster.wire import Codec, Fill
+from shoal.lane.headers import RowsHeader
+from shoal.lane.payload import Codec, Fill
 
 BUCKETS, BUCKET_SHIFT = 256, 56
 MOST_ROW_BYTES = 1 << 33

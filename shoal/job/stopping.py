@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from shoal.cluster.store import StoreError
+from shoal.cluster.store.interface import StoreError
 from shoal.cluster.view import STOP_KEY
 from shoal.cluster.watcher import Watcher
 

@@ -13,10 +13,10 @@ from pathlib import Path
 
 import grpc
 
-from shoal.cluster import rpc
-from shoal.cluster.settings import Settings, read_secret
-from shoal.cluster.tls import Certificates
+from shoal.cluster.net import rpc
+from shoal.cluster.net.tls import Certificates
 from shoal.errors import ShoalError
+from shoal.process.settings import Settings, read_secret
 from shoal.proto.job_pb2 import Member
 
 ADDRESSEE, PROOF = "shoal-addressee", "shoal-proof"

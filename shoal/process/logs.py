@@ -7,7 +7,7 @@ import re
 import sys
 from datetime import UTC, datetime
 
-from shoal.cluster.settings import Settings
+from shoal.process.settings import Settings
 
 log = logging.getLogger("shoal")
 

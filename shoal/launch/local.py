@@ -11,16 +11,11 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Self
 
-from shoal.cluster import addresses, job_dir
-from shoal.cluster.access import Access, new_token
-from shoal.cluster.children import Child, Spawner, describe_exit, end
-from shoal.cluster.exits import FAILED, GRACE_SECONDS, LEFT, REFUSED
+from shoal.cluster.net import addresses
+from shoal.cluster.net.access import Access, new_token
 from shoal.cluster.peers import Peers
-from shoal.cluster.settings import Settings
-from shoal.cluster.status import ask_master
-from shoal.cluster.stopping import StopRequest
-from shoal.cluster.store import StoreError
-from shoal.cluster.stored import encode
+from shoal.cluster.store.interface import StoreError
+from shoal.cluster.store.messages import encode
 from shoal.cluster.view import (
     ENDS,
     JOB_KEY,
@@ -34,6 +29,12 @@ from shoal.cluster.view import (
 )
 from shoal.cluster.watcher import Watcher
 from shoal.errors import ShoalError
+from shoal.job import folder as job_dir
+from shoal.job.status import ask_master
+from shoal.job.stopping import StopRequest
+from shoal.launch.children import Child, Spawner, describe_exit, end
+from shoal.process.exits import FAILED, GRACE_SECONDS, LEFT, REFUSED
+from shoal.process.settings import Settings
 from shoal.proto.job_pb2 import Job
 
 log = logging.getLogger("shoal")

@@ -4,10 +4,10 @@ import math
 import time
 from typing import Any
 
-from shoal.cluster import timing
+from shoal.cluster.net.rpc import CallError
 from shoal.cluster.peers import Peers
-from shoal.cluster.rpc import CallError
 from shoal.cluster.view import ENDS, PSERVER, TRAINER, View
+from shoal.job import timing
 from shoal.proto import master_pb2
 from shoal.proto.job_pb2 import Job, Member, Report
 

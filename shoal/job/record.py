@@ -4,10 +4,10 @@ import time
 from typing import Any
 
 from shoal.checkpoint.folders import Name
-from shoal.cluster.means import means_of
 from shoal.cluster.membership import Membership
-from shoal.cluster.stored import encode
+from shoal.cluster.store.messages import encode
 from shoal.cluster.view import JOB_KEY, MASTER_KEY, View
+from shoal.job.means import means_of
 from shoal.proto.job_pb2 import Job, Ledger, Recovery, Report
 
 # A value in etcd is at most 1.5 MiB, and every process reads this one.

@@ -7,7 +7,7 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.cluster.layout import Layout, Piece, aligned
+from shoal.tensors.blocks import Layout, Piece, aligned
 
 COMPRESSIONS = ("bf16", "fp16")
 _STRIDE = 1 << 19  # elements at a time, so that the first travel while the next are converted
@@ -23,7 +23,7 @@ class Codec:
     def __init__(self, compression: str = "") -> None:
         self.compresses = bool(compression)
         if compression:
-            from shoal.cluster.halves import KERNELS  # here, since numba is slow to import
+            from shoal.tensors.floats16 import KERNELS  # here, since numba is slow to import
 
             self._narrow, self._widen = KERNELS[compression]
 

@@ -11,9 +11,9 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from shoal.cluster import lifeline
-from shoal.cluster.settings import Settings
 from shoal.cluster.view import PSERVER, TRAINER
+from shoal.process import lifeline
+from shoal.process.settings import Settings
 
 LOCAL_RANK = "SHOAL_LOCAL_RANK"  # tells a trainer which of the host's GPUs is its own
 

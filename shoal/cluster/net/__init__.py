@@ -1,0 +1,1 @@
+"""Connections: addresses, gRPC channels, the token, certificates and the metrics port."""

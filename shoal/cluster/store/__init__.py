@@ -1,0 +1,1 @@
+"""The small key-value store that a job's processes agree through: etcd, or SQLite on one host."""

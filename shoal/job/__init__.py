@@ -1,0 +1,1 @@
+"""What a job is to every role: its spec, record, run, agenda, status and folder."""

@@ -1,0 +1,1 @@
+"""What travels between a trainer and a shard: headers, frames, payloads and shared memory."""

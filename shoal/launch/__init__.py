@@ -1,0 +1,1 @@
+"""Starts a job's processes, and restarts those that die."""

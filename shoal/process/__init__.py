@@ -1,0 +1,1 @@
+"""What any one process needs: its settings, log, signals, exit status and memory."""
