@@ -20,12 +20,12 @@ import pyarrow.parquet as pq
 
 from shoal.data.catalog import Catalog
 from shoal.data.dataset import Dataset, describe
+from shoal.data.formats.recordio import write_recordio
+from shoal.data.formats.tfrecord import write_tfrecord
 from shoal.data.index import index_files
 from shoal.data.plan import Plan
 from shoal.data.reader import Reader
-from shoal.data.recordio import write_recordio
 from shoal.data.sizes import make_plan
-from shoal.data.tfrecord import write_tfrecord
 from shoal.proto import job_pb2
 
 FORMATS = ("txt", "txt.gz", "csv", "jsonl", "parquet", "tfrecord", "recordio")

@@ -17,7 +17,7 @@ from shoal.checkpoint.parts import WEIGHT, Run, write_part
 from shoal.cluster.membership import Membership
 from shoal.cluster.net.access import Access
 from shoal.cluster.view import TRAINER
-from shoal.data.formats import DATA_LOADER
+from shoal.data.formats.registry import DATA_LOADER
 from shoal.job import folder as job_dir
 from shoal.lane.headers import Push
 from shoal.process import logs

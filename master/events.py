@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from shoal.data.tfrecord import write_tfrecord
+from shoal.data.formats.tfrecord import write_tfrecord
 from shoal.master.monitor import Point
 from shoal.proto.events_pb2 import Event
 

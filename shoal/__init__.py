@@ -11,7 +11,7 @@ from shoal.errors import JobFailedError, JobMismatchError, ShoalError
 
 if TYPE_CHECKING:
     from shoal.data.dataset import Dataset
-    from shoal.data.example import ExampleDecoder
+    from shoal.data.formats.example import ExampleDecoder
     from shoal.trainer.averaging import ModelAverage
     from shoal.trainer.callbacks.base import Callback
     from shoal.trainer.callbacks.early_stopping import EarlyStopping
@@ -53,7 +53,7 @@ _HOMES = {
     "EarlyStopping": "shoal.trainer.callbacks.early_stopping",
     "Embedding": "shoal.trainer.embedding",
     "EmbeddingBag": "shoal.trainer.embedding",
-    "ExampleDecoder": "shoal.data.example",
+    "ExampleDecoder": "shoal.data.formats.example",
     "Logger": "shoal.trainer.callbacks.logger",
     "MasterClient": "shoal.trainer.master_client",
     "ModelAverage": "shoal.trainer.averaging",

@@ -11,7 +11,7 @@ from torch.utils import data as torch_data
 
 from shoal.data.catalog import Catalog
 from shoal.data.dataset import Dataset, describe
-from shoal.data.formats import DATA_LOADER
+from shoal.data.formats.registry import DATA_LOADER
 from shoal.data.reader import Reader
 from shoal.data.records import RecordList, Records
 from shoal.errors import ShoalError

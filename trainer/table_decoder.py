@@ -8,7 +8,7 @@ import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
-from shoal.data.columns import finder, name_list
+from shoal.data.formats.columns import finder, name_list
 from shoal.errors import ShoalError
 
 

@@ -5,11 +5,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, BinaryIO
 
-from shoal.data.example import encode_example
+from shoal.data.formats.example import encode_example
+from shoal.data.formats.recordio import write_recordio
+from shoal.data.formats.tfrecord import write_tfrecord
 from shoal.data.local import LocalDataset
-from shoal.data.recordio import write_recordio
 from shoal.data.records import RecordList
-from shoal.data.tfrecord import write_tfrecord
 from shoal.errors import ShoalError
 from shoal.files import sync
 

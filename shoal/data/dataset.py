@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from shoal.data.formats import guess_format, make_format
+from shoal.data.formats.registry import guess_format, make_format
 from shoal.data.paths import PathLike, find_files
 from shoal.errors import ShoalError, whole_number
 from shoal.proto import job_pb2

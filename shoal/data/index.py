@@ -21,9 +21,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.data import storage
-from shoal.data.formats import format_of
-from shoal.data.scan import Format, Notes, Scan, fingerprint
-from shoal.data.text import RestartError
+from shoal.data.formats.registry import format_of
+from shoal.data.formats.scan import Format, Notes, Scan, fingerprint
+from shoal.data.formats.text import RestartError
 from shoal.errors import JobMismatchError, ShoalError
 from shoal.files import sync
 from shoal.proto import job_pb2

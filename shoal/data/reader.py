@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 
 from shoal.data import storage
 from shoal.data.catalog import Catalog
-from shoal.data.formats import TABLES, format_of
+from shoal.data.formats.registry import TABLES, format_of
+from shoal.data.formats.scan import RecordFormat, fingerprint
 from shoal.data.index import OFFSET, RECORDS, copy_path, load_header, load_rows
 from shoal.data.records import RecordList, Records, RecordTable
-from shoal.data.scan import RecordFormat, fingerprint
 from shoal.errors import ShoalError
 from shoal.proto import job_pb2
 
@@ -40,7 +40,7 @@ class Reader:
         self._checked: dict[int, tuple[storage.Version, float]] = {}
         self.columns: Any = None
         if data.format in TABLES:
-            from shoal.data.columns import Columns, Layout, TableFormat
+            from shoal.data.formats.columns import Columns, Layout, TableFormat
 
             self._layouts: dict[str, Layout] = {}
             empty = not any(file.records for file in catalog.files)

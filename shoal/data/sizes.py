@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from shoal.data.formats import DATA_LOADER
+from shoal.data.formats.registry import DATA_LOADER
 from shoal.data.plan import ceil_div
 from shoal.errors import ShoalError
 from shoal.proto import job_pb2

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 from shoal import ShoalError
-from shoal.data import scan
+from shoal.data.formats import scan
 from tests.support.reading import bad_records, opened, read, records, saved
 
 ROWS = [

@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shoal import Dataset, ShoalError
-from shoal.data import index, scan
+from shoal.data import index
+from shoal.data.formats import scan
 from tests.support.reading import fetch, opened, records, saved
 
 

@@ -23,13 +23,13 @@ from hypothesis import strategies as st
 
 import shoal
 from shoal import ShoalError
-from shoal.data import columns, scan
 from shoal.data.dataset import describe
-from shoal.data.example import encode_example
+from shoal.data.formats import columns, scan
+from shoal.data.formats.example import encode_example
+from shoal.data.formats.tfrecord import write_tfrecord
 from shoal.data.index import index_files
 from shoal.data.plan import Plan
 from shoal.data.sizes import make_plan
-from shoal.data.tfrecord import write_tfrecord
 from shoal.proto import job_pb2
 from tests.support.processes import fork
 from tests.support.reading import bad_records, fetch, opened, plain, read, records, saved

@@ -7,7 +7,7 @@ gradient which depends on all the weights.
 import numpy as np
 
 from shoal.checkpoint.parts import WEIGHT, Run, write_part
-from shoal.data.formats import DATA_LOADER
+from shoal.data.formats.registry import DATA_LOADER
 from shoal.data.plan import BatchId
 from shoal.lane.headers import Push
 from shoal.proto import job_pb2

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import shoal
-from shoal.data.recordio import write_recordio
+from shoal.data.formats.recordio import write_recordio
 from tests.support.processes import ROOT
 from tests.support.reading import records, saved
 

@@ -8,13 +8,13 @@ from itertools import chain, pairwise
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shoal.data import cells
-from shoal.data.cells import Evidence
-from shoal.data.columns import Column, TableFormat, describe, name_list, spans_of
-from shoal.data.csv_head import Head, find_delimiter, find_head, read_rows
-from shoal.data.csv_rows import Block, Rows, split_lines
-from shoal.data.scan import MOST_RECORD_BYTES, Scan, Span, switch
-from shoal.data.text import SET_ENCODING, Text, is_utf8
+from shoal.data.formats import cells
+from shoal.data.formats.cells import Evidence
+from shoal.data.formats.columns import Column, TableFormat, describe, name_list, spans_of
+from shoal.data.formats.csv.head import Head, find_delimiter, find_head, read_rows
+from shoal.data.formats.csv.rows import Block, Rows, split_lines
+from shoal.data.formats.scan import MOST_RECORD_BYTES, Scan, Span, switch
+from shoal.data.formats.text import SET_ENCODING, Text, is_utf8
 from shoal.errors import ShoalError, whole_number
 
 _SAMPLE_LINES = 100

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from shoal.data.scan import Format, Scan
+from shoal.data.formats.scan import Format, Scan
 from shoal.errors import ShoalError
 from shoal.proto import job_pb2
 
@@ -69,7 +69,7 @@ def format_of(data: job_pb2.Data) -> Format:
 
 
 def _by_bytes(file: str) -> str:
-    from shoal.data import recordio, tfrecord
+    from shoal.data.formats import recordio, tfrecord
 
     try:
         head = Scan(file).head

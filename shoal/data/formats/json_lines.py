@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any
 
-from shoal.data.lines import Lines
-from shoal.data.scan import MOST_RECORD_BYTES, Scan, Span
+from shoal.data.formats.lines import Lines
+from shoal.data.formats.scan import MOST_RECORD_BYTES, Scan, Span
 from shoal.errors import whole_number
 
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?')

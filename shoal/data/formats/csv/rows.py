@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.csv
 
-from shoal.data.scan import READ_BYTES, Scan
-from shoal.data.text import SET_ENCODING, count_lines, is_utf8
+from shoal.data.formats.scan import READ_BYTES, Scan
+from shoal.data.formats.text import SET_ENCODING, count_lines, is_utf8
 
 _BLANK = re.compile(rb"(^|[\r\n])[ \t]+([\r\n]|$)")
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")

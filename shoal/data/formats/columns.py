@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from shoal.data import cells
-from shoal.data.scan import Span
+from shoal.data.formats import cells
+from shoal.data.formats.scan import Span
 from shoal.errors import ShoalError
 
 # Larger than other spans, since each has a header for every column.

@@ -6,8 +6,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shoal.data import storage
-from shoal.data.columns import Column, TableFormat, describe, spans_of
-from shoal.data.scan import MOST_RECORD_BYTES, READ_BYTES, Scan, Span, byte_limit
+from shoal.data.formats.columns import Column, TableFormat, describe, spans_of
+from shoal.data.formats.scan import MOST_RECORD_BYTES, READ_BYTES, Scan, Span, byte_limit
 
 _MOST_BATCH_ROWS = 8192
 

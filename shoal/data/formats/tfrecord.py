@@ -6,8 +6,8 @@ from typing import BinaryIO
 
 import google_crc32c
 
-from shoal.data import scan
-from shoal.data.scan import MOST_RECORD_BYTES, Scan, Span, byte_limit, read_up_to
+from shoal.data.formats import scan
+from shoal.data.formats.scan import MOST_RECORD_BYTES, Scan, Span, byte_limit, read_up_to
 
 _HEADER, _SUM = struct.Struct("<QI"), struct.Struct("<I")
 

@@ -4,8 +4,8 @@ import codecs
 import re
 from collections.abc import Iterator
 
-from shoal.data import scan
-from shoal.data.scan import Scan, byte_limit
+from shoal.data.formats import scan
+from shoal.data.formats.scan import Scan, byte_limit
 from shoal.errors import ShoalError
 
 _MARKS = {

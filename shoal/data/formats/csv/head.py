@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from shoal.data import cells
-from shoal.data.columns import key
-from shoal.data.csv_rows import csv_reader
-from shoal.data.scan import Scan
+from shoal.data.formats import cells
+from shoal.data.formats.columns import key
+from shoal.data.formats.csv.rows import csv_reader
+from shoal.data.formats.scan import Scan
 
 _DELIMITERS = "\t;,|"
 _MOST_TITLES = 20

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from shoal.data import scan
-from shoal.data.scan import MOST_RECORD_BYTES, Scan, Span, switch
-from shoal.data.text import SET_ENCODING, Text
+from shoal.data.formats import scan
+from shoal.data.formats.scan import MOST_RECORD_BYTES, Scan, Span, switch
+from shoal.data.formats.text import SET_ENCODING, Text
 
 _LINE_END = re.compile(rb"\r\n|\n|\r")
 

@@ -11,8 +11,8 @@ from typing import BinaryIO
 
 import cramjam
 
-from shoal.data import scan
-from shoal.data.scan import Scan, Span, byte_limit, read_up_to
+from shoal.data.formats import scan
+from shoal.data.formats.scan import Scan, Span, byte_limit, read_up_to
 
 MAGIC = struct.pack("<I", 0x01020304)
 _HEADER = struct.Struct("<4sIIII")  # magic, CRC-32, compressor, stored size, records
