@@ -19,7 +19,7 @@ from benchmarks.usage import Counters, cpu_seconds, peak_bytes
 from shoal.checkpoint import folders
 from shoal.checkpoint.manifest import read_manifest
 from shoal.cluster.watcher import Watcher
-from shoal.master.queue import pace
+from shoal.master.queues.base import pace
 from tests.support.processes import SHOAL
 
 

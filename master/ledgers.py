@@ -6,13 +6,13 @@ from pathlib import Path
 from shoal.cluster.net.rpc import CallError
 from shoal.cluster.watcher import Watcher
 from shoal.data.plan import Plan
-from shoal.master.dispatcher import Dispatcher
-from shoal.master.queue import Queue
-from shoal.master.recovery import common_ledger
+from shoal.master.decisions import common_ledger
+from shoal.master.queues.async_queue import TaskQueue
+from shoal.master.queues.base import Queue
+from shoal.master.queues.sync_queue import StepQueue
 from shoal.master.shards import Shards
 from shoal.master.skips import check_skips
-from shoal.master.step_queue import StepQueue
-from shoal.master.task_queue import TaskQueue
+from shoal.master.training import Dispatcher
 from shoal.proto import job_pb2, pserver_pb2
 
 

@@ -11,7 +11,7 @@ from shoal.cluster.view import MASTER, MASTER_KEY
 from shoal.errors import ShoalError
 from shoal.job import folder as job_dir
 from shoal.job.record import DeposedError
-from shoal.master.figures import master_figures
+from shoal.master.reporting.figures import master_figures
 from shoal.master.service import MasterService
 from shoal.master.term import Term
 from shoal.process.exits import exit_code

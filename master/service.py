@@ -4,7 +4,7 @@ import grpc
 
 from shoal.cluster.membership import Membership
 from shoal.cluster.net.rpc import POLL_SECONDS
-from shoal.master.dispatcher import Dispatcher
+from shoal.master.training import Dispatcher
 from shoal.proto import master_pb2 as pb
 from shoal.proto import master_pb2_grpc
 

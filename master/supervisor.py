@@ -13,12 +13,9 @@ from shoal.cluster.view import MASTER, PSERVER, STOPPED, TRAINER
 from shoal.data.plan import Plan
 from shoal.errors import ShoalError
 from shoal.job.record import DeposedError, Record
-from shoal.master.checkpoints import Checkpoints
-from shoal.master.cuts import Cuts
-from shoal.master.dispatcher import Dispatcher
-from shoal.master.events import Events
-from shoal.master.ledgers import Ledgers
-from shoal.master.recovery import (
+from shoal.master.checkpoints.commits import Cuts
+from shoal.master.checkpoints.files import Checkpoints
+from shoal.master.decisions import (
     Action,
     Barrier,
     Situation,
@@ -27,7 +24,10 @@ from shoal.master.recovery import (
     next_action,
     reached,
 )
+from shoal.master.ledgers import Ledgers
+from shoal.master.reporting.events import Events
 from shoal.master.shards import Shards
+from shoal.master.training import Dispatcher
 from shoal.process.exits import GRACE_SECONDS
 from shoal.process.settings import Settings
 from shoal.proto.job_pb2 import Job

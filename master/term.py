@@ -15,11 +15,11 @@ from shoal.data.sizes import make_plan
 from shoal.errors import ShoalError
 from shoal.job import folder as job_dir
 from shoal.job.record import DeposedError, Record
-from shoal.master.checkpoints import Checkpoints
-from shoal.master.dealer import Dealer
-from shoal.master.dispatcher import Dispatcher
+from shoal.master.checkpoints.files import Checkpoints
+from shoal.master.reading.supervisor import Dealer
 from shoal.master.service import MasterService
 from shoal.master.supervisor import Supervisor
+from shoal.master.training import Dispatcher
 from shoal.process.settings import Settings
 from shoal.proto import job_pb2
 from shoal.proto.job_pb2 import Job

@@ -6,7 +6,7 @@ from shoal.data.plan import Plan
 from shoal.job.means import add_to_sums
 from shoal.lane.headers import Push
 from shoal.proto import job_pb2
-from shoal.pserver.windows import Windows
+from shoal.pserver.journal import Windows
 
 
 class Ledger:

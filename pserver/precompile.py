@@ -5,8 +5,8 @@ import numpy as np
 from shoal.job.spec import OPTION_COLUMNS
 from shoal.lane.payload import COMPRESSIONS, Codec
 from shoal.proto import job_pb2
-from shoal.pserver import kernels
-from shoal.pserver.table import Table
+from shoal.pserver.dense import kernels
+from shoal.pserver.tables.table import Table
 from shoal.tensors import row_kernels
 from shoal.tensors.rows import BUCKETS, Rows
 

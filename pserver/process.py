@@ -10,8 +10,8 @@ from shoal.process.allocator import keep_freed_memory
 from shoal.process.exits import GRACE_SECONDS, exit_code
 from shoal.process.settings import Settings
 from shoal.proto import pserver_pb2_grpc
-from shoal.pserver import kernels
-from shoal.pserver.lanes import Doorbell, stream_handler
+from shoal.pserver.dense import kernels
+from shoal.pserver.lanes.unix import Doorbell, stream_handler
 from shoal.pserver.service import ShardService
 from shoal.pserver.shard import Shard
 

@@ -12,11 +12,11 @@ from shoal.cluster.net.prometheus import Figure
 from shoal.files import sync
 from shoal.lane.headers import Exchange, Reply
 from shoal.proto import pserver_pb2 as pb
-from shoal.pserver.blocks import Outlet, floats
-from shoal.pserver.holding import Holding
-from shoal.pserver.kernels import Floats
+from shoal.pserver.dense.blocks import Outlet, floats
+from shoal.pserver.dense.kernels import Floats
+from shoal.pserver.lanes.pacing import Turns
 from shoal.pserver.staging import Staging
-from shoal.pserver.turns import Turns
+from shoal.pserver.state import Holding
 from shoal.tensors.blocks import Layout, Piece, lazy_memory
 from shoal.tensors.rows import MOST_ROW_BYTES, Rows, Values
 

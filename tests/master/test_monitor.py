@@ -3,8 +3,8 @@ import math
 import pytest
 from tensorboard.backend.event_processing import plugin_event_accumulator
 
-from shoal.master.events import Events
-from shoal.master.monitor import Monitor, Point
+from shoal.master.reporting.events import Events
+from shoal.master.reporting.monitor import Monitor, Point
 from shoal.proto.job_pb2 import Hooks, Mean, Timing
 
 

@@ -8,8 +8,8 @@ from torch.optim import SGD, Adam, RMSprop
 
 from shoal.checkpoint.parts import WEIGHT
 from shoal.proto import job_pb2
-from shoal.pserver.blocks import Blocks
-from shoal.pserver.options import OptionTables
+from shoal.pserver.dense.blocks import Blocks
+from shoal.pserver.optim.options import OptionTables
 from shoal.tensors.blocks import lazy_memory
 from shoal.trainer.optimizers import Optimizers
 from shoal.trainer.replica import Replica

@@ -1,8 +1,8 @@
 import threading
 from contextlib import ExitStack
 
-from shoal.pserver import turns
-from shoal.pserver.turns import PUSH, REPLY, Turns
+from shoal.pserver.lanes import pacing as turns
+from shoal.pserver.lanes.pacing import PUSH, REPLY, Turns
 from tests.support.waiting import wait_until
 
 

@@ -5,8 +5,8 @@ from unittest.mock import patch
 
 from shoal.checkpoint import folders
 from shoal.job.record import Record
-from shoal.master import checkpoints
-from shoal.master.dispatcher import Dispatcher
+from shoal.master.checkpoints import files as checkpoints
+from shoal.master.training import Dispatcher
 from shoal.proto.job_pb2 import Job
 from shoal.pserver.shard import RefusedError, Shard
 from tests.simulation.store import Server

@@ -25,16 +25,18 @@ from shoal.cluster.view import JOB_KEY, MASTER, PSERVER, SCALE_KEY, TRAINER, Vie
 from shoal.data.plan import Plan
 from shoal.job import folder as job_dir
 from shoal.job import record
-from shoal.master import checkpoints, dispatcher, supervisor, term
+from shoal.master import supervisor, term
+from shoal.master import training as dispatcher
+from shoal.master.checkpoints import files as checkpoints
 from shoal.master.process import campaign
 from shoal.master.service import MasterService
 from shoal.process.settings import Settings
 from shoal.proto import job_pb2, master_pb2
 from shoal.proto.job_pb2 import Job
-from shoal.pserver import holding
 from shoal.pserver import process as pserver_process
 from shoal.pserver import shard as shard_module
-from shoal.pserver.lanes import serve_stream
+from shoal.pserver import state as holding
+from shoal.pserver.lanes.unix import serve_stream
 from shoal.pserver.service import ShardService
 from shoal.trainer import lanes, stopwatch
 from shoal.trainer.ending import final_checkpoint

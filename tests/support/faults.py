@@ -49,7 +49,7 @@ def die_after_peer_saved():
 
 def pause_in_update(updates):
     """The shard stops with a push in hand, just before it writes into the trainer's memory."""
-    from shoal.pserver.blocks import Blocks
+    from shoal.pserver.dense.blocks import Blocks
 
     seen = []
 
@@ -81,6 +81,6 @@ def limit_memory(room):
 
 
 def slow_updates(seconds):
-    from shoal.pserver.blocks import Blocks
+    from shoal.pserver.dense.blocks import Blocks
 
     _before(Blocks, "update", lambda *_: time.sleep(seconds))

@@ -3,7 +3,7 @@
 import importlib
 
 import shoal
-from shoal.pserver import kernels
+from shoal.pserver.dense import kernels
 
 for module in ("torch._dynamo", "shoal.cli.app", "shoal.master.process", "shoal.pserver.process"):
     importlib.import_module(module)

@@ -11,8 +11,8 @@ from shoal.errors import ShoalError
 from shoal.process import memory
 from shoal.process.settings import Settings
 from shoal.proto import job_pb2
-from shoal.pserver.options import OptionTables
-from shoal.pserver.table import Table
+from shoal.pserver.optim.options import OptionTables
+from shoal.pserver.tables.table import Table
 from shoal.tensors.rows import Rows, buckets_of
 from tests.simulation.model import SGD
 

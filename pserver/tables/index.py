@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.pserver.prefetch import AHEAD, prefetch
+from shoal.pserver.optim.prefetch import AHEAD, prefetch
 from shoal.tensors.row_kernels import bucket, bucket_counts, inline, kernel, key, u64
 from shoal.tensors.rows import BUCKETS, Ids
 

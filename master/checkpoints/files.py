@@ -13,7 +13,7 @@ from shoal.checkpoint.parts import Parts
 from shoal.cluster.net.rpc import CallError
 from shoal.errors import ShoalError
 from shoal.files import link
-from shoal.master.recovery import common_ledger
+from shoal.master.decisions import common_ledger
 from shoal.master.shards import Shards
 from shoal.proto import job_pb2
 

@@ -7,9 +7,9 @@ from shoal.checkpoint.tables import StoredTable
 from shoal.errors import ShoalError
 from shoal.process import memory
 from shoal.proto import job_pb2
-from shoal.pserver.index import MOST_ROWS
-from shoal.pserver.kernels import Options
-from shoal.pserver.table import Table
+from shoal.pserver.dense.kernels import Options
+from shoal.pserver.tables.index import MOST_ROWS
+from shoal.pserver.tables.table import Table
 from shoal.tensors.rows import Rows, buckets_of
 
 # Room for the batches that are still in flight, and for writing a checkpoint.

@@ -10,11 +10,11 @@ from shoal.checkpoint.manifest import DamagedError, read_manifest
 from shoal.checkpoint.outputs import write_outputs
 from shoal.cluster.view import STOPPED
 from shoal.job.record import Record
-from shoal.master.checkpoints import Checkpoints
-from shoal.master.dispatcher import Dispatcher
-from shoal.master.origin import read_origin
-from shoal.master.recovery import Barrier
+from shoal.master.checkpoints.files import Checkpoints
+from shoal.master.checkpoints.origin import read_origin
+from shoal.master.decisions import Barrier
 from shoal.master.shards import Shards
+from shoal.master.training import Dispatcher
 from shoal.proto import job_pb2
 from shoal.proto.job_pb2 import Job
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from shoal.data.formats.tfrecord import write_tfrecord
-from shoal.master.monitor import Point
+from shoal.master.reporting.monitor import Point
 from shoal.proto.events_pb2 import Event
 
 log = logging.getLogger("shoal")

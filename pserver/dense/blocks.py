@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from shoal.checkpoint.parts import STEP, WEIGHT, Parts, Run
 from shoal.job.spec import RULES, state_names
 from shoal.proto import job_pb2
-from shoal.pserver import kernels
-from shoal.pserver.kernels import Floats, Ints, Mask, Options
+from shoal.pserver.dense import kernels
+from shoal.pserver.dense.kernels import Floats, Ints, Mask, Options
 from shoal.tensors.blocks import Layout, aligned, lazy_memory
 
 # The new values that one batch gave some buffers, by row.

@@ -6,7 +6,7 @@ import numpy as np
 
 from shoal.job.spec import OPTION_COLUMNS, pack_options
 from shoal.proto import job_pb2
-from shoal.pserver.kernels import KERNELS, Options
+from shoal.pserver.dense.kernels import KERNELS, Options
 
 
 class OptionTables:

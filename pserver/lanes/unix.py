@@ -21,8 +21,8 @@ from shoal.lane import frames, shared_memory
 from shoal.lane.headers import MALFORMED, Exchange, Reply, decode_exchange, encode
 from shoal.lane.payload import COMPRESSIONS, EXACT, Codec, Fill, Spans
 from shoal.proto import pserver_pb2 as pb
+from shoal.pserver.lanes.pacing import LEAST_BYTES, PUSH, REPLY
 from shoal.pserver.shard import LaneState, RefusedError, Shard
-from shoal.pserver.turns import LEAST_BYTES, PUSH, REPLY
 from shoal.tensors.blocks import lazy_memory
 from shoal.tensors.rows import headers, payload, raw, read_rows
 

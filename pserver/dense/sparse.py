@@ -8,9 +8,9 @@ import numpy as np
 from shoal.checkpoint.parts import WEIGHT
 from shoal.job.spec import ROW_RULES
 from shoal.proto import job_pb2
-from shoal.pserver.blocks import Blocks, Outlet
-from shoal.pserver.kernels import Floats, Options
-from shoal.pserver.row_updates import update_rows
+from shoal.pserver.dense.blocks import Blocks, Outlet
+from shoal.pserver.dense.kernels import Floats, Options
+from shoal.pserver.optim.kernels import update_rows
 from shoal.tensors.row_kernels import copy_rows
 from shoal.tensors.rows import Ids, Rows
 

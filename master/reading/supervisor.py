@@ -9,8 +9,8 @@ from shoal.cluster.net.rpc import POLL_SECONDS
 from shoal.cluster.view import STOPPED
 from shoal.data.plan import Plan
 from shoal.job.record import DeposedError, Record
-from shoal.master.checkpoints import Checkpoints
-from shoal.master.record_queue import RecordQueue
+from shoal.master.checkpoints.files import Checkpoints
+from shoal.master.reading.queue import RecordQueue
 from shoal.proto import job_pb2
 from shoal.proto import master_pb2 as pb
 from shoal.proto.job_pb2 import Job

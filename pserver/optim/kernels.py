@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from shoal.pserver.kernels import KERNELS, Options
-from shoal.pserver.prefetch import AHEAD, prefetch_row
+from shoal.pserver.dense.kernels import KERNELS, Options
+from shoal.pserver.optim.prefetch import AHEAD, prefetch_row
 from shoal.tensors.row_kernels import f32, kernel
 from shoal.tensors.rows import Ids, Values
 

@@ -13,10 +13,10 @@ from shoal.data.plan import BatchId, Plan
 from shoal.errors import JobMismatchError
 from shoal.job.agenda import MOST_RESULT_BYTES, TOO_MANY_RESULT_BYTES, hook_name
 from shoal.job.spec import check_same
-from shoal.master.calls import Calls
-from shoal.master.dealer import Dealer
-from shoal.master.monitor import Monitor, Point
-from shoal.master.queue import Queue
+from shoal.master.hooks import Calls
+from shoal.master.queues.base import Queue
+from shoal.master.reading.supervisor import Dealer
+from shoal.master.reporting.monitor import Monitor, Point
 from shoal.master.roster import Roster
 from shoal.proto import job_pb2
 from shoal.proto import master_pb2 as pb

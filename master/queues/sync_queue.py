@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from shoal.data.plan import BatchId, Plan
-from shoal.master.queue import Queue, pace
+from shoal.master.queues.base import Queue, pace
 from shoal.proto import job_pb2
 from shoal.proto.master_pb2 import Grant
 

@@ -7,9 +7,9 @@ import numpy as np
 from shoal.checkpoint.average import AVERAGE, CURRENT, PREVIOUS, average_fields, average_of
 from shoal.checkpoint.parts import Parts, Run
 from shoal.proto import job_pb2
-from shoal.pserver import kernels
-from shoal.pserver.blocks import Blocks
-from shoal.pserver.kernels import Floats
+from shoal.pserver.dense import kernels
+from shoal.pserver.dense.blocks import Blocks
+from shoal.pserver.dense.kernels import Floats
 
 _LEAST_WINDOW = 10_000  # Paddle's
 

@@ -13,14 +13,14 @@ from shoal.data.plan import Plan
 from shoal.lane.headers import Push
 from shoal.process.exits import CRASHED
 from shoal.proto import job_pb2
-from shoal.pserver.average import Average
-from shoal.pserver.blocks import Blocks, Outlet
-from shoal.pserver.kernels import Floats, Options
+from shoal.pserver.dense.average import Average
+from shoal.pserver.dense.blocks import Blocks, Outlet
+from shoal.pserver.dense.kernels import Floats, Options
+from shoal.pserver.dense.sparse import SparseUpdates
 from shoal.pserver.ledger import Ledger
-from shoal.pserver.options import OptionTables
-from shoal.pserver.sparse import SparseUpdates
+from shoal.pserver.optim.options import OptionTables
 from shoal.pserver.staging import Staging
-from shoal.pserver.tables import Tables
+from shoal.pserver.tables.tables import Tables
 from shoal.tensors.rows import Rows
 
 

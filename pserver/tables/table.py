@@ -11,10 +11,10 @@ from shoal.checkpoint.parts import STEP, WEIGHT, Run
 from shoal.checkpoint.tables import IDS, SEED, StoredTable, keys, rows_of, spans
 from shoal.job.spec import state_names
 from shoal.proto import job_pb2
-from shoal.pserver.index import Growing, Index
-from shoal.pserver.kernels import Options
-from shoal.pserver.prefetch import AHEAD, prefetch_row
-from shoal.pserver.row_updates import update_rows
+from shoal.pserver.dense.kernels import Options
+from shoal.pserver.optim.kernels import update_rows
+from shoal.pserver.optim.prefetch import AHEAD, prefetch_row
+from shoal.pserver.tables.index import Growing, Index
 from shoal.tensors import row_kernels
 from shoal.tensors.row_kernels import kernel
 from shoal.tensors.rows import Ids, Rows, Values

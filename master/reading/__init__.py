@@ -1,0 +1,1 @@
+"""A job that trains nothing and only hands out records. MasterClient talks to it."""

@@ -1,0 +1,1 @@
+"""A shard's blocks of ordinary tensors, with their optimizer state and their average."""

@@ -1,0 +1,1 @@
+"""Runs the optimizers of shoal.update_rules: compiles their kernels, and holds their options."""
