@@ -23,7 +23,7 @@ from shoal.lane.headers import Push
 from shoal.process import logs
 from shoal.process.settings import Settings
 from shoal.proto import job_pb2, master_pb2
-from shoal.trainer.session import Session
+from shoal.trainer.client.session import Session
 
 SIZE = 16
 SGD = {"lr": 1, "weight_decay": 0, "maximize": 1, "momentum": 0, "dampening": 0, "nesterov": 0}

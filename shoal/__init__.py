@@ -12,17 +12,17 @@ from shoal.errors import JobFailedError, JobMismatchError, ShoalError
 if TYPE_CHECKING:
     from shoal.data.dataset import Dataset
     from shoal.data.formats.example import ExampleDecoder
-    from shoal.trainer.averaging import ModelAverage
-    from shoal.trainer.callbacks.base import Callback
+    from shoal.trainer.batches.table_decoder import TableDecoder
     from shoal.trainer.callbacks.early_stopping import EarlyStopping
     from shoal.trainer.callbacks.logger import Logger
     from shoal.trainer.callbacks.model_checkpoint import ModelCheckpoint
-    from shoal.trainer.embedding import Embedding, EmbeddingBag
-    from shoal.trainer.hashing import hash_ids
-    from shoal.trainer.loading import load
-    from shoal.trainer.master_client import MasterClient
+    from shoal.trainer.client.master_client import MasterClient
+    from shoal.trainer.embedding.hashing import hash_ids
+    from shoal.trainer.embedding.modules import Embedding, EmbeddingBag
+    from shoal.trainer.hooks.callback import Callback
+    from shoal.trainer.load.loading import load
+    from shoal.trainer.model.averaging import ModelAverage
     from shoal.trainer.result import Result
-    from shoal.trainer.table_decoder import TableDecoder
     from shoal.trainer.trainer import Trainer
 
 __all__ = [
@@ -48,21 +48,21 @@ __all__ = [
 
 # Imported on first use, so that masters and shards never load torch.
 _HOMES = {
-    "Callback": "shoal.trainer.callbacks.base",
+    "Callback": "shoal.trainer.hooks.callback",
     "Dataset": "shoal.data.dataset",
     "EarlyStopping": "shoal.trainer.callbacks.early_stopping",
-    "Embedding": "shoal.trainer.embedding",
-    "EmbeddingBag": "shoal.trainer.embedding",
+    "Embedding": "shoal.trainer.embedding.modules",
+    "EmbeddingBag": "shoal.trainer.embedding.modules",
     "ExampleDecoder": "shoal.data.formats.example",
     "Logger": "shoal.trainer.callbacks.logger",
-    "MasterClient": "shoal.trainer.master_client",
-    "ModelAverage": "shoal.trainer.averaging",
+    "MasterClient": "shoal.trainer.client.master_client",
+    "ModelAverage": "shoal.trainer.model.averaging",
     "ModelCheckpoint": "shoal.trainer.callbacks.model_checkpoint",
     "Result": "shoal.trainer.result",
-    "TableDecoder": "shoal.trainer.table_decoder",
+    "TableDecoder": "shoal.trainer.batches.table_decoder",
     "Trainer": "shoal.trainer.trainer",
-    "hash_ids": "shoal.trainer.hashing",
-    "load": "shoal.trainer.loading",
+    "hash_ids": "shoal.trainer.embedding.hashing",
+    "load": "shoal.trainer.load.loading",
 }
 
 if not TYPE_CHECKING:

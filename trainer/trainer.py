@@ -20,25 +20,25 @@ from shoal.job.agenda import SAVED, kept_name
 from shoal.lane.payload import COMPRESSIONS
 from shoal.process.settings import Settings
 from shoal.proto import job_pb2, master_pb2
-from shoal.trainer import seat
-from shoal.trainer.averaging import ModelAverage, describe_averaging, final_average
-from shoal.trainer.callbacks.base import Callback
-from shoal.trainer.callbacks.callbacks import Callbacks
-from shoal.trainer.devices import choose_device
-from shoal.trainer.follower import Follower
-from shoal.trainer.loop import Loop
-from shoal.trainer.metrics import Metrics
-from shoal.trainer.objective import Loss, Objective, StepFn
-from shoal.trainer.optimizers import Optimizers
-from shoal.trainer.recipe import Recipe
-from shoal.trainer.replica import Replica
+from shoal.trainer.batches.sources import source_of
+from shoal.trainer.hooks.callback import Callback
+from shoal.trainer.hooks.callbacks import Callbacks
+from shoal.trainer.hooks.runner import Follower
+from shoal.trainer.hooks.state import State
+from shoal.trainer.hooks.validation import Validation, validate_here
+from shoal.trainer.model.averaging import ModelAverage, describe_averaging, final_average
+from shoal.trainer.model.devices import choose_device
+from shoal.trainer.model.metrics import Metrics
+from shoal.trainer.model.objective import Loss, Objective, StepFn
+from shoal.trainer.model.optimizers import Optimizers
+from shoal.trainer.model.replica import Replica
+from shoal.trainer.model.schedule import Schedule
+from shoal.trainer.model.tensors import embedding_names, named_tables, unwrapped
+from shoal.trainer.options import Recipe
 from shoal.trainer.result import Result
-from shoal.trainer.runner import Runner
-from shoal.trainer.schedule import Schedule
-from shoal.trainer.sources import source_of
-from shoal.trainer.state import State
-from shoal.trainer.tensors import embedding_names, named_tables, unwrapped
-from shoal.trainer.validation import Validation, validate_here
+from shoal.trainer.run import handle as seat
+from shoal.trainer.run.loop import Runner
+from shoal.trainer.run.stage import Loop
 
 _MOST_STEPS = 2**62
 

@@ -49,7 +49,7 @@ def pserver(settings: Settings) -> int:
 
 def trainer(settings: Settings, script: list[str]) -> int:
     """Run a script as one of a job's trainers."""
-    from shoal.trainer.script import run_trainer
+    from shoal.trainer.run.script import run_trainer
 
     return run_trainer(settings, script)
 

@@ -11,8 +11,8 @@ from shoal.proto import job_pb2
 from shoal.pserver.dense.blocks import Blocks
 from shoal.pserver.optim.options import OptionTables
 from shoal.tensors.blocks import lazy_memory
-from shoal.trainer.optimizers import Optimizers
-from shoal.trainer.replica import Replica
+from shoal.trainer.model.optimizers import Optimizers
+from shoal.trainer.model.replica import Replica
 
 RULES = {
     "SGD": lambda p, eps: SGD(p, 0.01, 0.9),

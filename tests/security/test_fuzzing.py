@@ -20,7 +20,7 @@ from shoal.proto import master_pb2
 from shoal.proto import pserver_pb2 as pb
 from shoal.tensors.blocks import Layout, lazy_memory
 from shoal.tensors.rows import raw
-from shoal.trainer.ending import final_checkpoint
+from shoal.trainer.client.ending import final_checkpoint
 from tests.support.doorbell import ring
 
 STEP = 5

@@ -38,9 +38,9 @@ from shoal.pserver import shard as shard_module
 from shoal.pserver import state as holding
 from shoal.pserver.lanes.unix import serve_stream
 from shoal.pserver.service import ShardService
-from shoal.trainer import lanes, stopwatch
-from shoal.trainer.ending import final_checkpoint
-from shoal.trainer.session import Session
+from shoal.trainer.client import lanes, stopwatch
+from shoal.trainer.client.ending import final_checkpoint
+from shoal.trainer.client.session import Session
 from tests.simulation import hooks, store
 from tests.simulation.model import COPIES, Model, expected_counts, make_spec
 from tests.simulation.network import Network

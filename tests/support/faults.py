@@ -20,7 +20,7 @@ def _before(owner, name, action):
 
 def die_between_shards(pushes):
     """The trainer's nth push reaches its first shard and no other."""
-    from shoal.trainer.lanes import Lanes
+    from shoal.trainer.client.lanes import Lanes
 
     seen = []
 

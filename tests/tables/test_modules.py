@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 
 import shoal
 from shoal.cluster.net.rpc import CallError
-from shoal.trainer.lanes import Lanes
+from shoal.trainer.client.lanes import Lanes
 
 pytestmark = pytest.mark.usefixtures("forked_roles")
 

@@ -22,9 +22,9 @@ from shoal.lane import frames
 from shoal.lane.headers import decode_reply
 from shoal.proto import job_pb2
 from shoal.tensors.blocks import BLOCK, Layout
-from shoal.trainer.feed import _is_the_machines
-from shoal.trainer.lanes import Lanes
-from shoal.trainer.seeds import seed_all
+from shoal.trainer.batches.feed import _is_the_machines
+from shoal.trainer.batches.seeds import seed_all
+from shoal.trainer.client.lanes import Lanes
 
 pytestmark = pytest.mark.usefixtures("forked_roles")
 

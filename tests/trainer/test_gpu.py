@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics import MeanAbsoluteError, SpearmanCorrCoef
 
 import shoal
-from shoal.trainer import devices
+from shoal.trainer.model import devices
 from tests.support import faults
 from tests.support.gpu import needs_gpu
 

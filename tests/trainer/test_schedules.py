@@ -11,7 +11,7 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, TensorDataset
 
 import shoal
-from shoal.trainer import devices
+from shoal.trainer.model import devices
 from tests.support.gpu import needs_gpu
 from tests.support.small import adding, numbers, total
 

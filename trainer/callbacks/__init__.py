@@ -1,1 +1,1 @@
-"""The base of callbacks, the stock ones, and what calls them."""
+"""The stock callbacks. They use only what a user's callback can."""

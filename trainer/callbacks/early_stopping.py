@@ -5,8 +5,8 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from shoal.errors import real_number, whole_number
-from shoal.trainer.callbacks.base import Callback
 from shoal.trainer.callbacks.monitor import sign_of
+from shoal.trainer.hooks.callback import Callback
 
 if TYPE_CHECKING:
     from shoal.trainer.trainer import Trainer

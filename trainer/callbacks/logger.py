@@ -12,8 +12,8 @@ from shoal.errors import ShoalError, whole_number
 from shoal.job.means import means_of
 from shoal.proto import job_pb2
 from shoal.trainer.callbacks import log_files
-from shoal.trainer.callbacks.base import Callback
-from shoal.trainer.state import VALIDATION_PREFIX, State
+from shoal.trainer.hooks.callback import Callback
+from shoal.trainer.hooks.state import VALIDATION_PREFIX, State
 
 if TYPE_CHECKING:
     from shoal.trainer.trainer import Trainer

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from shoal.checkpoint import kept
 from shoal.errors import ShoalError, whole_number
 from shoal.job.agenda import kept_name
-from shoal.trainer.callbacks.base import Callback
 from shoal.trainer.callbacks.monitor import sign_of
-from shoal.trainer.state import State
+from shoal.trainer.hooks.callback import Callback
+from shoal.trainer.hooks.state import State
 
 if TYPE_CHECKING:
     from shoal.trainer.trainer import Trainer

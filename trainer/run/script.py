@@ -9,8 +9,8 @@ from shoal.errors import JobFailedError, ShoalError
 from shoal.process import lifeline, logs
 from shoal.process.exits import FAILED, FINISHED, INTERRUPTED, REFUSED
 from shoal.process.settings import Settings
-from shoal.trainer import seat as seats
 from shoal.trainer.failures import users_traceback
+from shoal.trainer.run import handle as seats
 
 
 def run_trainer(settings: Settings, script: Sequence[str]) -> int:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from shoal.trainer.metrics import Metrics
-from shoal.trainer.objective import Objective
+from shoal.trainer.model.metrics import Metrics
+from shoal.trainer.model.objective import Objective
 
 
 @dataclass(frozen=True, kw_only=True)

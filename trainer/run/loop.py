@@ -15,15 +15,15 @@ from shoal.lane.payload import Lent
 from shoal.process.signals import Termination
 from shoal.proto import job_pb2, master_pb2
 from shoal.tensors.rows import Rows
+from shoal.trainer.batches.feed import Decoded, Feed
+from shoal.trainer.batches.sources import Source
+from shoal.trainer.client.session import Session
 from shoal.trainer.failures import Failure, NonFiniteError, blamed, summary
-from shoal.trainer.feed import Decoded, Feed
-from shoal.trainer.follower import Follower
-from shoal.trainer.optimizers import Optimizers
-from shoal.trainer.progress import Progress
-from shoal.trainer.recipe import Recipe
-from shoal.trainer.replica import Replica
-from shoal.trainer.session import Session
-from shoal.trainer.sources import Source
+from shoal.trainer.hooks.runner import Follower
+from shoal.trainer.model.optimizers import Optimizers
+from shoal.trainer.model.replica import Replica
+from shoal.trainer.options import Recipe
+from shoal.trainer.run.progress import Progress
 
 log = logging.getLogger("shoal")
 

@@ -10,8 +10,8 @@ from shoal.lane.headers import Exchange, Reply
 from shoal.proto import job_pb2
 from shoal.tensors.blocks import Layout
 from shoal.tensors.rows import Rows
-from shoal.trainer.lanes import Lanes
-from shoal.trainer.stopwatch import Stopwatch
+from shoal.trainer.client.lanes import Lanes
+from shoal.trainer.client.stopwatch import Stopwatch
 
 
 class ShardLink:

@@ -14,7 +14,7 @@ from shoal.checkpoint.tables import IDS
 from shoal.errors import ShoalError
 from shoal.tensors import row_kernels
 from shoal.tensors.rows import Ids, Values
-from shoal.trainer.table import INTEGERS, Table
+from shoal.trainer.embedding.table import INTEGERS, Table
 
 
 class _Lookups(Table):

@@ -8,8 +8,8 @@ from torch import nn
 from shoal.checkpoint.tensor_file import DTYPES
 from shoal.errors import ShoalError
 from shoal.proto import job_pb2
-from shoal.trainer.optimizers import Optimizers
-from shoal.trainer.table import Table
+from shoal.trainer.embedding.table import Table
+from shoal.trainer.model.optimizers import Optimizers
 
 
 @dataclass(frozen=True)

@@ -25,8 +25,8 @@ from shoal.process import logs
 from shoal.process.settings import Settings
 from shoal.proto import job_pb2, master_pb2
 from shoal.proto.job_pb2 import Job
-from shoal.trainer.ending import final_checkpoint
-from shoal.trainer.master_link import MasterLink
+from shoal.trainer.client.ending import final_checkpoint
+from shoal.trainer.client.master_link import MasterLink
 
 log = logging.getLogger("shoal")
 

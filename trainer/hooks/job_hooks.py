@@ -18,12 +18,12 @@ from shoal.job.agenda import (
 )
 from shoal.proto import job_pb2
 from shoal.proto.master_pb2 import Answer, Call, Validated
-from shoal.trainer.callbacks.callbacks import Callbacks
-from shoal.trainer.recipe import Recipe
-from shoal.trainer.schedule import Schedule
-from shoal.trainer.seeds import seed_all
-from shoal.trainer.state import State
-from shoal.trainer.validation import Validation, evaluating
+from shoal.trainer.batches.seeds import seed_all
+from shoal.trainer.hooks.callbacks import Callbacks
+from shoal.trainer.hooks.state import State
+from shoal.trainer.hooks.validation import Validation, evaluating
+from shoal.trainer.model.schedule import Schedule
+from shoal.trainer.options import Recipe
 
 _OUTSIDE_EPOCH = (job_pb2.FIT_START, job_pb2.TRAIN_EPOCH_START, job_pb2.FIT_END)
 _HOOK_SEEDS = 3  # the plan's own seeds take 0 to 2

@@ -20,7 +20,7 @@ from shoal.proto import job_pb2
 from shoal.proto import pserver_pb2 as pb
 from shoal.tensors.blocks import Layout, lazy_memory
 from shoal.tensors.rows import Rows, Values, headers, payload, raw, read_rows
-from shoal.trainer.routing import Routing
+from shoal.trainer.client.routing import Routing
 
 _OPEN_SECONDS = 10.0
 # A last resort: the end of a shard's lease, or a missed ping, ends a call much sooner.

@@ -12,13 +12,13 @@ from shoal.job.means import means_of
 from shoal.lane.headers import Push
 from shoal.proto import job_pb2, master_pb2
 from shoal.tensors.rows import Rows
-from shoal.trainer.callbacks.callbacks import Callbacks
-from shoal.trainer.job_hooks import JobHooks
-from shoal.trainer.recipe import Recipe
-from shoal.trainer.schedule import Schedule
-from shoal.trainer.session import Session
-from shoal.trainer.state import State
-from shoal.trainer.validation import Validation
+from shoal.trainer.client.session import Session
+from shoal.trainer.hooks.callbacks import Callbacks
+from shoal.trainer.hooks.job_hooks import JobHooks
+from shoal.trainer.hooks.state import State
+from shoal.trainer.hooks.validation import Validation
+from shoal.trainer.model.schedule import Schedule
+from shoal.trainer.options import Recipe
 
 
 class Follower:

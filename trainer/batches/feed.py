@@ -17,10 +17,10 @@ from shoal.data.plan import BatchId, Plan
 from shoal.data.records import Positions, Records
 from shoal.proto import job_pb2
 from shoal.proto.master_pb2 import Grant
-from shoal.trainer.devices import moved
+from shoal.trainer.batches.seeds import seed_all
+from shoal.trainer.batches.sources import Source
 from shoal.trainer.failures import Failure, summary
-from shoal.trainer.seeds import seed_all
-from shoal.trainer.sources import Source
+from shoal.trainer.model.devices import moved
 
 _MACHINES_ERRORS = (
     MemoryError,

@@ -21,12 +21,12 @@ from shoal.lane.payload import Lent
 from shoal.proto import job_pb2
 from shoal.tensors.blocks import BLOCK, Layout
 from shoal.tensors.rows import Rows
-from shoal.trainer import devices
 from shoal.trainer.failures import NonFiniteError
-from shoal.trainer.optimizers import Optimizers
-from shoal.trainer.sparse import as_rows
-from shoal.trainer.tables import Tables
-from shoal.trainer.tensors import list_tensors
+from shoal.trainer.model import devices
+from shoal.trainer.model.optimizers import Optimizers
+from shoal.trainer.model.sparse import as_rows
+from shoal.trainer.model.tables import Tables
+from shoal.trainer.model.tensors import list_tensors
 
 _FEW_GRADIENTS = 256  # Python adds these up in less time than it takes to enter torch
 # A parameter's number, itself, its version, its address and, in an audit, its checksum.

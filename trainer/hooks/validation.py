@@ -18,12 +18,12 @@ from shoal.errors import ShoalError
 from shoal.job.means import add_to_means, means_of
 from shoal.proto import job_pb2
 from shoal.proto.master_pb2 import Grant, Validated
+from shoal.trainer.batches.feed import Feed
+from shoal.trainer.batches.seeds import generators_restored
+from shoal.trainer.batches.sources import source_of
 from shoal.trainer.failures import Failure
-from shoal.trainer.feed import Feed
-from shoal.trainer.recipe import Recipe
-from shoal.trainer.seeds import generators_restored
-from shoal.trainer.sources import source_of
-from shoal.trainer.state import VALIDATION_PREFIX, State
+from shoal.trainer.hooks.state import VALIDATION_PREFIX, State
+from shoal.trainer.options import Recipe
 
 log = logging.getLogger("shoal")
 

@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from shoal.checkpoint import folders
 from shoal.errors import ShoalError
 from shoal.trainer.failures import blamed
-from shoal.trainer.optimizers import Optimizers
+from shoal.trainer.model.optimizers import Optimizers
 
 # The folder of each scheduler's last job, and its state and its optimizer's options at step 0.
 _origins: WeakKeyDictionary[LRScheduler, tuple[Path | None, Any]] = WeakKeyDictionary()

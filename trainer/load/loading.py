@@ -19,10 +19,10 @@ from shoal.checkpoint.weights import Weights
 from shoal.errors import ShoalError, whole_number
 from shoal.job.spec import group_state, state_names
 from shoal.proto import job_pb2
-from shoal.trainer.optimizers import Optimizers
-from shoal.trainer.saved import Saved, read_saved
-from shoal.trainer.table import Contents
-from shoal.trainer.tensors import embedding_names, named_tables, unwrapped
+from shoal.trainer.embedding.table import Contents
+from shoal.trainer.load.saved import Saved, read_saved
+from shoal.trainer.model.optimizers import Optimizers
+from shoal.trainer.model.tensors import embedding_names, named_tables, unwrapped
 
 log = logging.getLogger("shoal")
 

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from shoal.errors import ShoalError
-from shoal.trainer.callbacks.base import Callback
 from shoal.trainer.callbacks.early_stopping import EarlyStopping
 from shoal.trainer.callbacks.logger import Logger
 from shoal.trainer.callbacks.model_checkpoint import ModelCheckpoint
 from shoal.trainer.failures import blamed
-from shoal.trainer.state import State
+from shoal.trainer.hooks.callback import Callback
+from shoal.trainer.hooks.state import State
 
 HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
 _STOCK = (EarlyStopping, Logger, ModelCheckpoint)

@@ -18,10 +18,10 @@ from shoal.errors import ShoalError
 from shoal.job.spec import group_state
 from shoal.proto import job_pb2
 from shoal.tensors.rows import Ids, Rows, Values
-from shoal.trainer.optimizers import Optimizers
-from shoal.trainer.sparse import check_rows, rows_refusal
-from shoal.trainer.table import Contents, Table
-from shoal.trainer.tensors import named_tables
+from shoal.trainer.embedding.table import Contents, Table
+from shoal.trainer.model.optimizers import Optimizers
+from shoal.trainer.model.sparse import check_rows, rows_refusal
+from shoal.trainer.model.tensors import named_tables
 
 log = logging.getLogger("shoal")
 

@@ -22,10 +22,10 @@ from shoal.lane.payload import Lent
 from shoal.proto import job_pb2, master_pb2
 from shoal.proto.master_pb2 import Grant
 from shoal.tensors.rows import Rows
-from shoal.trainer.ending import Ending
-from shoal.trainer.master_link import MasterLink
-from shoal.trainer.shard_link import ShardLink
-from shoal.trainer.stopwatch import Stopwatch
+from shoal.trainer.client.ending import Ending
+from shoal.trainer.client.master_link import MasterLink
+from shoal.trainer.client.shard_link import ShardLink
+from shoal.trainer.client.stopwatch import Stopwatch
 
 _AFTER_FAILURE_SECONDS = 0.5
 

@@ -11,7 +11,7 @@ from shoal.checkpoint.manifest import read_manifest
 from shoal.checkpoint.weights import Weights
 from shoal.errors import ShoalError, real_number, whole_number
 from shoal.proto import job_pb2
-from shoal.trainer.tensors import unwrapped
+from shoal.trainer.model.tensors import unwrapped
 
 
 class ModelAverage:

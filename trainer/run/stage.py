@@ -15,18 +15,18 @@ from shoal.job.spec import check_same
 from shoal.process import lifeline
 from shoal.process.allocator import keep_freed_memory
 from shoal.proto import job_pb2, master_pb2
-from shoal.trainer.ending import final_checkpoint
+from shoal.trainer.batches.seeds import generators_restored
+from shoal.trainer.batches.sources import Source
+from shoal.trainer.client.ending import final_checkpoint
+from shoal.trainer.client.session import Session
 from shoal.trainer.failures import Failure
-from shoal.trainer.follower import Follower
-from shoal.trainer.optimizers import Optimizers
-from shoal.trainer.recipe import Recipe
-from shoal.trainer.replica import Replica
+from shoal.trainer.hooks.runner import Follower
+from shoal.trainer.model.optimizers import Optimizers
+from shoal.trainer.model.replica import Replica
+from shoal.trainer.options import Recipe
 from shoal.trainer.result import Result, result_of
-from shoal.trainer.runner import NO_BATCH, Runner
-from shoal.trainer.seat import Seat, take_seat
-from shoal.trainer.seeds import generators_restored
-from shoal.trainer.session import Session
-from shoal.trainer.sources import Source
+from shoal.trainer.run.handle import Seat, take_seat
+from shoal.trainer.run.loop import NO_BATCH, Runner
 
 log = logging.getLogger("shoal")
 

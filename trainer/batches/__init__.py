@@ -1,0 +1,1 @@
+"""From a batch's id to the value that the model gets."""

@@ -1,0 +1,1 @@
+"""A trainer's side of the protocol. It knows nothing of torch."""

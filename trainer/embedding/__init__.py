@@ -1,0 +1,1 @@
+"""The modules whose tables live on the shards, and their ids."""

@@ -1,0 +1,1 @@
+"""`shoal.load`, and the kinds of file that it reads."""

@@ -1,0 +1,1 @@
+"""The user's model, optimizers and schedulers, as a job needs them."""
