@@ -17,8 +17,8 @@ TABLES = ("csv", "tsv", "parquet")
 
 _FORMATS = {
     "lines": "lines.Lines",
-    "csv": "csv_format.Csv",
-    "tsv": "csv_format.Csv",
+    "csv": "csv.format.Csv",
+    "tsv": "csv.format.Csv",
     "jsonl": "json_lines.JsonLines",
     "parquet": "parquet.Parquet",
     "tfrecord": "tfrecord.TfRecord",
@@ -53,8 +53,8 @@ def guess_format(files: Sequence[str]) -> str:
 def make_format(name: str, options: Mapping[str, Any]) -> Format:
     if name not in _FORMATS:
         raise ShoalError(f"Shoal has no format {name!r}. Choose from {sorted(_FORMATS)}.")
-    module, _, attribute = _FORMATS[name].partition(".")
-    kind = getattr(importlib.import_module(f"shoal.data.{module}"), attribute)
+    module, _, attribute = _FORMATS[name].rpartition(".")
+    kind = getattr(importlib.import_module(f"shoal.data.formats.{module}"), attribute)
     known = list(inspect.signature(kind).parameters)
     for option in options:
         if option not in known:
