@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks import workloads as w
-from benchmarks.usage import peak_bytes
+from benchmarks.support.usage import peak_bytes
 from tests.support.job import Job
 from tests.support.processes import ROOT
 from tests.support.waiting import wait_until

@@ -6,8 +6,8 @@ import torch
 from torch.utils.data import DataLoader
 
 import shoal
-from benchmarks import common
 from benchmarks import workloads as w
+from benchmarks.support import common
 from shoal.process.settings import Settings
 
 

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 
 import shoal
 from benchmarks import workloads as w
-from benchmarks.usage import peak_bytes
+from benchmarks.support.usage import peak_bytes
 from tests.support.job import Job
 from tests.support.processes import ROOT
 

@@ -18,10 +18,10 @@ from typing import NamedTuple
 
 import psutil
 
-from benchmarks.cluster import job_on_etcd, read_trace, wait_for
-from benchmarks.common import BATCH, WIDTHS
-from benchmarks.tables import print_table, verdict
-from benchmarks.usage import Counters
+from benchmarks.support.cluster import job_on_etcd, read_trace, wait_for
+from benchmarks.support.common import BATCH, WIDTHS
+from benchmarks.support.tables import print_table, verdict
+from benchmarks.support.usage import Counters
 from tests.chaos.hosts import HUB, isolated, make_hosts
 
 SCRIPT = Path(__file__).with_name("traced_job.py")

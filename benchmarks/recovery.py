@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
 
-from benchmarks.cluster import job_on_etcd, read_trace
+from benchmarks.support.cluster import job_on_etcd, read_trace
 from tests.support.processes import SHOAL
 from tests.support.waiting import wait_until
 

@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 import psutil
 
-from benchmarks.cluster import job_on_etcd, read_trace, wait_for
-from benchmarks.tables import print_table
-from benchmarks.usage import Counters, cpu_seconds, peak_bytes
+from benchmarks.support.cluster import job_on_etcd, read_trace, wait_for
+from benchmarks.support.tables import print_table
+from benchmarks.support.usage import Counters, cpu_seconds, peak_bytes
 from shoal.checkpoint import folders
 from shoal.checkpoint.manifest import read_manifest
 from shoal.cluster.watcher import Watcher

@@ -5,9 +5,9 @@ import itertools
 import sys
 import time
 
-from benchmarks.common import BATCH
-from benchmarks.results import Results
-from benchmarks.systems import SYSTEMS, measure
+from benchmarks.support.common import BATCH
+from benchmarks.support.results import Results
+from benchmarks.support.systems import SYSTEMS, measure
 
 _MOST_OWN_SHARE = 0.75  # of the batches; two trainers that both run throughout have half each
 

@@ -67,7 +67,7 @@ def test_every_link_leads_somewhere():
 
 
 def test_the_messages_that_troubleshooting_quotes_are_the_products():
-    source = "".join(path.read_text() for path in ROOT.glob("shoal/*/*.py"))
+    source = "".join(path.read_text() for path in ROOT.glob("shoal/*/**/*.py"))
     rows = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/troubleshooting.md").read_text(), re.M)
     quoted = [text for row in rows for text in re.findall("`([^`0-9]+)`", row)]
     assert len(quoted) > 10

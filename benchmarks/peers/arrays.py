@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from benchmarks.common import BATCH, BATCHES, FIELDS, ROWS, WIDTHS
+from benchmarks.support.common import BATCH, BATCHES, FIELDS, ROWS, WIDTHS
 
 
 def make_batches(workload, seed):

@@ -17,10 +17,10 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import common
-from benchmarks.common import BATCH, BATCHES, DIM, FIELDS, ROWS, WIDTHS
 from benchmarks.peers.arrays import make_batches
 from benchmarks.peers.loopback import confine, own_command
+from benchmarks.support import common
+from benchmarks.support.common import BATCH, BATCHES, DIM, FIELDS, ROWS, WIDTHS
 
 NO_MERGING = (
     "-pserver_push_dense_merge_limit=0 -pserver_async_push_dense_interval_ms=1 "

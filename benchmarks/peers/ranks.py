@@ -6,7 +6,7 @@ import socket
 import torch._dynamo  # noqa: F401  (every optimizer imports it, which takes seconds)
 import torch.multiprocessing as mp
 
-from benchmarks import common
+from benchmarks.support import common
 
 _STUCK_SECONDS = 90  # then a process says where it is, and exits
 kept = []  # what must outlive a rank's function, since its end could hold up the figure

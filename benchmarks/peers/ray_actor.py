@@ -3,8 +3,8 @@
 import os
 import warnings
 
-from benchmarks import common
 from benchmarks.peers.loopback import confine
+from benchmarks.support import common
 
 
 def trainer(server, workload, seed, seconds):

@@ -13,10 +13,10 @@ import subprocess
 import time
 from itertools import pairwise
 
-from benchmarks import common
-from benchmarks.common import BATCHES, DIM, FIELDS, ROWS, WIDTHS
 from benchmarks.peers.arrays import make_batches
 from benchmarks.peers.loopback import confine, own_command
+from benchmarks.support import common
+from benchmarks.support.common import BATCHES, DIM, FIELDS, ROWS, WIDTHS
 
 CLUSTER = {"ps": ["127.0.0.1:7100"], "worker": ["127.0.0.1:7101", "127.0.0.1:7102"]}
 LR, BETA1, BETA2, EPS = 1e-3, 0.9, 0.999, 1e-8

@@ -2,8 +2,8 @@
 
 import torch
 
-from benchmarks import common
 from benchmarks import workloads as w
+from benchmarks.support import common
 
 
 def build(workload):

@@ -9,7 +9,7 @@ from moto.server import ThreadedMotoServer
 import shoal
 from shoal import ShoalError
 from shoal.data import storage
-from tests.data.test_formats import FORMATS
+from tests.data.formats.test_formats import FORMATS
 from tests.support.reading import fetch, opened, records
 from tests.support.small import adding, decode, total
 

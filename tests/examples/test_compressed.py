@@ -24,7 +24,7 @@ EXAMPLES = {
 @pytest.mark.parametrize("example", EXAMPLES)
 def test_quality(new_job, real_data, tmp_path, example, compression):
     flags, name, least, most = EXAMPLES[example]
-    script = [ROOT / "tests/support/compressed.py", compression, ROOT / f"examples/{example}.py"]
+    script = [ROOT / "tests/scripts/compressed.py", compression, ROOT / f"examples/{example}.py"]
     script += [flag.format(data=real_data, tmp=tmp_path) for flag in flags.split()]
     run = new_job().run("--transport", "grpc", script=script)
     assert run.wait(280) == 0

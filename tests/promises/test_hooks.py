@@ -5,7 +5,7 @@ import torch
 from sklearn.metrics import accuracy_score, log_loss, roc_auc_score
 
 import shoal
-from tests.support import classify
+from tests.scripts import classify
 
 
 def owner(processes, pid):

@@ -49,7 +49,7 @@ def test_the_same_bytes_on_one_shard_and_on_three_with_deaths_and_a_resize(new_j
 
 def test_a_shard_at_its_limit_has_the_job_saved_and_failed_and_it_goes_on_with_more(new_job):
     job = new_job()
-    trainer = ["trainer", *job.where(), ROOT / "tests/support/grow.py"]
+    trainer = ["trainer", *job.where(), ROOT / "tests/scripts/grow.py"]
     job.master(2), job.pserver("--max-memory", "1Ti")
     job.pserver(fault=partial(faults.limit_memory, 140 << 20))
     assert job.spawn("trainer", trainer).wait() == 1

@@ -21,7 +21,7 @@ from shoal.proto import pserver_pb2 as pb
 from shoal.tensors.blocks import Layout, lazy_memory
 from shoal.tensors.rows import raw
 from shoal.trainer.client.ending import final_checkpoint
-from tests.support.doorbell import ring
+from tests.support.unix_lane import ring
 
 STEP = 5
 EXTREMES = [-(2**31), -1, 2**31 - 1]

@@ -17,9 +17,9 @@ from shoal.lane.headers import decode_reply
 from shoal.process.settings import Settings
 from shoal.proto import pserver_pb2 as pb
 from shoal.proto.job_pb2 import Member
-from tests.support.doorbell import ring
 from tests.support.etcd import free_port
 from tests.support.links import Relay
+from tests.support.unix_lane import ring
 
 
 def note_methods(path):

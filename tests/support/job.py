@@ -26,10 +26,10 @@ from shoal.errors import ShoalError
 from shoal.job import folder as job_dir
 from shoal.job.status import status
 from shoal.process.settings import Settings
-from tests.support.processes import SHOAL, Process
+from tests.support.processes import ROOT, SHOAL, Process
 from tests.support.waiting import wait_until
 
-SCRIPT = Path(__file__).with_name("train.py")
+SCRIPT = ROOT / "tests/scripts/train.py"
 FILE_SIZES = (0, 1, 10, 100, 1001)
 RECORDS = sum(FILE_SIZES)
 _MARK = "TEST_JOB"

@@ -5,9 +5,9 @@ import json
 import statistics
 from pathlib import Path
 
-from benchmarks import systems as s
-from benchmarks.common import WARMUP_S
-from benchmarks.tables import print_table, verdict
+from benchmarks.support import systems as s
+from benchmarks.support.common import WARMUP_S
+from benchmarks.support.tables import print_table, verdict
 
 FRAMEWORKS = (s.RAY, s.TENSORFLOW, s.PADDLE, s.PADDLE_FRESH)
 # Ours, the peers whose best it is held against, and the least ratios.

@@ -4,8 +4,8 @@ import argparse
 from html import escape
 from pathlib import Path
 
-from benchmarks import systems as s
-from benchmarks.results import Results
+from benchmarks.support import systems as s
+from benchmarks.support.results import Results
 
 # Each has a contrast of about 4 to 1 against both white and a dark page, so no background is drawn.
 GREY, BLUE = "#767e88", "#2f7de1"

@@ -24,7 +24,7 @@ def start(job, files, gates):
     for epoch in gates:
         (job.folder / f"gate-{epoch}").touch()
     job.environment |= {"SHOAL_ETCD": job.etcd.url, "SHOAL_JOB": job.name}
-    script = [ROOT / "tests/support/client.py", job.folder, files, 30]
+    script = [ROOT / "tests/scripts/client.py", job.folder, files, 30]
     return job.master(), [job.spawn("client", script, command=[sys.executable]) for _ in range(3)]
 
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 _PEERS = ROOT / ".tools" / "peers"
 _PATIENCE_SECONDS, _DYING_SECONDS = 600, 20
 

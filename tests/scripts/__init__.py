@@ -1,0 +1,1 @@
+"""The scripts that the tests' trainers and clients run."""
