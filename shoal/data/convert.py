@@ -40,7 +40,7 @@ def write_parts(dataset: LocalDataset, format_: str, out: Path, parts: int) -> i
                     _WRITERS[format_](file, _as_bytes(dataset, start, stop))
             sync(path)
         draft.replace(out)
-    return dataset.records - sum(len(header.notes.bad) for header in dataset.reader.headers)
+    return dataset.records - dataset.reader.bad_count
 
 
 def _as_bytes(dataset: LocalDataset, start: int, stop: int) -> Iterator[bytes]:
@@ -48,7 +48,7 @@ def _as_bytes(dataset: LocalDataset, start: int, stop: int) -> Iterator[bytes]:
         if isinstance(records, RecordList):
             yield from (records.raw[at] for at in good)
         else:
-            yield from map(encode_example, records.pick(good).to_pylist())
+            yield from map(encode_example, records.rows(good))
 
 
 def _write_parquet(file: BinaryIO, dataset: LocalDataset, start: int, stop: int) -> None:

@@ -1,6 +1,7 @@
 """A dataset that one process indexes and reads from start to end, outside any job."""
 
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +23,8 @@ class LocalDataset:
         self._catalog = Catalog(files := index_files(data, scratch))
         self.reader = Reader(data, self._catalog, scratch)
         self.records = sum(file.records for file in files)
-        self._step = max(
-            1, min(_READ_RECORDS, _READ_BYTES * self.records // (1 + sum(f.size for f in files)))
-        )
+        size = 1 + sum(file.size for file in files)
+        self._step = max(1, min(_READ_RECORDS, _READ_BYTES * self.records // size))
 
     def read(self, start: int, stop: int) -> Iterator[tuple[Records, Positions]]:
         """Some records at a time, with the positions of those that are not known to be bad."""
@@ -36,31 +36,29 @@ class LocalDataset:
             if good:
                 yield records, good
 
-    def report(self, rows: int, most_bad: int) -> dict[str, Any]:
-        files, headers, columns = self._catalog.files, self.reader.headers, self.reader.columns
+    def report(self, most_shown: int, most_bad: int) -> dict[str, Any]:
+        files, columns = self._catalog.files, self.reader.columns
         facts: dict[str, dict[Any, None]] = {}
-        for name, value in (fact for header in headers for fact in header.notes.facts.items()):
-            facts.setdefault(name, {})[value] = None
-        pairs = list(zip(files, headers, strict=True))
-        bad = (f"{file.path!r}, {why}" for file, h in pairs for why in h.notes.bad.values())
+        for header in self.reader.headers:
+            for name, value in header.notes.facts.items():
+                facts.setdefault(name, {})[value] = None
+        types = {field.name: str(field.type) for field in columns.schema} if columns else None
+        bad = islice(self.reader.bad_records(), most_bad)
         return {
             "format": self.format,
             "files": len(files),
             "bytes": sum(file.size for file in files),
             "records": self.records,
-            "bad_records": sum(len(header.notes.bad) for header in headers),
+            "bad_records": self.reader.bad_count,
             **{name: list(values) for name, values in facts.items()},
-            "columns": {field.name: str(field.type) for field in columns.schema}
-            if columns
-            else None,
-            "first_bad": [reason for reason, _ in zip(bad, range(most_bad), strict=False)],
-            "first": list(self._first(min(rows, self.records))),
+            "columns": types,
+            "first_bad": [f"{path!r}, {reason}" for path, reason in bad],
+            "first": list(self._first(min(most_shown, self.records))),
         }
 
     def _first(self, count: int) -> Iterator[Any]:
         for records, good in self.read(0, count):
             try:
-                picked = records.pick(good)
-                yield from picked.to_pylist() if self.reader.columns else picked
+                yield from records.rows(good)
             except (ValueError, OverflowError) as error:
                 raise ShoalError(f"Cannot show the first {count} records: {error}") from None

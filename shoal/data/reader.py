@@ -17,7 +17,7 @@ from shoal.data.catalog import Catalog
 from shoal.data.formats.registry import TABLES, format_of
 from shoal.data.formats.scan import RecordFormat, fingerprint
 from shoal.data.index import OFFSET, RECORDS, copy_path, load_header, load_rows
-from shoal.data.records import RecordList, Records, RecordTable
+from shoal.data.records import RecordColumns, RecordList, Records
 from shoal.errors import ShoalError
 from shoal.proto import job_pb2
 
@@ -37,6 +37,7 @@ class Reader:
         for file in catalog.files:
             self.headers.append(header := load_header(job_dir, file.index))
             header.notes.layout = layouts.setdefault(header.notes.layout, header.notes.layout)
+        self.bad_count = sum(len(header.notes.bad) for header in self.headers)
         self._checked: dict[int, tuple[storage.Version, float]] = {}
         self.columns: Any = None
         if data.format in TABLES:
@@ -52,11 +53,15 @@ class Reader:
         # Bounded because each mapped index holds a file descriptor.
         self._rows = lru_cache(maxsize=128)(lambda name, count: load_rows(job_dir, name, count))
 
+    def bad_records(self) -> Iterator[tuple[str, str]]:
+        """The file and the reason, for each that indexing has found."""
+        for file, header in zip(self._catalog.files, self.headers, strict=True):
+            yield from ((file.path, reason) for reason in header.notes.bad.values())
+
     def check_bad(self, most: int) -> None:
         """Refuse at once what indexing has already shown to be too many bad records."""
-        if (count := sum(len(header.notes.bad) for header in self.headers)) > most:
-            pairs = zip(self._catalog.files, self.headers, strict=True)
-            path, reason = next((f.path, r) for f, h in pairs for r in h.notes.bad.values())
+        if (count := self.bad_count) > most:
+            path, reason = next(self.bad_records())
             raise ShoalError(
                 f"{path!r} has a bad record at {reason.rstrip('.')}. The dataset has {count} of them, "
                 f"and max_bad_records is {most}. Mend the files, or raise that."
@@ -73,7 +78,7 @@ class Reader:
                 pairs = zip(order[span].tolist(), numbers[span].tolist(), strict=True)
                 bad |= {at: known[number] for at, number in pairs if number in known}
         if self.columns:
-            return RecordTable(self._read_table(pieces, numbers, order), bad)
+            return RecordColumns(self._read_table(pieces, numbers, order), bad)
         format_, found = cast(RecordFormat, self._format), list[bytes]()
         for position, span in pieces:
             for spans, within in self._read_spans(position, numbers[span]):

@@ -10,13 +10,16 @@ class Records(Protocol):
     bad: Mapping[int, str]  # why, by position: those that indexing has found
 
     def pick(self, positions: Positions) -> Any:
-        """A list, or a RecordBatch for a table. Raises ValueError if one of them is bad."""
+        """A list, or a RecordBatch if they have columns. Raises ValueError if one of them is bad."""
+
+    def rows(self, positions: Positions) -> list[Any]:
+        """As `pick`, but always a list of plain Python records."""
 
     def show(self, position: int) -> str:
         """The start of one, for a message. It may be empty."""
 
 
-def refuse_bad(bad: Mapping[int, str], positions: Positions) -> None:
+def _refuse_bad(bad: Mapping[int, str], positions: Positions) -> None:
     for position in positions if bad else ():
         if position in bad:
             raise ValueError(bad[position])
@@ -31,30 +34,32 @@ class RecordList:
         self.raw, self._parse, self.bad = records, parse, bad
 
     def pick(self, positions: Positions) -> list[Any]:
-        if self.bad:
-            refuse_bad(self.bad, positions)
+        _refuse_bad(self.bad, positions)
         if isinstance(positions, range):
             raw = self.raw[positions.start : positions.stop]
         else:
             raw = [self.raw[position] for position in positions]
         return list(map(self._parse, raw))
 
+    rows = pick
+
     def show(self, position: int) -> str:
         record = self.raw[position]
         return repr(record[:80])[1:] if isinstance(record, bytes) and record else ""
 
 
-class RecordTable:
-    def __init__(self, rows: Any, bad: Mapping[int, str]) -> None:
-        self._rows, self.bad = rows, bad
+class RecordColumns:
+    def __init__(self, batch: Any, bad: Mapping[int, str]) -> None:
+        self._batch, self.bad = batch, bad
 
     def pick(self, positions: Positions) -> Any:
-        refuse_bad(self.bad, positions)
+        _refuse_bad(self.bad, positions)
         if isinstance(positions, range):
-            return self._rows.slice(positions.start, len(positions))
-        return self._rows.take(positions)
+            return self._batch.slice(positions.start, len(positions))
+        return self._batch.take(positions)
+
+    def rows(self, positions: Positions) -> list[Any]:
+        return list(self.pick(positions).to_pylist())
 
     def show(self, position: int) -> str:
-        return (
-            "" if position in self.bad else str(self._rows.slice(position, 1).to_pylist()[0])[:80]
-        )
+        return "" if position in self.bad else str(self.rows(range(position, position + 1))[0])[:80]

@@ -371,3 +371,15 @@ def test_the_public_samples(real_data, way):
             {k: "" if v is None else str(v) for k, v in row.items()} for row in records(path)
         ]
         assert inferred == expected, path.name
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("t.csv", "a,b\n1,2\n3\n4,5\n"), ("t.jsonl", '{"a": 1, "b": 2}\n3\n{"a": 4, "b": 5}')],
+)
+def test_rows_are_plain_records_and_a_bad_one_is_refused(name, content):
+    found = opened(saved(name, content)).reader.read(np.arange(3))
+    assert found.rows([2, 0]) == [{"a": 4, "b": 5}, {"a": 1, "b": 2}]
+    assert found.rows(range(1)) == [{"a": 1, "b": 2}]
+    with pytest.raises(ValueError, match="line"):
+        found.rows(range(3))
