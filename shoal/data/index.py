@@ -1,11 +1,10 @@
 """Record counts, sparse offsets and checksums of a dataset's files, cached in the job's folder.
 
-A file's index is its notes, and then a row for each span and one for the end: records so far, byte
-offset, and the CRC-32 so far. Any two rows check the spans between them.
+A file's index is its header, and then an entry for each span and one for the end: records so far,
+byte offset, and the CRC-32 so far. Any two entries check the spans between them.
 """
 
 import hashlib
-import json
 import os
 import secrets
 import time
@@ -17,6 +16,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -29,6 +29,7 @@ from shoal.files import sync
 from shoal.proto import job_pb2
 
 RECORDS, OFFSET, CRC = range(3)
+_ENTRY_BYTES = 3 * 8
 _VERSION = 2
 _THREADS = 8
 _MAPPED_FROM_BYTES = 1 << 16
@@ -39,7 +40,7 @@ class Header(NamedTuple):
     notes: Notes
     version: storage.Version
     crc32: int  # of the file, as `fingerprint` gives it
-    rows: int
+    entries: int
 
 
 def index_files(data: job_pb2.Data, job_dir: Path) -> list[job_pb2.DataFile]:
@@ -65,16 +66,14 @@ def copy_path(job_dir: Path, name: str) -> Path:
 
 def load_header(job_dir: Path, name: str) -> Header:
     with (job_dir / "index" / name).open("rb") as file:
-        notes, version, crc32, rows = json.loads(file.readline())
-    notes["bad"] = {int(record): reason for record, reason in notes["bad"].items()}
-    return Header(Notes(**notes), storage.Version(*version), crc32, rows)
+        return msgspec.json.decode(file.readline(), type=Header)
 
 
-def load_rows(job_dir: Path, name: str, count: int) -> NDArray[np.int64]:
+def load_entries(job_dir: Path, name: str, count: int) -> NDArray[np.int64]:
     # Raw rather than .npy: np.load parses with `ast`, which Python 3.11 cannot do in two threads.
     with open(os.path.join(job_dir, "index", name), "rb", buffering=0) as file:
-        start = file.seek(-24 * count, os.SEEK_END)
-        if 24 * count < _MAPPED_FROM_BYTES:
+        start = file.seek(-_ENTRY_BYTES * count, os.SEEK_END)
+        if _ENTRY_BYTES * count < _MAPPED_FROM_BYTES:
             return np.frombuffer(file.read(), "<i8").reshape(-1, 3)
         return np.asarray(np.memmap(file, "<i8", "r", start, (count, 3)))
 
@@ -95,10 +94,8 @@ def _index_file(path: str, data: job_pb2.Data, format_: Format, job_dir: Path) -
         version = storage.version(path)
         key = (_VERSION, path, version, data.format, sorted(data.format_options.items()))
         name = hashlib.sha256(repr(key).encode()).hexdigest()[:32]
-        if not _is_cached(job_dir, name):
-            _scan(path, version, format_, job_dir, name)
-        header = load_header(job_dir, name)
-        records = int(load_rows(job_dir, name, 1)[0, RECORDS])
+        header = _cached(job_dir, name) or _scan(path, version, format_, job_dir, name)
+        records = int(load_entries(job_dir, name, 1)[0, RECORDS])
     except OSError as error:
         raise ShoalError(
             f"Cannot index {path!r}: {error}. Every role must be able to read the dataset, and to "
@@ -109,50 +106,52 @@ def _index_file(path: str, data: job_pb2.Data, format_: Format, job_dir: Path) -
     )
 
 
-def _is_cached(job_dir: Path, name: str) -> bool:
-    """False also for what a loss of power has cut short."""
+def _cached(job_dir: Path, name: str) -> Header | None:
+    """None also for what a loss of power has cut short."""
     try:
-        header = load_header(job_dir, name)
         with (job_dir / "index" / name).open("rb") as file:
-            whole = len(file.readline()) + 24 * header.rows == os.fstat(file.fileno()).st_size
-        if not whole or not header.notes.copied:
-            return whole
-        size = int(load_rows(job_dir, name, 1)[0, OFFSET])
-        return not size or copy_path(job_dir, name).stat().st_size == size
-    except (FileNotFoundError, ValueError):
-        return False
+            header = msgspec.json.decode(file.readline(), type=Header)
+            whole = file.tell() + _ENTRY_BYTES * header.entries == os.fstat(file.fileno()).st_size
+        if whole and header.notes.copied:
+            size = int(load_entries(job_dir, name, 1)[0, OFFSET])
+            whole = not size or copy_path(job_dir, name).stat().st_size == size
+    except (FileNotFoundError, ValueError, msgspec.DecodeError):
+        return None
+    return header if whole else None
 
 
-def _scan(path: str, version: storage.Version, format_: Format, job_dir: Path, name: str) -> None:
+def _scan(path: str, version: storage.Version, format_: Format, job_dir: Path, name: str) -> Header:
     file, draft = Scan(path), job_dir / "index" / f".{secrets.token_hex(8)}"
     try:
         try:
-            rows = _cut_into_spans(file, format_, draft)
+            entries = _cut_into_spans(file, format_, draft)
         except RestartError:
             file.notes = Notes(facts=file.notes.facts)
-            rows = _cut_into_spans(file, format_, draft)
+            entries = _cut_into_spans(file, format_, draft)
         notes = file.notes
         # Spans that are read in place cover all that the fingerprint does.
-        crc = fingerprint(path)[1] if notes.copied else int(rows[-1, CRC])
+        crc = fingerprint(path)[1] if notes.copied else int(entries[-1, CRC])
         if storage.version(path) != version:
             raise file.refusal("changed while it was being indexed", "Wait until it is written.")
         if not notes.copied:
-            rows[:, OFFSET] += notes.start
-        elif rows[-1, OFFSET]:
+            entries[:, OFFSET] += notes.start
+        elif entries[-1, OFFSET]:
             # Small ones may be thousands, and their spans are checked.
-            if rows[-1, OFFSET] > 1 << 24:
+            if entries[-1, OFFSET] > 1 << 24:
                 sync(draft)
             draft.replace(copy_path(job_dir, name))
-        text = json.dumps([vars(notes), version, crc, len(rows)]).encode()
+        text = msgspec.json.encode(header := Header(notes, version, crc, len(entries)))
+        line = text + b" " * (7 - len(text) % 8) + b"\n"  # so that the entries are aligned
         # Not synced: it is only a cache, and a dataset may have thousands of files.
-        draft.write_bytes(text + b" " * (7 - len(text) % 8) + b"\n" + rows.astype("<i8").tobytes())
+        draft.write_bytes(line + entries.astype("<i8").tobytes())
         draft.replace(draft.with_name(name))
+        return header
     finally:
         draft.unlink(missing_ok=True)
 
 
 def _cut_into_spans(file: Scan, format_: Format, draft: Path) -> NDArray[np.int64]:
-    rows, records, length, crc = array("q", (0, 0, 0)), 0, 0, 0
+    entries, records, length, crc = array("q", (0, 0, 0)), 0, 0, 0
     with ExitStack() as stack:
         copy = None
         for data, count in format_.scan(file):
@@ -160,5 +159,5 @@ def _cut_into_spans(file: Scan, format_: Format, draft: Path) -> NDArray[np.int6
                 copy = copy or stack.enter_context(draft.open("wb"))
                 copy.write(data)
             records, length, crc = records + count, length + len(data), zlib.crc32(data, crc)
-            rows.extend((records, length, crc))
-    return np.frombuffer(rows, np.int64).reshape(-1, 3)
+            entries.extend((records, length, crc))
+    return np.frombuffer(entries, np.int64).reshape(-1, 3)

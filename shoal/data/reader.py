@@ -4,7 +4,7 @@ import time
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, cast
@@ -16,7 +16,7 @@ from shoal.data import storage
 from shoal.data.catalog import Catalog
 from shoal.data.formats.registry import TABLES, format_of
 from shoal.data.formats.scan import RecordFormat, fingerprint
-from shoal.data.index import OFFSET, RECORDS, copy_path, load_header, load_rows
+from shoal.data.index import OFFSET, RECORDS, copy_path, load_entries, load_header
 from shoal.data.records import RecordColumns, RecordList, Records
 from shoal.errors import ShoalError
 from shoal.proto import job_pb2
@@ -51,7 +51,7 @@ class Reader:
                     self._layouts[text] = Layout(text, file.path)
             self.columns = Columns(cast(TableFormat, self._format), list(self._layouts.values()))
         # Bounded because each mapped index holds a file descriptor.
-        self._rows = lru_cache(maxsize=128)(lambda name, count: load_rows(job_dir, name, count))
+        self._entries = lru_cache(maxsize=128)(partial(load_entries, job_dir))
 
     def bad_records(self) -> Iterator[tuple[str, str]]:
         """The file and the reason, for each that indexing has found."""
@@ -115,7 +115,7 @@ class Reader:
     def _read_spans(self, position: int, numbers: Numbers) -> Iterator[tuple[bytes, Numbers]]:
         """Runs of whole spans, each with the positions in it of the records that are wanted."""
         described, header = self._catalog.files[position], self.headers[position]
-        index, path = self._rows(described.index, header.rows), described.path
+        index, path = self._entries(described.index, header.entries), described.path
         if header.notes.copied:
             self._check_original(position)
             path = str(copy_path(self._dir, described.index))
