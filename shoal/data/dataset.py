@@ -25,7 +25,7 @@ class Dataset:
         format: "lines", "csv", "tsv", "jsonl", "parquet", "tfrecord" or "recordio". By default, what
             the files' extensions or first bytes say.
         batch_size: Records in a batch. Only an epoch's last batch is short.
-        decode: Turns a batch's records, a list or a table's RecordBatch, into what the loop gets.
+        decode: Turns a batch's records, a list or a RecordBatch, into what the loop gets.
         shuffle: Whether each epoch has a new order, drawn from the trainer's seed.
         drop_last: Whether to leave out an epoch's short last batch.
         format_options: Settles what a file leaves open, such as `header`, and sets limits.

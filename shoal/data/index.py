@@ -21,7 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.data import storage
-from shoal.data.formats.registry import format_of
+from shoal.data.formats.registry import format_of, refuse_binary_as_text
 from shoal.data.formats.scan import Format, Notes, Scan, fingerprint
 from shoal.data.formats.text import RestartError
 from shoal.errors import JobMismatchError, ShoalError
@@ -94,7 +94,9 @@ def _index_file(path: str, data: job_pb2.Data, format_: Format, job_dir: Path) -
         version = storage.version(path)
         key = (_VERSION, path, version, data.format, sorted(data.format_options.items()))
         name = hashlib.sha256(repr(key).encode()).hexdigest()[:32]
-        header = _cached(job_dir, name) or _scan(path, version, format_, job_dir, name)
+        if not (header := _cached(job_dir, name)):
+            refuse_binary_as_text(data.format, file := Scan(path))
+            header = _scan(file, version, format_, job_dir, name)
         records = int(load_entries(job_dir, name, 1)[0, RECORDS])
     except OSError as error:
         raise ShoalError(
@@ -120,8 +122,10 @@ def _cached(job_dir: Path, name: str) -> Header | None:
     return header if whole else None
 
 
-def _scan(path: str, version: storage.Version, format_: Format, job_dir: Path, name: str) -> Header:
-    file, draft = Scan(path), job_dir / "index" / f".{secrets.token_hex(8)}"
+def _scan(
+    file: Scan, version: storage.Version, format_: Format, job_dir: Path, name: str
+) -> Header:
+    path, draft = file.path, job_dir / "index" / f".{secrets.token_hex(8)}"
     try:
         try:
             entries = _cut_into_spans(file, format_, draft)

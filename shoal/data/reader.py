@@ -2,7 +2,6 @@
 
 import time
 import zlib
-from collections import defaultdict
 from collections.abc import Iterator
 from functools import lru_cache, partial
 from itertools import pairwise
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 
 from shoal.data import storage
 from shoal.data.catalog import Catalog
-from shoal.data.formats.registry import TABLES, format_of
+from shoal.data.formats.registry import format_of
 from shoal.data.formats.scan import RecordFormat, fingerprint
 from shoal.data.index import OFFSET, RECORDS, copy_path, load_entries, load_header
 from shoal.data.records import RecordColumns, RecordList, Records
@@ -40,16 +39,15 @@ class Reader:
         self.bad_count = sum(len(header.notes.bad) for header in self.headers)
         self._checked: dict[int, tuple[storage.Version, float]] = {}
         self.columns: Any = None
-        if data.format in TABLES:
-            from shoal.data.formats.columns import Columns, Layout, TableFormat
+        if not isinstance(self._format, RecordFormat):
+            from shoal.data.formats.columns import ColumnFormat, Columns
 
-            self._layouts: dict[str, Layout] = {}
+            paths: dict[str, str] = {}
             empty = not any(file.records for file in catalog.files)
             for file, header in zip(catalog.files, self.headers, strict=True):
-                text = header.notes.layout if file.records or empty else ""
-                if text and text not in self._layouts:
-                    self._layouts[text] = Layout(text, file.path)
-            self.columns = Columns(cast(TableFormat, self._format), list(self._layouts.values()))
+                if header.notes.layout and (file.records or empty):
+                    paths.setdefault(header.notes.layout, file.path)
+            self.columns = Columns(cast(ColumnFormat, self._format), paths)
         # Bounded because each mapped index holds a file descriptor.
         self._entries = lru_cache(maxsize=128)(partial(load_entries, job_dir))
 
@@ -73,44 +71,21 @@ class Reader:
         files, numbers = self._catalog.locate(records[order])
         pieces = [(int(files[start]), slice(start, stop)) for start, stop in _runs(files)]
         bad: dict[int, str] = {}
-        for position, span in pieces:
+        for position, piece in pieces:
             if known := self.headers[position].notes.bad:
-                pairs = zip(order[span].tolist(), numbers[span].tolist(), strict=True)
+                pairs = zip(order[piece].tolist(), numbers[piece].tolist(), strict=True)
                 bad |= {at: known[number] for at, number in pairs if number in known}
-        if self.columns:
-            return RecordColumns(self._read_table(pieces, numbers, order), bad)
-        format_, found = cast(RecordFormat, self._format), list[bytes]()
-        for position, span in pieces:
-            for spans, within in self._read_spans(position, numbers[span]):
-                found += map(format_.split(spans).__getitem__, within.tolist())
-        return RecordList([found[at] for at in np.argsort(order).tolist()], format_.parse, bad)
-
-    def _read_table(self, pieces: list[tuple[int, slice]], numbers: Numbers, order: Numbers) -> Any:
-        import pyarrow as pa
-
-        parts, places = defaultdict(list), defaultdict(list)
-        for position, span in pieces:
-            layout = self._layouts[self.headers[position].notes.layout]
-            places[layout].append(order[span])
-            for spans, within in self._read_spans(position, numbers[span]):
-                rows, first, count = layout.split(spans), within[0], len(within)
-                whole_run = within[-1] - first + 1 == count
-                parts[layout].append(rows.slice(first, count) if whole_run else rows.take(within))
-        # Files of one layout are converted together, since each cast has a price.
-        tables = [
-            self.columns.convert(pa.concat_tables(found).combine_chunks(), layout)
-            for layout, found in parts.items()
-        ]
-        table, wanted = (
-            pa.concat_tables(tables),
-            np.concatenate([p for ps in places.values() for p in ps]),
+        runs = (
+            (self.headers[position].notes.layout, spans, wanted)
+            for position, piece in pieces
+            for spans, wanted in self._read_spans(position, numbers[piece])
         )
-        if (np.diff(wanted) != 1).any():
-            table = table.take(np.argsort(wanted))
-        batches = table.combine_chunks().to_batches()
-        if len(batches) > 1:
-            raise ShoalError("A task has over 2 GiB in one column. Leave that out with 'columns'.")
-        return batches[0]
+        if not isinstance(format_ := self._format, RecordFormat):
+            return RecordColumns(self.columns.gather(runs, order), bad)
+        found: list[bytes] = []
+        for _, spans, wanted in runs:
+            found += map(format_.split(spans).__getitem__, wanted.tolist())
+        return RecordList([found[at] for at in np.argsort(order).tolist()], format_.parse, bad)
 
     def _read_spans(self, position: int, numbers: Numbers) -> Iterator[tuple[bytes, Numbers]]:
         """Runs of whole spans, each with the positions in it of the records that are wanted."""

@@ -1,1 +1,2 @@
-"""The file formats, a module for each. `registry` lists them, and `scan` says what each must do."""
+"""The file formats. To add one, write a module with a `scan.RecordFormat` (as `tfrecord` has) or a
+`columns.ColumnFormat` (as `parquet` has), and give it an entry in `registry`."""

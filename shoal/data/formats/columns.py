@@ -2,15 +2,20 @@
 
 import base64
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from shoal.data.formats import cells
-from shoal.data.formats.scan import Span
+from shoal.data.formats.scan import Format, Span
 from shoal.errors import ShoalError
+
+Numbers = NDArray[np.int64]
 
 # Larger than other spans, since each has a header for every column.
 _SPAN_BYTES, _SPAN_BYTES_A_COLUMN = 128 << 10, 2 << 10
@@ -25,7 +30,7 @@ class Column(NamedTuple):
     style: str | None = None  # for a column of text: how `cells.convert` reads it
 
 
-def describe(stored: pa.Schema, columns: Sequence[Column]) -> str:
+def layout_text(stored: pa.Schema, columns: Sequence[Column]) -> str:
     """A file's layout, as text. `stored` is the schema of its copy."""
     types = pa.schema((column.name, column.type) for column in columns)
     schemas = [base64.b64encode(s.remove_metadata().serialize()).decode() for s in (stored, types)]
@@ -52,7 +57,9 @@ def finder(names: Sequence[str]) -> Callable[[str], int | None]:
     return lambda name: exact[name] if name in exact else alike.get(key(name))
 
 
-class TableFormat:
+class ColumnFormat(Format):
+    """Its `scan` copies the file as `spans_of` Arrow batches, and notes their `layout_text`."""
+
     def __init__(self, columns: object, column_types: object) -> None:
         self.wanted = None if columns is None else name_list("columns", columns)
         if not isinstance(column_types, Mapping | None):
@@ -92,7 +99,10 @@ class Layout:
 class Columns:
     """The dataset's columns have the names and order of its first file, and types that fit all."""
 
-    def __init__(self, format_: TableFormat, layouts: Sequence[Layout]) -> None:
+    def __init__(self, format_: ColumnFormat, paths: Mapping[str, str]) -> None:
+        """`paths` has, for each `layout_text`, the first file that has it."""
+        self._layouts = {text: Layout(text, path) for text, path in paths.items()}
+        layouts = list(self._layouts.values())
         names = format_.wanted or _common_names(layouts)
         for name, layout in product(format_.wanted or (), layouts):
             if not layout.column(name):
@@ -109,17 +119,39 @@ class Columns:
             (name, declared.get(at) or _common_type(name, layouts)) for at, name in enumerate(names)
         )
 
-    def convert(self, rows: pa.Table, layout: Layout) -> pa.Table:
+    def gather(self, runs: Iterable[tuple[str, bytes, Numbers]], order: Numbers) -> pa.RecordBatch:
+        """A run is a layout, some spans, and the records wanted of them. `order` says where each goes."""
+        parts, places, done = defaultdict(list), defaultdict(list), 0
+        for text, spans, wanted in runs:
+            layout, first, count = self._layouts[text], wanted[0], len(wanted)
+            stored, unbroken = layout.split(spans), wanted[-1] - first + 1 == count
+            parts[layout].append(stored.slice(first, count) if unbroken else stored.take(wanted))
+            places[layout].append(order[done : done + count])
+            done += count
+        # Files of one layout are converted together, since each cast has a price.
+        records = pa.concat_tables(
+            self._convert(pa.concat_tables(found).combine_chunks(), layout)
+            for layout, found in parts.items()
+        )
+        positions = np.concatenate([place for each in places.values() for place in each])
+        if (np.diff(positions) != 1).any():
+            records = records.take(np.argsort(positions))
+        batches = records.combine_chunks().to_batches()
+        if len(batches) > 1:
+            raise ShoalError("A task has over 2 GiB in one column. Leave that out with 'columns'.")
+        return batches[0]
+
+    def _convert(self, stored: pa.Table, layout: Layout) -> pa.Table:
         arrays = []
         for field in self.schema:
             at = layout.find(field.name)
             try:
                 if at is None:
-                    arrays.append(pa.nulls(len(rows), field.type))
+                    arrays.append(pa.nulls(len(stored), field.type))
                 elif (style := layout.columns[at].style) is not None:
-                    arrays.append(cells.convert(rows.column(at), field.type, style))
+                    arrays.append(cells.convert(stored.column(at), field.type, style))
                 else:
-                    column = rows.column(at)
+                    column = stored.column(at)
                     arrays.append(column if column.type == field.type else column.cast(field.type))
             except pa.ArrowException as error:
                 raise ShoalError(
@@ -171,13 +203,11 @@ def _common_names(layouts: Sequence[Layout]) -> list[str]:
 
 def _common_type(name: str, layouts: Sequence[Layout]) -> pa.DataType:
     columns = {layout.path: c for layout in layouts if (c := layout.column(name))}
+    if not columns:
+        return pa.null()
+    schemas = [pa.schema([(name, column.type)]) for column in columns.values()]
     try:
-        schemas = [pa.schema([(name, column.type)]) for column in columns.values()]
-        kind = (
-            pa.unify_schemas(schemas, promote_options="permissive")[0].type
-            if schemas
-            else pa.null()
-        )
+        return pa.unify_schemas(schemas, promote_options="permissive")[0].type
     except pa.ArrowException:
         if any(column.style is None for column in columns.values()):
             types = {str(column.type): path for path, column in columns.items()}
@@ -186,4 +216,3 @@ def _common_type(name: str, layouts: Sequence[Layout]) -> pa.DataType:
                 "format_options['column_types']."
             ) from None
         return pa.string()
-    return kind

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from shoal.data.formats import scan
-from shoal.data.formats.scan import MOST_RECORD_BYTES, Scan, Span, switch
+from shoal.data.formats.scan import MOST_RECORD_BYTES, RecordFormat, Scan, Span, switch
 from shoal.data.formats.text import SET_ENCODING, Text
 
 _LINE_END = re.compile(rb"\r\n|\n|\r")
 
 
-class Lines:
+class Lines(RecordFormat):
     def __init__(
         self,
         *,

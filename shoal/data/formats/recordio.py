@@ -12,7 +12,7 @@ from typing import BinaryIO
 import cramjam
 
 from shoal.data.formats import scan
-from shoal.data.formats.scan import Scan, Span, byte_limit, read_up_to
+from shoal.data.formats.scan import RecordFormat, Scan, Span, byte_limit, read_up_to
 
 MAGIC = struct.pack("<I", 0x01020304)
 _HEADER = struct.Struct("<4sIIII")  # magic, CRC-32, compressor, stored size, records
@@ -21,7 +21,7 @@ _MOST_SNAPPY_GAIN = 22
 _WRITTEN_CHUNK_BYTES = 1 << 20
 
 
-class RecordIo:
+class RecordIO(RecordFormat):
     def __init__(self, *, max_chunk_bytes: int = 256 << 20) -> None:
         self._largest = byte_limit("max_chunk_bytes", max_chunk_bytes)
 
@@ -54,9 +54,6 @@ class RecordIo:
             records.append(spans[at + 4 : end])
             at = end
         return records
-
-    def parse(self, record: bytes) -> bytes:
-        return record
 
     def _checked(self, file: Scan, header: bytes, offset: int) -> tuple[int, int, int, int]:
         if not MAGIC.startswith(header[:4]):

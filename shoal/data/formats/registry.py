@@ -1,32 +1,41 @@
-"""The formats that a dataset may have, by name. Each is imported when it is first needed."""
+"""The formats that a dataset may have, by name. To add one, write its module and an entry here."""
 
-import importlib
 import inspect
 import json
+import pkgutil
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from shoal.data.formats.scan import Format, Scan
+from shoal.data.formats import recordio, tfrecord
+from shoal.data.formats.scan import Format, Scan, by_magic
 from shoal.errors import ShoalError
 from shoal.proto import job_pb2
 
 # Stands in a spec for data that is not files.
 DATA_LOADER = "DataLoader"
-TABLES = ("csv", "tsv", "parquet")
+_MOST_OPENED = 8
+
+
+class Entry(NamedTuple):
+    where: str  # "module:Class", imported when first needed, since pyarrow is slow to load
+    extensions: tuple[str, ...] = ()
+    magic: bytes = b""  # what every file of a binary format starts with
+    is_start: Callable[[bytes], bool] | None = None  # for a binary format that has no magic
+    defaults: Mapping[str, Any] = {}  # of its options
+
 
 _FORMATS = {
-    "lines": "lines.Lines",
-    "csv": "csv.format.Csv",
-    "tsv": "csv.format.Csv",
-    "jsonl": "json_lines.JsonLines",
-    "parquet": "parquet.Parquet",
-    "tfrecord": "tfrecord.TfRecord",
-    "recordio": "recordio.RecordIo",
+    "lines": Entry("lines:Lines"),
+    "csv": Entry("csv.format:Csv", ("csv", "tsv")),
+    "tsv": Entry("csv.format:Csv", defaults={"delimiter": "\t"}),
+    "jsonl": Entry("json_lines:JsonLines", ("jsonl", "json")),
+    "parquet": Entry("parquet:Parquet", ("parquet",), magic=b"PAR1\x15"),
+    "tfrecord": Entry("tfrecord:TFRecord", ("tfrecord", "tfrecords"), is_start=tfrecord.is_header),
+    "recordio": Entry("recordio:RecordIO", ("recordio",), magic=recordio.MAGIC),
 }
-_EXTENSIONS = {name: name for name in ("csv", "jsonl", "parquet", "tfrecord", "recordio")}
-_EXTENSIONS |= {"tsv": "csv", "json": "jsonl", "tfrecords": "tfrecord"}
-_MOST_OPENED = 8
+_EXTENSIONS = {end: name for name, entry in _FORMATS.items() for end in entry.extensions}
+_MAGICS = {entry.magic: name for name, entry in _FORMATS.items() if entry.magic}
 
 
 def guess_format(files: Sequence[str]) -> str:
@@ -53,13 +62,12 @@ def guess_format(files: Sequence[str]) -> str:
 def make_format(name: str, options: Mapping[str, Any]) -> Format:
     if name not in _FORMATS:
         raise ShoalError(f"Shoal has no format {name!r}. Choose from {sorted(_FORMATS)}.")
-    module, _, attribute = _FORMATS[name].rpartition(".")
-    kind = getattr(importlib.import_module(f"shoal.data.formats.{module}"), attribute)
+    kind = pkgutil.resolve_name(f"shoal.data.formats.{_FORMATS[name].where}")
     known = list(inspect.signature(kind).parameters)
     for option in options:
         if option not in known:
             raise ShoalError(f"format {name!r} has no option {option!r}. Choose from {known}.")
-    format_: Format = kind(**({"delimiter": "\t"} if name == "tsv" else {}) | dict(options))
+    format_: Format = kind(**{**_FORMATS[name].defaults, **options})
     return format_
 
 
@@ -68,15 +76,17 @@ def format_of(data: job_pb2.Data) -> Format:
     return make_format(data.format, options)
 
 
-def _by_bytes(file: str) -> str:
-    from shoal.data.formats import recordio, tfrecord
+def refuse_binary_as_text(name: str, file: Scan) -> None:
+    is_text = not (_FORMATS[name].magic or _FORMATS[name].is_start)
+    if is_text and (found := by_magic(file.head, _MAGICS)):
+        title = _FORMATS[found].where.partition(":")[2]
+        raise file.refusal(f"is {title}, not text", f"Pass format={found!r}.")
 
+
+def _by_bytes(file: str) -> str:
     try:
         head = Scan(file).head
     except OSError as error:
         raise ShoalError(f"Cannot read {file!r}: {error}. Check its rights.") from None
-    if head.startswith(b"PAR1\x15"):
-        return "parquet"
-    if head.startswith(recordio.MAGIC):
-        return "recordio"
-    return "tfrecord" if tfrecord.is_header(head) else "lines" if head else ""
+    tested = (name for name, entry in _FORMATS.items() if entry.is_start and entry.is_start(head))
+    return by_magic(head, _MAGICS) or next(tested, "lines" if head else "")

@@ -7,10 +7,12 @@ spans are written to a copy, and read from there.
 import codecs
 import gzip
 import zlib
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from io import BufferedIOBase
+from typing import Any, NamedTuple
 
 from shoal.data import storage
 from shoal.errors import ShoalError, whole_number
@@ -35,43 +37,44 @@ class Notes:
     start: int = 0  # of the first span, in a file that is not copied
     bad: dict[int, str] = field(default_factory=dict)  # where and why, by record from 0
     facts: dict[str, Any] = field(default_factory=dict)  # for `shoal data inspect`
-    layout: str = ""  # a table's columns
+    layout: str = ""  # the file's columns, if it has any
 
 
-class Format(Protocol):
+class Format(ABC):
+    """Its constructor's keywords are its `format_options`. Derive from RecordFormat or ColumnFormat."""
+
+    @abstractmethod
     def scan(self, file: "Scan") -> Iterator[Span]:
         """`file.notes` must say whether it is copied by the first span."""
 
 
-class RecordFormat(Format, Protocol):
+class RecordFormat(Format):
     """Its records are runs of bytes."""
 
-    def split(self, spans: bytes) -> list[bytes]: ...
+    @abstractmethod
+    def split(self, spans: bytes) -> list[bytes]:
+        """The records in some spans that follow one another."""
 
-    def parse(self, record: bytes) -> Any: ...
-
-
-class Stream(Protocol):
-    def read(self, size: int, /) -> bytes: ...
+    def parse(self, record: bytes) -> Any:
+        """What `decode` gets. Raises ValueError for a bad record."""
+        return record
 
 
 class Scan:
     def __init__(self, path: str) -> None:
         self.path, self.notes = path, Notes()
-        self.compression = ""
         with storage.open_file(path) as file:
             raw = file.read(16)
-        for magic, kind in _ARCHIVES.items():
-            if raw.startswith(magic):
-                raise self.refusal(f"is {kind}", "Unpack it, or compress it with gzip or zstd.")
-        self.compression = _starting(raw, _COMPRESSIONS)
+        if kind := by_magic(raw, _ARCHIVES):
+            raise self.refusal(f"is {kind}", "Unpack it, or compress it with gzip or zstd.")
+        self.compression = by_magic(raw, _COMPRESSIONS)
         if self.compression:
             with self.stream() as stream:
                 raw = read_up_to(stream, 16)
         self.head = raw  # unpacked
 
     @contextmanager
-    def stream(self) -> Iterator[Stream]:
+    def stream(self) -> Iterator[BufferedIOBase]:
         """The file's content, unpacked."""
         with storage.open_file(self.path) as file:
             if not self.compression:
@@ -122,7 +125,7 @@ def fingerprint(path: str) -> tuple[int, int]:
     return size, crc
 
 
-def read_up_to(stream: Stream, size: int) -> bytes:
+def read_up_to(stream: BufferedIOBase, size: int) -> bytes:
     """In pieces, so that a size which a file only claims takes no memory."""
     first = stream.read(min(size, READ_BYTES))
     if len(first) in (0, size):
@@ -144,5 +147,5 @@ def switch(name: str, value: object) -> bool:
     return value
 
 
-def _starting(head: bytes, names: Mapping[bytes, str]) -> str:
+def by_magic(head: bytes, names: Mapping[bytes, str]) -> str:
     return next((name for magic, name in names.items() if head.startswith(magic)), "")

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from shoal.data.formats import scan
-from shoal.data.formats.scan import Scan, byte_limit
+from shoal.data.formats.scan import Scan, by_magic, byte_limit
 from shoal.errors import ShoalError
 
 _MARKS = {
@@ -15,7 +15,6 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8",
 }
-_BINARY = {b"PAR1\x15": "Parquet", b"\x04\x03\x02\x01": "RecordIO"}
 _LINE_END = re.compile(rb"[\r\n]")
 # A character of UTF-8, a word of another alphabet, or a byte that Western text lacks.
 _NOT_WESTERN = re.compile(
@@ -41,9 +40,6 @@ class Text:
                 ) from None
 
     def blocks(self, file: Scan) -> Iterator[bytes]:
-        for magic, kind in _BINARY.items():
-            if file.head.startswith(magic):
-                raise file.refusal(f"is {kind}, not text", f"Pass format={kind.lower()!r}.")
         known = self._encoding or file.notes.facts.get("encoding") or _marked(file.head)
         encoding = file.notes.facts["encoding"] = known or "utf-8"
         file.notes.copied |= encoding != "utf-8"
@@ -99,13 +95,10 @@ def count_lines(block: bytes) -> int:
 
 def _marked(head: bytes) -> str:
     """UTF-16 without a mark shows by a NUL beside each ASCII character."""
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
     for encoding, pattern in (("utf-16-le", rb"([\t-~]\0){2}"), ("utf-16-be", rb"(\0[\t-~]){2}")):
         if re.match(pattern, head):
             return encoding
-    return ""
+    return by_magic(head, _MARKS)
 
 
 def _as_utf8(file: Scan, encoding: str) -> Iterator[bytes]:

@@ -7,12 +7,19 @@ from typing import BinaryIO
 import google_crc32c
 
 from shoal.data.formats import scan
-from shoal.data.formats.scan import MOST_RECORD_BYTES, Scan, Span, byte_limit, read_up_to
+from shoal.data.formats.scan import (
+    MOST_RECORD_BYTES,
+    RecordFormat,
+    Scan,
+    Span,
+    byte_limit,
+    read_up_to,
+)
 
 _HEADER, _SUM = struct.Struct("<QI"), struct.Struct("<I")
 
 
-class TfRecord:
+class TFRecord(RecordFormat):
     def __init__(self, *, max_record_bytes: int = MOST_RECORD_BYTES) -> None:
         self._longest = byte_limit("max_record_bytes", max_record_bytes)
 
@@ -53,9 +60,6 @@ class TfRecord:
             records.append(spans[start:end])
             at = end + _SUM.size
         return records
-
-    def parse(self, record: bytes) -> bytes:
-        return record
 
 
 def is_header(head: bytes) -> bool:

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from shoal.data.formats import cells
 from shoal.data.formats.cells import Evidence
-from shoal.data.formats.columns import Column, TableFormat, describe, name_list, spans_of
+from shoal.data.formats.columns import Column, ColumnFormat, layout_text, name_list, spans_of
 from shoal.data.formats.csv.head import Head, find_delimiter, find_head, read_rows
 from shoal.data.formats.csv.rows import Block, Rows, split_lines
 from shoal.data.formats.scan import MOST_RECORD_BYTES, Scan, Span, switch
@@ -22,7 +22,7 @@ _MOST_COLUMNS = 1 << 16
 _TOTAL = re.compile(r"(grand )?totals?:?", re.I)
 
 
-class Csv(TableFormat):
+class Csv(ColumnFormat):
     def __init__(
         self,
         *,
@@ -96,7 +96,7 @@ class Csv(TableFormat):
         found = [
             Column(names[at], t, named[at], s) for at, (t, s) in zip(chosen, concluded, strict=True)
         ]
-        file.notes.layout = describe(schema, found)
+        file.notes.layout = layout_text(schema, found)
 
     def _sample(self, file: Scan, blocks: Iterator[bytes]) -> tuple[list[str], int, str]:
         """The first lines, how many were skipped before them, and the delimiter."""
