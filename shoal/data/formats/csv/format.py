@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from shoal.data.formats import cells
 from shoal.data.formats.cells import Evidence
 from shoal.data.formats.columns import Column, ColumnFormat, layout_text, name_list, spans_of
-from shoal.data.formats.csv.head import Head, find_delimiter, find_head, read_rows
+from shoal.data.formats.csv.guessing.header import Head, find_delimiter, find_head, read_rows
 from shoal.data.formats.csv.rows import Block, Rows, split_lines
 from shoal.data.formats.scan import MOST_RECORD_BYTES, Scan, Span, switch
 from shoal.data.formats.text import SET_ENCODING, Text, is_utf8
