@@ -88,11 +88,6 @@ def is_utf8(block: bytes) -> bool:
         return False
 
 
-def count_lines(block: bytes) -> int:
-    ends = block.count(b"\n") + (block.count(b"\r") - block.count(b"\r\n") if b"\r" in block else 0)
-    return ends + (not block.endswith((b"\n", b"\r")))
-
-
 def _marked(head: bytes) -> str:
     """UTF-16 without a mark shows by a NUL beside each ASCII character."""
     for encoding, pattern in (("utf-16-le", rb"([\t-~]\0){2}"), ("utf-16-be", rb"(\0[\t-~]){2}")):

@@ -1,1 +1,1 @@
-"""The "csv" format."""
+"""The "csv" and "tsv" formats: their options, the cutting of rows, and the copy that is made."""

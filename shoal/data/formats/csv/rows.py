@@ -17,13 +17,13 @@ import pyarrow as pa
 import pyarrow.csv
 
 from shoal.data.formats.scan import READ_BYTES, Scan
-from shoal.data.formats.text import SET_ENCODING, count_lines, is_utf8
+from shoal.data.formats.text import SET_ENCODING, is_utf8
 
 _BLANK = re.compile(rb"(^|[\r\n])[ \t]+([\r\n]|$)")
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 
 
-class Block(NamedTuple):
+class Rows(NamedTuple):
     columns: list[pa.Array]  # of text, as it is in the file
     lines: Sequence[int]  # where each row starts
     bad: dict[int, str]  # by position; their cells are null
@@ -44,7 +44,7 @@ def csv_reader(lines: Iterable[str], delimiter: str, quoting: bool | str, *, str
     )
 
 
-class Rows:
+class RowReader:
     def __init__(
         self, file: Scan, delimiter: str, quoting: bool | str, width: int, longest: int
     ) -> None:
@@ -55,10 +55,10 @@ class Rows:
         self._size = 0
         self._padded = re.compile(rf'"[ ]+(?={re.escape(delimiter)}|\r|\n|$)')
 
-    def read(self, blocks: Iterator[bytes], line: int) -> Iterator[Block]:
+    def read(self, blocks: Iterator[bytes], line: int) -> Iterator[Rows]:
         """`line` is the number of the first."""
         self._blocks, self._line = blocks, line
-        reader = self._reader(self._lines())
+        reader = csv_reader(self._lines(), self._delimiter, self._quoting, strict=True)
         for block in blocks:
             if quick := self._read_quickly(block):
                 yield quick
@@ -67,15 +67,14 @@ class Rows:
             while self._pending:
                 yield self._read_exactly(reader)
 
-    def _read_quickly(self, block: bytes) -> Block | None:
-        special = (self._quoting and b'"' in block) or (
-            self._quoting == "backslash" and b"\\" in block
-        )
-        if special or not is_utf8(block) or (self._width == 1 and _BLANK.search(block)):
+    def _read_quickly(self, block: bytes) -> Rows | None:
+        escaped = self._quoting == "backslash" and b"\\" in block
+        quoted = escaped or (self._quoting and b'"' in block)
+        if quoted or not is_utf8(block) or (self._width == 1 and _BLANK.search(block)):
             return None
-        names, count = list(map(str, range(self._width))), count_lines(block)
+        names, count = list(map(str, range(self._width))), len(block.splitlines())
         with suppress(pa.ArrowInvalid):
-            table = pyarrow.csv.read_csv(
+            parsed = pyarrow.csv.read_csv(
                 pa.BufferReader(block),
                 pyarrow.csv.ReadOptions(
                     use_threads=False, block_size=len(block) + 1, column_names=names
@@ -83,13 +82,13 @@ class Rows:
                 pyarrow.csv.ParseOptions(delimiter=self._delimiter, quote_char=False),
                 pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
             )
-            if len(table) == count:
+            if len(parsed) == count:
                 self._line += count
                 lines = range(self._line - count, self._line)
-                return Block([column.combine_chunks() for column in table.columns], lines, {})
+                return Rows([column.combine_chunks() for column in parsed.columns], lines, {})
         return None
 
-    def _read_exactly(self, reader: Iterator[list[str]]) -> Block:
+    def _read_exactly(self, reader: Iterator[list[str]]) -> Rows:
         rows: list[Sequence[str | None]] = []
         lines, bad, size, width = [], {}, 0, self._width
         while self._pending and size < READ_BYTES:
@@ -110,7 +109,7 @@ class Rows:
             rows.append([None] * width if trouble else row[:width])
             lines.append(line)
         columns = zip(*rows, strict=True) if rows else [()] * width
-        return Block([pa.array(column, pa.string()) for column in columns], lines, bad)
+        return Rows([pa.array(column, pa.string()) for column in columns], lines, bad)
 
     def _next_row(self, reader: Iterator[list[str]]) -> tuple[list[str], str]:
         with suppress(csv.Error):
@@ -118,15 +117,11 @@ class Rows:
         # Perhaps there are only spaces after a closing quote.
         tidied = (self._padded.sub('"', line) for line in chain(list(self._taken), self._lines()))
         with suppress(csv.Error):
-            return next(self._reader(tidied)), ""
+            return next(csv_reader(tidied, self._delimiter, self._quoting, strict=True)), ""
         remedy = "Mend it, or set format_options['quoting'] to False or 'backslash'."
         if len(self._taken) > 1:  # so there is no telling where the next row starts
             raise self._file.refusal(f"has a quote in line {self._line} that is not closed", remedy)
         return [], f"a quote is not closed, or text follows it. {remedy}"
-
-    def _reader(self, lines: Iterable[str]) -> Iterator[list[str]]:
-        reader: Iterator[list[str]] = csv_reader(lines, self._delimiter, self._quoting, strict=True)
-        return reader
 
     def _lines(self) -> Iterator[str]:
         while True:

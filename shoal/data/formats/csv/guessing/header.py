@@ -1,18 +1,17 @@
-"""Works out from the start of a CSV file its delimiter, its titles and its header, or says that it cannot."""
+"""Works out a CSV file's titles, header and column names from its first rows, or says that it cannot."""
 
-import csv
 import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from shoal.data.formats import cells
+from shoal.data.formats.cells import MISSING
 from shoal.data.formats.columns import key
-from shoal.data.formats.csv.rows import csv_reader
+from shoal.data.formats.csv.guessing.sample import MOST_TITLES, Row
+from shoal.data.formats.csv.options import CsvOptions
 from shoal.data.formats.scan import Scan
+from shoal.data.formats.text import SET_ENCODING, is_utf8
 
-_DELIMITERS = "\t;,|"
-_MOST_TITLES = 20
 _TYPED_ROWS = 30
 _DIGITS = re.compile(
     r"[-+$\u20ac\u00a3]?[.,]?\d[\d.,:/ '\u00a0\u202f-]*([eE][+-]?\d+|%|T[\d:.+Z-]+)?|true|false",
@@ -20,74 +19,27 @@ _DIGITS = re.compile(
 )
 
 
-class Row(NamedTuple):
-    start: int  # lines before it
-    end: int
-    cells: list[str]
-
-    @property
-    def used(self) -> int:
-        """Its cells, without the empty ones at the end."""
-        return next((at for at in range(len(self.cells), 0, -1) if self.cells[at - 1]), 0)
-
-
-class Head(NamedTuple):
+class Heading(NamedTuple):
     lines: int  # before the first record
     header: list[str] | None
     width: int  # every record has this many cells, and perhaps more that are empty
     evident: bool = False  # the header could not be a record
 
 
-def read_rows(lines: Sequence[str], delimiter: str, quoting: bool | str) -> list[Row]:
-    """Those that are not empty. This forgives what the real pass will name."""
-    rows, start = [], 0
-    reader = csv_reader(lines, delimiter, quoting, strict=False)
-    try:
-        for found in reader:
-            if (row := Row(start, reader.line_num, [cell.strip() for cell in found])).used:
-                rows.append(row)
-            start = reader.line_num
-    except csv.Error:
-        pass
-    return rows
-
-
-def find_delimiter(file: Scan, lines: Sequence[str], quoting: bool | str) -> str:
-    """The one that cuts the most rows into the same number of cells."""
-    scores, text = {}, "".join(lines)
-    usual = "\t" if re.search(r"\.tsv(\.\w+)?$", file.path.lower()) else ","
-    for delimiter in filter(text.__contains__, _DELIMITERS):
-        widths = [len(row.cells) for row in read_rows(lines, delimiter, quoting)]
-        several = [width for width in widths if width > 1]
-        titles = next((at for at, width in enumerate(widths) if width > 1), 0)
-        # Or else it is only a sign in the text of a single column.
-        if titles and (len(several) < 2 or (usual == "\t" and delimiter == ",")):
-            continue
-        if 2 * len(several) > len(widths) - min(titles, _MOST_TITLES):
-            scores[delimiter] = Counter(several).most_common(1)[0][1]
-    best = [delimiter for delimiter, score in scores.items() if score == max(scores.values())]
-    if len(best) < 2 or "\t" in best:
-        return best[0] if best else usual
-    if len(best) == 2 and "," in best and not re.search(r"(?<!\d),|,(?!\d)", text):
-        return next(delimiter for delimiter in best if delimiter != ",")  # they are decimal commas
-    raise file.refusal(f"could be cut at any of {best}", "Set format_options['delimiter'].")
-
-
-def find_head(
-    file: Scan, rows: list[Row], header: bool | None, names: list[str] | None, titles: bool
-) -> Head:
-    """`titles` is whether to look for rows above the header."""
+def find_heading(file: Scan, rows: list[Row], options: CsvOptions) -> Heading:
+    header, names = options.header, options.column_names
+    titles = options.skip_rows is None and header is not False  # whether to look for any
     width = _usual_width(rows)
     used = min(width, max(row.used for row in rows[len(rows) // 2 :]))
     skipped = 0
-    if titles and header is not False and used > 1:
-        while skipped < min(_MOST_TITLES, len(rows) - 1) and _is_title(rows[skipped], used):
+    if titles and used > 1:
+        while skipped < min(MOST_TITLES, len(rows) - 1) and _is_title(rows[skipped], used):
             skipped += 1
     above, (first, *body) = rows[:skipped], rows[skipped:]
     # Files that were joined have their header again.
     others = [row for row in body if row.cells[1:] != first.cells[1:] or len(row.cells) < 2]
     evident = _has_header(first, others, names)
-    if titles and header is not False:
+    if titles:
         _check_one_header(file, first, body)
     if above and not evident:
         set_off = first.start > above[-1].end or above[-1].cells[0].startswith("#")
@@ -100,12 +52,34 @@ def find_head(
     if header is None:
         header = evident if evident is not None else not names and _assume_header(file, first, body)
     if not header:
-        return Head(first.start, None, len(names) if names else width)
+        return Heading(first.start, None, len(names) if names else width)
     filled = max((row.used for row in body if len(row.cells) == width), default=0)
     # Columns at the end may have no name, but a row that is longer than the header is ragged.
-    return Head(
-        first.end, first.cells, max(first.used, min(filled, len(first.cells))), bool(evident)
-    )
+    width = max(first.used, min(filled, len(first.cells)))
+    return Heading(first.end, first.cells, width, bool(evident))
+
+
+def name_columns(
+    file: Scan, heading: Heading, column_names: Sequence[str] | None
+) -> dict[str, bool]:
+    """For each column's name, whether the header or `column_names` gave it."""
+    given = (heading.header or [""] * heading.width)[: heading.width]
+    if not is_utf8("".join(given).encode(errors="surrogateescape")):
+        raise file.refusal("has a header that is not UTF-8", SET_ENCODING)
+    if column_names:
+        if len(column_names) != heading.width:
+            what = f"has {heading.width} columns, but column_names has {len(column_names)}"
+            raise file.refusal(what, "Name each, and choose among them with 'columns'.")
+        # A header that has those very names keeps its order.
+        by_key = {name.casefold(): name for name in column_names}
+        same = sorted(name.casefold() for name in given) == sorted(by_key)
+        given = [by_key[name.casefold()] for name in given] if same else [*column_names]
+    taken = set(given)
+    names = [name or f"f{at}" + "_" * (f"f{at}" in taken) for at, name in enumerate(given)]
+    if len(set(names)) < len(names):
+        twice = next(name for name in names if names.count(name) > 1)
+        raise file.refusal(f"has two columns {twice!r}", "Set format_options['column_names'].")
+    return dict(zip(names, map(bool, given), strict=True))
 
 
 def _usual_width(rows: Sequence[Row]) -> int:
@@ -125,11 +99,8 @@ def _is_digits(cell: str) -> bool:
 
 
 def _is_text(cell: str) -> bool:
-    return not (
-        cells.is_missing(cell)
-        or _is_digits(cell)
-        or cell.lower().lstrip("+-") in ("inf", "infinity", "nan")
-    )
+    word_for_number = cell.lower().lstrip("+-") in ("inf", "infinity", "nan")
+    return not (cell in MISSING or _is_digits(cell) or word_for_number)
 
 
 def _numeric_columns(rows: Sequence[Row], width: int) -> list[int]:
@@ -141,7 +112,7 @@ def _numeric_columns(rows: Sequence[Row], width: int) -> list[int]:
     return [at for at, (digits, text) in enumerate(counts) if digits > 9 * text]
 
 
-def _has_header(first: Row, body: Sequence[Row], names: list[str] | None) -> bool | None:
+def _has_header(first: Row, body: Sequence[Row], names: Sequence[str] | None) -> bool | None:
     """None if the types do not tell."""
     if names and sorted(map(key, first.cells[: first.used])) == sorted(map(key, names)):
         return True
@@ -157,21 +128,21 @@ def _has_header(first: Row, body: Sequence[Row], names: list[str] | None) -> boo
 
 def _may_be_names(first: Row, body: Sequence[Row], places: Sequence[int]) -> bool:
     """Whether some digits are unlike all those below them, as dates, years and column numbers are."""
-
-    def shape(cell: str) -> str:
-        return (
-            "year" if re.fullmatch(r"(19|20)\d\d", cell) else re.sub(r"^[-+]|\d|[eE].*", "", cell)
-        )
-
     tops = [first.cells[at] for at in places]
-    below = [{shape(r.cells[at]) for r in body[:_TYPED_ROWS] if at < len(r.cells)} for at in places]
-    pairs = list(zip(map(shape, tops), below, strict=True))
+    below = [
+        {_shape(r.cells[at]) for r in body[:_TYPED_ROWS] if at < len(r.cells)} for at in places
+    ]
+    pairs = list(zip(map(_shape, tops), below, strict=True))
     # A decimal or a truth value is no name.
     if body and all(
         top not in rest and not re.fullmatch("[.,]|(?i:tru|fals)", top) for top, rest in pairs
     ):
         return True
     return len(tops) > 2 and tops == list(map(str, range(len(tops))))
+
+
+def _shape(cell: str) -> str:
+    return "year" if re.fullmatch(r"(19|20)\d\d", cell) else re.sub(r"^[-+]|\d|[eE].*", "", cell)
 
 
 def _assume_header(file: Scan, first: Row, body: Sequence[Row]) -> bool:
@@ -188,7 +159,7 @@ def _assume_header(file: Scan, first: Row, body: Sequence[Row]) -> bool:
 
 def _check_one_header(file: Scan, first: Row, body: Sequence[Row]) -> None:
     numeric = _numeric_columns(body[len(body) // 2 :], len(body[-1].cells)) if len(body) > 2 else []
-    for row in body[: min(_MOST_TITLES, len(body) // 2)] if numeric else ():
+    for row in body[: min(MOST_TITLES, len(body) // 2)] if numeric else ():
         tops = [row.cells[at] for at in numeric if at < len(row.cells)]
         if any(map(_is_digits, tops)):
             return
