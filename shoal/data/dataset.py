@@ -9,12 +9,7 @@ from shoal.data.paths import PathLike, find_files
 from shoal.errors import ShoalError, whole_number
 from shoal.proto import job_pb2
 
-_PYTHON_TYPES = {
-    repr(int): "int64",
-    repr(float): "float64",
-    repr(str): "string",
-    repr(bool): "bool",
-}
+_TYPE_NAMES = {repr(int): "int64", repr(float): "float64", repr(str): "string", repr(bool): "bool"}
 
 
 class Dataset:
@@ -53,7 +48,7 @@ class Dataset:
         self.format_options = dict(format_options or {})
         if isinstance(types := self.format_options.get("column_types"), Mapping):
             # A spec is JSON, so types go by name.
-            named = {name: _PYTHON_TYPES.get(repr(kind), str(kind)) for name, kind in types.items()}
+            named = {name: _TYPE_NAMES.get(repr(kind), str(kind)) for name, kind in types.items()}
             self.format_options["column_types"] = named
         self.decode = decode
         self.shuffle = bool(shuffle)
@@ -63,12 +58,11 @@ class Dataset:
 
 def describe(dataset: Dataset) -> job_pb2.Data:
     """The dataset's share of the spec."""
+    options = {name: json.dumps(v, default=int) for name, v in dataset.format_options.items()}
     return job_pb2.Data(
         format=dataset.format,
         files=dataset.files,
-        format_options={
-            name: json.dumps(v, default=int) for name, v in dataset.format_options.items()
-        },
+        format_options=options,
         batch_size=dataset.batch_size,
         shuffle=dataset.shuffle,
         drop_last=dataset.drop_last,

@@ -53,11 +53,9 @@ def index_files(data: job_pb2.Data, job_dir: Path) -> list[job_pb2.DataFile]:
                 draft.unlink()
     # More threads than cores help only to wait for a network.
     threads = _THREADS if storage.is_url(data.files[0]) else min(_THREADS, os.cpu_count() or 1)
-    format_, pool = format_of(data), ThreadPoolExecutor(threads)
-    try:
+    format_ = format_of(data)
+    with ThreadPoolExecutor(threads) as pool:  # at an error, `map` cancels what has not begun
         return list(pool.map(lambda path: _index_file(path, data, format_, job_dir), data.files))
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def copy_path(job_dir: Path, name: str) -> Path:
@@ -125,7 +123,7 @@ def _cached(job_dir: Path, name: str) -> Header | None:
 def _scan(
     file: Scan, version: storage.Version, format_: Format, job_dir: Path, name: str
 ) -> Header:
-    path, draft = file.path, job_dir / "index" / f".{secrets.token_hex(8)}"
+    draft = job_dir / "index" / f".{secrets.token_hex(8)}"
     try:
         try:
             entries = _cut_into_spans(file, format_, draft)
@@ -134,8 +132,8 @@ def _scan(
             entries = _cut_into_spans(file, format_, draft)
         notes = file.notes
         # Spans that are read in place cover all that the fingerprint does.
-        crc = fingerprint(path)[1] if notes.copied else int(entries[-1, CRC])
-        if storage.version(path) != version:
+        crc = fingerprint(file.path)[1] if notes.copied else int(entries[-1, CRC])
+        if storage.version(file.path) != version:
             raise file.refusal("changed while it was being indexed", "Wait until it is written.")
         if not notes.copied:
             entries[:, OFFSET] += notes.start

@@ -100,9 +100,7 @@ class Reader:
         stops = np.append(starts[1:], len(numbers))
         before, after = index[spans[starts]], index[spans[stops - 1] + 1]
         fetches = (after[:, OFFSET] - before[:, OFFSET]).cumsum() // _FETCH_BYTES
-        runs = list(
-            zip(starts.tolist(), stops.tolist(), before.tolist(), after.tolist(), strict=True)
-        )
+        runs = list(zip(*(a.tolist() for a in (starts, stops, before, after)), strict=True))
         for group in (runs[start:stop] for start, stop in _runs(fetches)):
             try:
                 fetched = storage.read_ranges(path, [(a[OFFSET], b[OFFSET]) for *_, a, b in group])

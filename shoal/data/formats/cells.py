@@ -46,11 +46,24 @@ def convert(column: pa.ChunkedArray, kind: pa.DataType, style: str) -> pa.Chunke
     return column.cast(kind)
 
 
-def unfit(column: pa.Array, kind: pa.DataType) -> list[int]:
-    """The positions of the cells that cannot have a type that the user has declared."""
+def checked(column: pa.Array, name: str, kind: pa.DataType | None, bad: dict[int, str]) -> pa.Array:
+    """With nulls for missing values. A cell that cannot have a declared `kind` is added to `bad`."""
+    if kind is None:
+        return without_missing(column, numbers=False)
+    if pa.types.is_string(kind):
+        return column
+    column = without_missing(column, numbers=True)
+    if unfit := set(_unfit(column, kind)):
+        values = column.to_pylist()
+        for at in unfit:
+            bad.setdefault(at, f"{values[at][:40]!r} in the column {name!r} is no {kind}")
+        column = pa.array([None if at in unfit else v for at, v in enumerate(values)], pa.string())
+    return column
+
+
+def _unfit(column: pa.Array, kind: pa.DataType) -> list[int]:
     if pa.types.is_floating(kind):
-        either = "|".join(NUMBER[mark, True] for mark in ".,")
-        fits = pc.match_substring_regex(column, either)
+        fits = pc.match_substring_regex(column, "|".join(NUMBER[mark, True] for mark in ".,"))
         return list(pc.indices_nonzero(pc.invert(fits)).to_pylist())
     if casts(column, kind):
         return []

@@ -30,8 +30,9 @@ class Column(NamedTuple):
     style: str | None = None  # for a column of text: how `cells.convert` reads it
 
 
-def layout_text(stored: pa.Schema, columns: Sequence[Column]) -> str:
-    """A file's layout, as text. `stored` is the schema of its copy."""
+def layout_text(stored: pa.Schema, columns: Sequence[Column] = ()) -> str:
+    """`stored` is the schema of a file's copy. Give `columns` if they have other types than that."""
+    columns = columns or [Column(field.name, field.type) for field in stored]
     types = pa.schema((column.name, column.type) for column in columns)
     schemas = [base64.b64encode(s.remove_metadata().serialize()).decode() for s in (stored, types)]
     return json.dumps([*schemas, [(column.named, column.style) for column in columns]])

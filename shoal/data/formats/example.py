@@ -40,12 +40,8 @@ class ExampleDecoder:
             parsed = [Example.FromString(record).features.feature for record in records]
         except DecodeError:
             raise ValueError("the record is no tf.train.Example") from None
-        names = self._features or sorted({name for found in parsed for name in found})
-        wanted = dict.fromkeys(
-            (*names, *self._defaults, *self._ragged)
-            if not self._features
-            else (*names, *self._ragged)
-        )
+        names = self._features or [*sorted(set().union(*parsed)), *self._defaults]
+        wanted = dict.fromkeys((*names, *self._ragged))
         return {name: self._column(name, [found[name] for found in parsed]) for name in wanted}
 
     def _column(self, name: str, features: list[Example.Feature]) -> Any:

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shoal.data import storage
-from shoal.data.formats.columns import Column, ColumnFormat, layout_text, spans_of
+from shoal.data.formats.columns import ColumnFormat, layout_text, spans_of
 from shoal.data.formats.scan import MOST_RECORD_BYTES, READ_BYTES, Scan, Span, byte_limit
 
 _MOST_BATCH_ROWS = 8192
@@ -54,9 +54,7 @@ class Parquet(ColumnFormat):
                     f"is cut, corrupt or no Parquet file, in {where}: {error}",
                     "Check format, or copy it again.",
                 ) from None
-        file.notes.layout = layout_text(
-            schema, [Column(field.name, field.type) for field in schema]
-        )
+        file.notes.layout = layout_text(schema)
 
     def _batches(
         self, file: Scan, source: pq.ParquetFile, number: int, schema: pa.Schema

@@ -7,20 +7,13 @@ from typing import BinaryIO
 import google_crc32c
 
 from shoal.data.formats import scan
-from shoal.data.formats.scan import (
-    MOST_RECORD_BYTES,
-    RecordFormat,
-    Scan,
-    Span,
-    byte_limit,
-    read_up_to,
-)
+from shoal.data.formats.scan import RecordFormat, Scan, Span, byte_limit, read_up_to
 
 _HEADER, _SUM = struct.Struct("<QI"), struct.Struct("<I")
 
 
 class TFRecord(RecordFormat):
-    def __init__(self, *, max_record_bytes: int = MOST_RECORD_BYTES) -> None:
+    def __init__(self, *, max_record_bytes: int = scan.MOST_RECORD_BYTES) -> None:
         self._longest = byte_limit("max_record_bytes", max_record_bytes)
 
     def scan(self, file: Scan) -> Iterator[Span]:

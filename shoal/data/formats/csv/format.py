@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
-from shoal.data.formats import cells
+from shoal.data.formats.cells import checked
 from shoal.data.formats.columns import layout_text, spans_of
 from shoal.data.formats.csv.guessing.guess import guess
 from shoal.data.formats.csv.options import CsvOptions
@@ -22,27 +22,10 @@ class Csv(CsvOptions):
         for columns, lines, bad in guessed.records:
             chosen = []
             for at, evidence in guessed.evidence.items():
-                chosen.append(_checked(columns[at], evidence.name, evidence.declared, bad))
+                chosen.append(checked(columns[at], evidence.name, evidence.declared, bad))
                 evidence.see(chosen[-1])
             for at in sorted(bad):
                 file.note_bad(done + at, f"line {lines[at]}: {bad[at]}")
             yield from spans_of(pa.RecordBatch.from_arrays(chosen, schema=schema))
             done += len(lines)
-        file.notes.layout = layout_text(schema, guessed.columns(file, self.decimal))
-
-
-def _checked(
-    column: pa.Array, name: str, declared: pa.DataType | None, bad: dict[int, str]
-) -> pa.Array:
-    """With nulls for missing values. A cell that cannot have its declared type makes its row bad."""
-    if declared is None:
-        return cells.without_missing(column, numbers=False)
-    if pa.types.is_string(declared):
-        return column
-    column = cells.without_missing(column, numbers=True)
-    if unfit := set(cells.unfit(column, declared)):
-        values = column.to_pylist()
-        for at in unfit:
-            bad.setdefault(at, f"{values[at][:40]!r} in the column {name!r} is no {declared}")
-        column = pa.array([None if at in unfit else v for at, v in enumerate(values)], pa.string())
-    return column
+        file.notes.layout = layout_text(schema, guessed.conclude())

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.csv
 
+from shoal.data.formats.csv.options import CsvOptions
 from shoal.data.formats.scan import READ_BYTES, Scan
 from shoal.data.formats.text import SET_ENCODING, is_utf8
 
@@ -45,11 +46,9 @@ def csv_reader(lines: Iterable[str], delimiter: str, quoting: bool | str, *, str
 
 
 class RowReader:
-    def __init__(
-        self, file: Scan, delimiter: str, quoting: bool | str, width: int, longest: int
-    ) -> None:
-        self._file, self._delimiter, self._quoting = file, delimiter, quoting
-        self._width, self._longest = width, longest
+    def __init__(self, file: Scan, options: CsvOptions, delimiter: str, width: int) -> None:
+        self._file, self._delimiter, self._quoting = file, delimiter, options.quoting
+        self._width, self._longest = width, options.max_record_bytes
         self._pending: deque[str] = deque()
         self._taken: list[str] = []  # the lines of the row in hand
         self._size = 0

@@ -1,7 +1,8 @@
 """The way in to the guessing: `guess`, and what it returns."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import chain, pairwise
 from typing import NamedTuple
 
@@ -20,12 +21,9 @@ _TOTAL = re.compile(r"(grand )?totals?:?", re.I)
 
 
 class Guess(NamedTuple):
-    delimiter: str
     records: Iterator[Rows]  # the rows below the header, read as they are asked for
     evidence: dict[int, Evidence]  # by position, for the chosen columns: show it all their cells
-
-    def columns(self, file: Scan, decimal: str | None) -> list[Column]:
-        return conclude_columns(file, self.evidence.values(), self.delimiter, decimal)
+    conclude: Callable[[], list[Column]]  # their types, once it has seen them
 
 
 def guess(file: Scan, options: CsvOptions) -> Guess | None:
@@ -40,7 +38,7 @@ def guess(file: Scan, options: CsvOptions) -> Guess | None:
         remedy = "If that is right, raise format_options['max_columns']."
         raise file.refusal(f"has a row of {width} cells, over {options.max_columns}", remedy)
     heading = find_heading(file, rows, options)
-    named = name_columns(file, heading, options.column_names)
+    named = name_columns(file, heading, options)
     file.notes.facts |= {"delimiter": delimiter, "header": heading.header is not None}
 
     names = list(named)
@@ -51,10 +49,11 @@ def guess(file: Scan, options: CsvOptions) -> Guess | None:
     }
 
     rest = "".join(lines[heading.lines :]).encode(errors="surrogateescape")
-    reader = RowReader(file, delimiter, options.quoting, len(names), options.max_record_bytes)
+    reader = RowReader(file, options, delimiter, len(names))
     body = reader.read(chain(filter(None, [rest]), blocks), 1 + skipped + heading.lines)
     tidied = (_tidied(part, heading.header if heading.evident else None) for part in body)
-    return Guess(delimiter, _without_total(tidied), evidence)
+    conclude = partial(conclude_columns, file, evidence.values(), delimiter, options.decimal)
+    return Guess(_without_total(tidied), evidence, conclude)
 
 
 def _tidied(rows: Rows, header: list[str] | None) -> Rows:

@@ -59,14 +59,12 @@ def find_heading(file: Scan, rows: list[Row], options: CsvOptions) -> Heading:
     return Heading(first.end, first.cells, width, bool(evident))
 
 
-def name_columns(
-    file: Scan, heading: Heading, column_names: Sequence[str] | None
-) -> dict[str, bool]:
+def name_columns(file: Scan, heading: Heading, options: CsvOptions) -> dict[str, bool]:
     """For each column's name, whether the header or `column_names` gave it."""
     given = (heading.header or [""] * heading.width)[: heading.width]
     if not is_utf8("".join(given).encode(errors="surrogateescape")):
         raise file.refusal("has a header that is not UTF-8", SET_ENCODING)
-    if column_names:
+    if column_names := options.column_names:
         if len(column_names) != heading.width:
             what = f"has {heading.width} columns, but column_names has {len(column_names)}"
             raise file.refusal(what, "Name each, and choose among them with 'columns'.")
@@ -103,11 +101,13 @@ def _is_text(cell: str) -> bool:
     return not (cell in MISSING or _is_digits(cell) or word_for_number)
 
 
+def _column(rows: Sequence[Row], at: int) -> list[str]:
+    return [row.cells[at] for row in rows[:_TYPED_ROWS] if at < len(row.cells)]
+
+
 def _numeric_columns(rows: Sequence[Row], width: int) -> list[int]:
     """Those that mostly hold digits."""
-    columns = (
-        [row.cells[at] for row in rows[:_TYPED_ROWS] if at < len(row.cells)] for at in range(width)
-    )
+    columns = (_column(rows, at) for at in range(width))
     counts = ((sum(map(_is_digits, column)), sum(map(_is_text, column))) for column in columns)
     return [at for at, (digits, text) in enumerate(counts) if digits > 9 * text]
 
@@ -129,14 +129,9 @@ def _has_header(first: Row, body: Sequence[Row], names: Sequence[str] | None) ->
 def _may_be_names(first: Row, body: Sequence[Row], places: Sequence[int]) -> bool:
     """Whether some digits are unlike all those below them, as dates, years and column numbers are."""
     tops = [first.cells[at] for at in places]
-    below = [
-        {_shape(r.cells[at]) for r in body[:_TYPED_ROWS] if at < len(r.cells)} for at in places
-    ]
-    pairs = list(zip(map(_shape, tops), below, strict=True))
+    unlike = all(_shape(first.cells[at]) not in map(_shape, _column(body, at)) for at in places)
     # A decimal or a truth value is no name.
-    if body and all(
-        top not in rest and not re.fullmatch("[.,]|(?i:tru|fals)", top) for top, rest in pairs
-    ):
+    if body and unlike and not any(re.fullmatch("[.,]|(?i:tru|fals)", _shape(top)) for top in tops):
         return True
     return len(tops) > 2 and tops == list(map(str, range(len(tops))))
 
