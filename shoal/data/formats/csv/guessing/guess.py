@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from shoal.data.formats.columns import Column
 from shoal.data.formats.csv.guessing.evidence import Evidence, conclude_columns
-from shoal.data.formats.csv.guessing.header import find_heading, name_columns
+from shoal.data.formats.csv.guessing.head import find_heading, name_columns
 from shoal.data.formats.csv.guessing.sample import SAMPLE_LINES, read_rows, sample
 from shoal.data.formats.csv.options import CsvOptions
 from shoal.data.formats.csv.rows import RowReader, Rows, split_lines
