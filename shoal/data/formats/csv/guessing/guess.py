@@ -10,9 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shoal.data.formats.columns import Column
+from shoal.data.formats.csv.guessing import head
 from shoal.data.formats.csv.guessing.evidence import Evidence, conclude_columns
-from shoal.data.formats.csv.guessing.head import find_heading, name_columns
-from shoal.data.formats.csv.guessing.sample import SAMPLE_LINES, read_rows, sample
 from shoal.data.formats.csv.options import CsvOptions
 from shoal.data.formats.csv.rows import RowReader, Rows, split_lines
 from shoal.data.formats.scan import Scan
@@ -29,16 +28,16 @@ class Guess(NamedTuple):
 def guess(file: Scan, options: CsvOptions) -> Guess | None:
     """None for a file without rows. Where the file does not tell, the error names the option to set."""
     blocks = options.text.blocks(file)
-    lines, skipped, delimiter = sample(file, blocks, options)
-    if not (rows := read_rows(lines[:SAMPLE_LINES], delimiter, options.quoting)):
-        if any(read_rows(split_lines(block), delimiter, False) for block in blocks):
+    lines, skipped, delimiter = head.sample(file, blocks, options)
+    if not (rows := head.read_rows(lines[: head.SAMPLE_LINES], delimiter, options.quoting)):
+        if any(head.read_rows(split_lines(block), delimiter, False) for block in blocks):
             raise file.refusal("begins with many empty rows", "Set format_options['skip_rows'].")
         return None
     if (width := max(len(row.cells) for row in rows)) > options.max_columns:
         remedy = "If that is right, raise format_options['max_columns']."
         raise file.refusal(f"has a row of {width} cells, over {options.max_columns}", remedy)
-    heading = find_heading(file, rows, options)
-    named = name_columns(file, heading, options)
+    heading = head.find_heading(file, rows, options)
+    named = head.name_columns(file, heading, options)
     file.notes.facts |= {"delimiter": delimiter, "header": heading.header is not None}
 
     names = list(named)

@@ -1,22 +1,37 @@
-"""Works out a CSV file's titles, header and column names from its first rows, or says that it cannot."""
+"""Works out from the start of a CSV file its delimiter, titles and header, or says that it cannot."""
 
+import csv
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from shoal.data.formats.cells import MISSING
 from shoal.data.formats.columns import key
-from shoal.data.formats.csv.guessing.sample import MOST_TITLES, Row
 from shoal.data.formats.csv.options import CsvOptions
+from shoal.data.formats.csv.rows import csv_reader, split_lines
 from shoal.data.formats.scan import Scan
 from shoal.data.formats.text import SET_ENCODING, is_utf8
 
+SAMPLE_LINES = 100
+_DELIMITERS = "\t;,|"
+_MOST_TITLES = 20
 _TYPED_ROWS = 30
 _DIGITS = re.compile(
     r"[-+$\u20ac\u00a3]?[.,]?\d[\d.,:/ '\u00a0\u202f-]*([eE][+-]?\d+|%|T[\d:.+Z-]+)?|true|false",
     re.I,
 )
+
+
+class Row(NamedTuple):
+    start: int  # lines before it
+    end: int
+    cells: list[str]
+
+    @property
+    def used(self) -> int:
+        """Its cells, without the empty ones at the end."""
+        return next((at for at in range(len(self.cells), 0, -1) if self.cells[at - 1]), 0)
 
 
 class Heading(NamedTuple):
@@ -26,6 +41,59 @@ class Heading(NamedTuple):
     evident: bool = False  # the header could not be a record
 
 
+def sample(file: Scan, blocks: Iterator[bytes], options: CsvOptions) -> tuple[list[str], int, str]:
+    """The lines of the first blocks, how many were skipped before them, and the delimiter."""
+    lines: list[str] = []
+    skipped, delimiter = 0, options.delimiter
+    while len(lines) < SAMPLE_LINES and (block := next(blocks, None)):
+        lines += split_lines(block)
+        if not skipped and (said := re.fullmatch(r'"?sep=([\t -!#-~])"?[\r\n]*', lines[0])):
+            delimiter, skipped = delimiter or said[1], 1  # Excel's hint
+            del lines[0]
+        count = max(0, min(len(lines), (options.skip_rows or 0) - skipped))
+        while count < len(lines) and not lines[count].strip(' \t\r\n,;|"'):
+            count += 1
+        lines, skipped = lines[count:], skipped + count
+        if sum(map(len, lines)) > 8 << 20:
+            break
+    return lines, skipped, delimiter or _find_delimiter(file, lines[:SAMPLE_LINES], options.quoting)
+
+
+def read_rows(lines: Sequence[str], delimiter: str, quoting: bool | str) -> list[Row]:
+    """Those that are not empty. This forgives what the real pass will name."""
+    rows, start = [], 0
+    reader = csv_reader(lines, delimiter, quoting, strict=False)
+    try:
+        for found in reader:
+            if (row := Row(start, reader.line_num, [cell.strip() for cell in found])).used:
+                rows.append(row)
+            start = reader.line_num
+    except csv.Error:
+        pass
+    return rows
+
+
+def _find_delimiter(file: Scan, lines: Sequence[str], quoting: bool | str) -> str:
+    """The one that cuts the most rows into the same number of cells."""
+    scores, text = {}, "".join(lines)
+    usual = "\t" if re.search(r"\.tsv(\.\w+)?$", file.path.lower()) else ","
+    for delimiter in filter(text.__contains__, _DELIMITERS):
+        widths = [len(row.cells) for row in read_rows(lines, delimiter, quoting)]
+        several = [width for width in widths if width > 1]
+        titles = next((at for at, width in enumerate(widths) if width > 1), 0)
+        # Or else it is only a sign in the text of a single column.
+        if titles and (len(several) < 2 or (usual == "\t" and delimiter == ",")):
+            continue
+        if 2 * len(several) > len(widths) - min(titles, _MOST_TITLES):
+            scores[delimiter] = Counter(several).most_common(1)[0][1]
+    best = [delimiter for delimiter, score in scores.items() if score == max(scores.values())]
+    if len(best) < 2 or "\t" in best:
+        return best[0] if best else usual
+    if len(best) == 2 and "," in best and not re.search(r"(?<!\d),|,(?!\d)", text):
+        return next(delimiter for delimiter in best if delimiter != ",")  # they are decimal commas
+    raise file.refusal(f"could be cut at any of {best}", "Set format_options['delimiter'].")
+
+
 def find_heading(file: Scan, rows: list[Row], options: CsvOptions) -> Heading:
     header, names = options.header, options.column_names
     titles = options.skip_rows is None and header is not False  # whether to look for any
@@ -33,7 +101,7 @@ def find_heading(file: Scan, rows: list[Row], options: CsvOptions) -> Heading:
     used = min(width, max(row.used for row in rows[len(rows) // 2 :]))
     skipped = 0
     if titles and used > 1:
-        while skipped < min(MOST_TITLES, len(rows) - 1) and _is_title(rows[skipped], used):
+        while skipped < min(_MOST_TITLES, len(rows) - 1) and _is_title(rows[skipped], used):
             skipped += 1
     above, (first, *body) = rows[:skipped], rows[skipped:]
     # Files that were joined have their header again.
@@ -154,7 +222,7 @@ def _assume_header(file: Scan, first: Row, body: Sequence[Row]) -> bool:
 
 def _check_one_header(file: Scan, first: Row, body: Sequence[Row]) -> None:
     numeric = _numeric_columns(body[len(body) // 2 :], len(body[-1].cells)) if len(body) > 2 else []
-    for row in body[: min(MOST_TITLES, len(body) // 2)] if numeric else ():
+    for row in body[: min(_MOST_TITLES, len(body) // 2)] if numeric else ():
         tops = [row.cells[at] for at in numeric if at < len(row.cells)]
         if any(map(_is_digits, tops)):
             return
