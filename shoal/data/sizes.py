@@ -37,6 +37,5 @@ def make_plan(spec: job_pb2.Spec, files: Sequence[job_pb2.DataFile]) -> job_pb2.
 
 
 def _describe_empty(files: Sequence[job_pb2.DataFile]) -> str:
-    if len(files) == 1:
-        return f"{files[0].path!r} is empty or blank"
-    return f"{files[0].path!r} and the {len(files) - 1} other files are empty or blank"
+    others = f"and the {len(files) - 1} other files are" if len(files) > 1 else "is"
+    return f"{files[0].path!r} {others} empty or blank"

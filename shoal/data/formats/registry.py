@@ -62,13 +62,12 @@ def guess_format(files: Sequence[str]) -> str:
 def make_format(name: str, options: Mapping[str, Any]) -> Format:
     if name not in _FORMATS:
         raise ShoalError(f"Shoal has no format {name!r}. Choose from {sorted(_FORMATS)}.")
-    kind = pkgutil.resolve_name(f"shoal.data.formats.{_FORMATS[name].where}")
+    kind: type[Format] = pkgutil.resolve_name(f"shoal.data.formats.{_FORMATS[name].where}")
     known = list(inspect.signature(kind).parameters)
     for option in options:
         if option not in known:
             raise ShoalError(f"format {name!r} has no option {option!r}. Choose from {known}.")
-    format_: Format = kind(**{**_FORMATS[name].defaults, **options})
-    return format_
+    return kind(**{**_FORMATS[name].defaults, **options})
 
 
 def format_of(data: job_pb2.Data) -> Format:

@@ -82,8 +82,8 @@ class RowReader:
                 pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
             )
             if len(parsed) == count:
+                lines = range(self._line, self._line + count)
                 self._line += count
-                lines = range(self._line - count, self._line)
                 return Rows([column.combine_chunks() for column in parsed.columns], lines, {})
         return None
 

@@ -20,7 +20,7 @@ class Evidence:
 
     def __init__(self, name: str, named: bool, declared: pa.DataType | None) -> None:
         self.name, self.named, self.declared = name, named, declared
-        self._seen = False
+        self._seen = False  # any cell that is not missing
         self._boolean = declared is None
         self.marks = {".", ","} if declared is None or pa.types.is_floating(declared) else set()
         self.signs: set[str] = set()  # those of ".,e" that its numbers have
