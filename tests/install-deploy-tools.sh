@@ -1,10 +1,17 @@
 #!/bin/sh
-# Puts the tools of tests/deploy in .tools/bin. With --slow, also those of its slow tests.
-# Nothing is installed on the system. A test whose tool is missing is skipped.
+# Puts the tools of tests/deploy and tests/chaos in .tools/bin. With --slow or --image, also those of
+# `make test-slow` or `make test-image`. Nothing is installed on the system. It fails unless all are
+# there in the end, since a test whose tool is missing is only skipped.
 set -eu
 tools="$(cd "$(dirname "$0")/.." && pwd)/.tools"
 mkdir -p "$tools/bin"
 PATH="$PATH:/usr/sbin:/sbin"
+
+have() { # PROGRAM...
+    for program; do
+        [ -x "$tools/bin/$program" ] || command -v "$program" >/dev/null || return
+    done
+}
 
 from_conda_forge() { # FOLDER "PACKAGES" PROGRAM...
     folder=$1 packages=$2
@@ -23,7 +30,7 @@ from_conda_forge() { # FOLDER "PACKAGES" PROGRAM...
 from_debian() { # PACKAGE PROGRAM...
     package=$1 root="$tools/debian/$1"
     shift
-    [ -x "$tools/bin/$1" ] || command -v "$1" >/dev/null && return
+    have "$@" && return
     apt="apt-get -qq -o Dir::State::Lists=$tools/debian/lists -o Dir::Cache=$root/cache"
     apt="$apt -o Debug::NoLocking=1 -o APT::Sandbox::User=$(id -un)"
     mkdir -p "$tools/debian/lists/partial" "$root/cache/archives/partial"
@@ -55,7 +62,10 @@ WRAPPER
 fetching=$!
 from_debian iproute2 ip tc
 from_debian etcd-client etcdctl
-if [ "${1:-}" = --slow ]; then
+from_debian util-linux unshare nsenter
+from_debian mount mount
+from_debian openssl openssl
+if [ "${1:-}" = --image ]; then
     from_debian debootstrap debootstrap
 fi
 wait $fetching
