@@ -1,8 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
+# Outside CI, the tests that need a tool are skipped if it cannot be fetched.
+FETCH := $(if $(CI),,-)tests/install-deploy-tools.sh
 
-.PHONY: demo test test-slow lint proto proto-check bench bench-footprint bench-recovery bench-table bench-data bench-quality bench-links bench-scale peers sim chaos etcd tools kernels
+export PATH := $(PATH):/usr/sbin:/sbin:$(CURDIR)/.tools/bin
+
+.PHONY: demo test test-pure test-slow test-image lint proto proto-check bench bench-footprint bench-recovery bench-table bench-data bench-quality bench-links bench-scale peers sim chaos etcd tools kernels
 
 demo: $(READY)
 	$(BIN)/shoal run --trainers 2 --pservers 2 examples/digits.py
@@ -10,9 +14,18 @@ demo: $(READY)
 test: kernels tools
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
 
+# The files are named, because collecting the others would import torch.
+test-pure: $(READY)
+	$(BIN)/python -m pytest -q -m pure $$(grep -rl --include='test_*.py' 'mark\.pure' tests) $(ARGS)
+
+# loadgroup keeps the release's tests, which share their jobs, in one worker.
 test-slow: kernels etcd
-	-tests/install-deploy-tools.sh --slow
-	$(BIN)/python -m pytest -n 2 -m slow $(ARGS)
+	$(FETCH) --slow
+	$(BIN)/python -m pytest -n 2 --dist loadgroup -m "slow and not image" $(ARGS)
+
+test-image: $(READY) etcd
+	$(FETCH) --image
+	$(BIN)/python -m pytest -m image tests/deploy $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -63,9 +76,8 @@ chaos: $(READY) etcd
 etcd:
 	tests/install-etcd.sh
 
-# Outside CI, the tests that need one of these are skipped if it cannot be fetched.
 tools: etcd
-	$(if $(CI),,-)tests/install-deploy-tools.sh
+	$(FETCH)
 
 # Or each of the first tests' processes would compile them for itself.
 kernels: $(READY)

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -6,6 +7,8 @@ from shoal.data.permutation import derive, permute, scramble
 from shoal.data.plan import BatchId, Plan
 from shoal.data.sizes import make_plan
 from shoal.proto import job_pb2
+
+pytestmark = pytest.mark.pure
 
 
 def plan_of(records, batch_size, width=0, task_batches=3, run=1, seed=0, **data):

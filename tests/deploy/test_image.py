@@ -21,6 +21,7 @@ def test_the_image_has_the_versions_that_are_tested():
 
 
 @pytest.mark.slow
+@pytest.mark.image
 @pytest.mark.timeout(1500)
 def test_the_dockerfile_s_steps_make_an_image_that_runs_the_compose_job(tmp_path, request):
     need("debootstrap", "micromamba")

@@ -1,9 +1,13 @@
+import pytest
+
 from shoal.data.plan import Plan
 from shoal.master.decisions import common_ledger
 from shoal.master.queues.async_queue import TaskQueue
 from shoal.master.queues.sync_queue import StepQueue
 from shoal.proto import job_pb2
 from shoal.proto.job_pb2 import Ledger
+
+pytestmark = pytest.mark.pure
 
 
 class Table:

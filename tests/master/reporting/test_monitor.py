@@ -7,6 +7,8 @@ from shoal.master.reporting.events import Events
 from shoal.master.reporting.monitor import Monitor, Point
 from shoal.proto.job_pb2 import Hooks, Mean, Timing
 
+pytestmark = pytest.mark.pure
+
 
 def second(records, **more):
     return Timing(batches=1, records=records, compute=1.0, **more)
