@@ -10,7 +10,7 @@ from pathlib import Path
 
 import yaml
 
-from tests.deploy.tools import call, documented, need
+from tests.deploy.tools import call, certificate_recipe, documented, need
 from tests.support.processes import ROOT
 
 KUBERNETES = ROOT / "deploy/kubernetes"
@@ -187,5 +187,7 @@ class Manifests:
 
 def secret(name):
     offline = 'kubectl() { command kubectl "$@" --dry-run=client -o json; }\n'
-    made = json.loads(call("sh", "-ec", offline + documented(f"create secret generic {name} ")))
+    files = certificate_recipe() if name == "shoal-tls" else ""
+    create = documented(f"create secret generic {name} ")
+    made = json.loads(call("sh", "-ec", offline + files + create))
     return {file: base64.b64decode(data).decode() for file, data in made["data"].items()}

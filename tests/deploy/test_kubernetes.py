@@ -11,7 +11,7 @@ from shoal.process.settings import Settings, variable
 from tests.deploy import scenarios
 from tests.deploy.cluster import play
 from tests.deploy.definitions import ROLES, VARIANTS, Manifests
-from tests.deploy.tools import call, documented, need
+from tests.deploy.tools import call, certificate_recipe, need
 
 OLDEST = "1.31"
 SERVERS = ("master", "pserver")
@@ -148,7 +148,7 @@ def test_the_demo_finishes_on_an_existing_etcd_with_tls_and_a_password(tmp_path)
     manifests = Manifests("existing-etcd")
     host = manifests.environment("master")["SHOAL_ETCD"].split("/")[2].split(":")[0]
     etcd = Manifests("tls").containers(tmp_path / "volumes")["etcd"]
-    certificates = documented("openssl req").rpartition("kubectl")[0].replace("shoal-etcd", host)
+    certificates = certificate_recipe().replace("shoal-etcd", host)
     call("sh", "-ec", certificates, cwd=etcd.mounts["/etc/shoal/tls"])
     etcd.names = [host]
     del etcd.environment["ETCD_CLIENT_CERT_AUTH"], etcd.environment["ETCD_TRUSTED_CA_FILE"]

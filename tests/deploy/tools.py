@@ -1,4 +1,4 @@
-"""The programs that tests/install-deploy-tools.sh fetches, and the commands of the doc page."""
+"""The programs that tests/install-deploy-tools.sh fetches, and the commands of the doc pages."""
 
 import os
 import re
@@ -33,7 +33,11 @@ def call(*command, **options):
     return done.stdout
 
 
-def documented(text):
+def documented(text, page="deployment.md"):
     """The first block of code on the page that has this text in it."""
-    blocks = re.findall(r"```\w+\n(.*?)```", (ROOT / "docs/deployment.md").read_text(), re.S)
+    blocks = re.findall(r"```\w+\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)
     return next(block for block in blocks if text in block)
+
+
+def certificate_recipe():
+    return documented("openssl req", "security.md")
