@@ -56,6 +56,15 @@ def test_the_token_and_certificates_that_the_docs_make_are_accepted():
     assert len(Access(Settings.load(files)).token) == 64
 
 
+def test_certificates_have_one_recipe():
+    assert [page.name for page in PAGES if "openssl req" in page.read_text()] == ["security.md"]
+
+
+def test_the_readme_lists_every_page():
+    text = PAGES[0].read_text()
+    assert [page.name for page in PAGES[1:] if f"](docs/{page.name}) |" not in text] == []
+
+
 def test_every_link_leads_somewhere():
     for page in PAGES:
         for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
