@@ -18,7 +18,7 @@ from shoal.cluster.membership import Membership
 from shoal.cluster.net.access import Access
 from shoal.cluster.view import TRAINER
 from shoal.data.formats.registry import DATA_LOADER
-from shoal.job import folder as job_dir
+from shoal.job.stores import open_store
 from shoal.lane.headers import Push
 from shoal.process import logs
 from shoal.process.settings import Settings
@@ -57,7 +57,7 @@ class Counter:
 
 
 def run_client(number, settings, args, trace):
-    membership = Membership(job_dir.open_store(settings), TRAINER, settings.lease_ttl)
+    membership = Membership(open_store(settings), TRAINER, settings.lease_ttl)
     membership.start()
     # A real trainer too registers well before it joins: its script's imports come between.
     membership.wait_for(lambda: len(membership.view.staying(TRAINER)) >= args.clients)

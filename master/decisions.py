@@ -13,9 +13,8 @@ class Action(Enum):
     LOAD = auto()  # have the generation's shards load, and build the queue from their ledgers
     RECLAIM = auto()  # give dead and stalled trainers' tasks to others, and check the skips
     REWIND = auto()  # make the checkpoint that the trainers name the newest
-    SEAL = auto()  # void all grants, so that the weights stand still for the hooks
-    NOTE = auto()  # give the shards the state that a hook has left
-    CUT = auto()  # the barrier is reached: take a checkpoint
+    SEAL = auto()  # void all grants for the next hook, and give the shards what the last one left
+    CHECKPOINT = auto()  # the barrier is reached: take one
     STOP = auto()  # end at the last checkpoint, since no later state is left
     RESIGN = auto()
 
@@ -43,11 +42,11 @@ class Situation:
     enough_shards: bool  # there are as many as the job wants, leaving ones not counted
     shard_leaving: bool
     resized: bool
-    loaded: bool
     stop: bool
     leaving: bool  # this master
     successor: bool  # another master stands by
     trainers: bool  # there is at least one
+    loaded: bool = False
     ledgers_due: bool = False
     rewind_due: bool = False
     keep_due: bool = False
@@ -58,6 +57,7 @@ class Situation:
     full: bool = False
     interval_over: bool = False
     backing_off: bool = False  # a checkpoint has just failed
+    held: bool = False
     busy: bool = False  # a grant is out
     level: bool = True
 
@@ -100,14 +100,20 @@ def next_action(now: Situation) -> Action:
     if not now.loaded:
         return Action.LOAD
     if now.answered:
-        return Action.NOTE
+        return Action.SEAL
     if now.ledgers_due:
         return Action.RECLAIM
     if not (reason := barrier(now)) or not reached(now):
         return Action.WAIT
     if reason is Barrier.HOOKS:
         return Action.WAIT if now.sealed else Action.SEAL
-    return Action.CUT
+    return Action.CHECKPOINT
+
+
+def action_during_io(now: Situation) -> Action:
+    """Training goes on while a checkpoint is made durable, so trainers may die then too."""
+    trains = now.intact and now.loaded and not now.held
+    return Action.RECLAIM if trains and now.ledgers_due else Action.WAIT
 
 
 def common_ledger(ledgers: Sequence[job_pb2.Ledger]) -> job_pb2.Ledger | None:

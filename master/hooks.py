@@ -1,20 +1,33 @@
 """Who runs the hook that is due at a barrier, and the validation that it waits for. Pure."""
 
-from shoal.proto import job_pb2
+from shoal.job.agenda import answers
+from shoal.proto.job_pb2 import VALIDATION_END, Hook, Hooks, Ledger
 from shoal.proto.master_pb2 import Answer, Call
 
 
-class Calls:
+class HookCalls:
     """A task of None is the hook itself. It has no time-out: a slow hook must not run twice."""
 
-    def __init__(self, call: Call, tasks: int, now: float) -> None:
-        self.call = call
+    def __init__(
+        self, generation: int, hook: Hook.ValueType, hooks: Hooks, sealed: Ledger, now: float
+    ) -> None:
+        self.call = Call(
+            generation=generation, serial=hooks.serial, hook=hook, step=sealed.steps, ledger=sealed
+        )
+        self.call.ledger.ClearField("skips")
         self.answer: Answer | None = None
-        self._tasks = tasks if call.hook == job_pb2.VALIDATION_END else 0
+        self._tasks = hooks.validation_tasks if hook == VALIDATION_END else 0
         self._results: dict[int, bytes] = {}
         self.result_bytes = 0
         self._held: dict[str, tuple[int | None, float]] = {}  # a task, and since when
         self._offered = now
+
+    def is_for(self, hook: Hook.ValueType, hooks: Hooks, sealed: Ledger) -> bool:
+        return (self.call.hook, self.call.serial, self.call.step) == (
+            hook,
+            hooks.serial,
+            sealed.steps,
+        )
 
     def take(self, trainer: str, global_zero: bool, now: float) -> Call | None:
         held = {task for task, _ in self._held.values()}
@@ -42,7 +55,7 @@ class Calls:
         """The trainer has nothing in hand. The first answer to each call wins."""
         if self._held.pop(trainer, None):
             self._offered = now
-        if answer is None or not self._is_for_us(answer):
+        if answer is None or not answers(answer, self.call):
             return
         if not answer.HasField("task"):
             self.answer = self.answer or answer
@@ -65,9 +78,3 @@ class Calls:
             self._offered = now
             return True
         return False
-
-    def _is_for_us(self, answer: Answer) -> bool:
-        return all(
-            getattr(answer, field) == getattr(self.call, field)
-            for field in ("generation", "serial", "hook", "step")
-        )

@@ -9,12 +9,13 @@ from shoal.cluster.server import Server
 from shoal.cluster.store.interface import StoreError
 from shoal.cluster.view import MASTER, MASTER_KEY
 from shoal.errors import ShoalError
-from shoal.job import folder as job_dir
+from shoal.job.folder import prepare_folder
 from shoal.job.record import DeposedError
+from shoal.job.run import Run
+from shoal.job.stores import open_store
 from shoal.master.reporting.figures import master_figures
 from shoal.master.service import MasterService
 from shoal.master.term import Term
-from shoal.process.exits import exit_code
 from shoal.process.settings import Settings
 from shoal.proto import master_pb2_grpc
 
@@ -24,15 +25,15 @@ log = logging.getLogger("shoal")
 def run_master(settings: Settings) -> int:
     if not settings.dir:
         raise ShoalError("A master needs the job's folder. Pass --dir DIR.")
-    job_dir.prepare(settings.dir)
-    server = Server(settings, MASTER)
+    prepare_folder(settings.dir)
+    server = Server(settings, MASTER, open_store(settings))
     membership = server.membership
     service, peers = MasterService(membership), Peers(membership, server.access)
     master_pb2_grpc.add_MasterServicer_to_server(service, server.grpc)
     try:
         server.start(lambda: master_figures(membership.view, service.status()))
         campaign(membership, peers, service, settings, settings.dir)
-        return exit_code(membership)
+        return Run(membership).exit_status()
     finally:
         server.close()
         peers.close()
@@ -42,20 +43,22 @@ def campaign(
     membership: Membership, peers: Peers, service: MasterService, settings: Settings, folder: Path
 ) -> None:
     """Return when the job is over, or this master has been told to leave."""
+    run = Run(membership)
+
+    def done() -> bool:
+        return run.over or membership.leaving
 
     def may_lead() -> bool:
         master = membership.view.master
         return membership.registered and (not master or master.id == membership.id)
 
-    while not (membership.over or membership.leaving):
-        if not membership.wait_for(
-            lambda: may_lead() or membership.over or membership.leaving, 1.0
-        ):
+    while not done():
+        if not membership.wait_for(lambda: may_lead() or done(), 1.0):
             membership.say_waiting()
             continue
         try:
             view = membership.refresh()
-            if membership.over or membership.leaving or not may_lead():
+            if done() or not may_lead():
                 continue
             if view.master and view.master.id == membership.id:
                 Term(membership, peers, settings, folder, view).lead(service)

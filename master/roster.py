@@ -1,55 +1,96 @@
-"""The trainers that have joined one master's term, and what they ask of the job. Pure."""
+"""The trainers that have joined one master's term, and the spec that they share. Pure."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
-from shoal.job.agenda import Agenda, goal
-from shoal.proto import job_pb2
-from shoal.proto import master_pb2 as pb
+from shoal.errors import JobMismatchError
+from shoal.job.spec import check_same
+from shoal.proto.job_pb2 import Member, Spec
+from shoal.proto.master_pb2 import JoinRequest, Limits
 
-Members = Mapping[str, job_pb2.Member]
+Members = Mapping[str, Member]
 
 
 class Roster:
-    def __init__(self, global_zero: str) -> None:
-        self.joined: dict[str, pb.JoinRequest] = {}  # everyone whose spec is the job's
+    """It comes before the job has a plan: a new job has the spec of the first trainer to join."""
+
+    def __init__(
+        self, job_dir: str, spec: Spec | None, global_zero: str, members: Callable[[], Members]
+    ) -> None:
+        """`members` gives the processes that hold a lease now."""
+        self.spec, self._dir, self._members = spec, job_dir, members
+        self._joined: dict[str, JoinRequest] = {}
         # The last term's may be in the middle of a hook, and join only when that is over.
         self._inherited = global_zero
-        self.agenda: Agenda | None = None
-        self.max_bad_records = 0
-        self.max_staleness: int | None = None
+        self._initializer = "", ""  # a trainer, and the folder that it is to fill
 
-    def global_zero(self, members: Members, *, joined_only: bool = False) -> str:
-        """The live trainer that joined first."""
-        first = [self._inherited] if self._inherited in self.joined or not joined_only else []
-        live = (t for t in (*first, *self.joined) if t in members and not members[t].leaving)
-        return next(live, "")
+    def admit(self, request: JoinRequest) -> None:
+        """Raises JobMismatchError."""
+        if request.limits.origin == self._dir:  # it goes on from there anyway
+            request.limits.origin = ""
+        check_same(self.spec or request.spec, request.spec)
+        jobs, ours = self.origin(), request.limits.origin
+        if jobs and ours and jobs != ours:
+            raise JobMismatchError(
+                f"The job's trainers have ckpt_path={jobs!r}, and this one has {ours!r}. Give them "
+                "all the same."
+            )
+        self.spec, self._joined[request.trainer] = self.spec or request.spec, request
 
-    def demote(self, trainer: str) -> None:
-        """Let another be global zero, if there is one."""
-        self._inherited = ""
-        if trainer in self.joined:
-            self.joined[trainer] = self.joined.pop(trainer)
+    def remove(self, trainer: str) -> None:
+        self._joined.pop(trainer, None)
 
-    def raise_limits(self, limits: pb.Limits, epoch_steps: int) -> None:
-        """Where trainers disagree, the job goes as far as any of them asks."""
-        wanted, old = goal(limits, epoch_steps), self.agenda or Agenda.of(limits, epoch_steps)
-        self.agenda = Agenda(epoch_steps, max(old.goal, wanted), old.wanted)
-        self.max_bad_records = max(self.max_bad_records, limits.max_bad_records)
-        if limits.HasField("max_staleness"):
-            self.max_staleness = limits.max_staleness
+    def limits_of(self, trainer: str) -> Limits | None:
+        """None unless it has joined."""
+        return self._joined[trainer].limits if trainer in self._joined else None
 
-    def follow(self, global_zero: str) -> None:
-        """The job has the hooks of the trainer that would run them."""
-        if self.agenda and global_zero in self.joined and not self.agrees(global_zero):
-            theirs = Agenda.of(self.joined[global_zero].limits, self.agenda.epoch_steps)
-            self.agenda = Agenda(self.agenda.epoch_steps, self.agenda.goal, theirs.wanted)
-
-    def agrees(self, trainer: str) -> bool:
-        """Whether the trainer has the job's validation and hooks."""
-        limits = self.joined[trainer].limits
-        wanted = limits.agenda if limits.HasField("agenda") else None
-        return self.agenda is not None and wanted == self.agenda.wanted
+    def all_limits(self) -> list[Limits]:
+        return [request.limits for request in self._joined.values()]
 
     def origin(self) -> str:
         """The ckpt_path that trainers ask for."""
-        return next(filter(None, (request.limits.origin for request in self.joined.values())), "")
+        return next((r.limits.origin for r in self._joined.values() if r.limits.origin), "")
+
+    def live(self) -> list[str]:
+        members = self._members()
+        return [trainer for trainer in self._joined if trainer in members]
+
+    def gone(self) -> list[str]:
+        """The trainers that joined and whose lease has ended."""
+        members = self._members()
+        return [trainer for trainer in self._joined if trainer not in members]
+
+    def is_alone(self, trainer: str) -> bool:
+        return not any(other != trainer and self._stays(other) for other in self._joined)
+
+    def global_zero(self, *, joined_only: bool = False) -> str:
+        """The live trainer that joined first."""
+        first = [self._inherited] if self._inherited in self._joined or not joined_only else []
+        return next(filter(self._stays, (*first, *self._joined)), "")
+
+    def demote_global_zero(self) -> None:
+        """Let another be global zero, if there is one."""
+        trainer, self._inherited = self.global_zero(), ""
+        if trainer in self._joined:
+            self._joined[trainer] = self._joined.pop(trainer)
+
+    def ask_for_initial(self, folder: str) -> None:
+        """Choose a trainer to write its initial values there."""
+        self._initializer = next(iter(self.live()), ""), folder
+
+    def lacks_initializer(self) -> bool:
+        return self._initializer[0] not in self._members()
+
+    def initial_folder(self, request: JoinRequest) -> str:
+        """The folder that this trainer has yet to fill, if any."""
+        trainer, folder = self._initializer
+        return folder if trainer == request.trainer and folder != request.initial_folder else ""
+
+    def initial(self) -> JoinRequest | None:
+        """The request that tells of the initial values, once they are written."""
+        trainer, folder = self._initializer
+        request = self._joined.get(trainer)
+        return request if request and request.initial_folder == folder else None
+
+    def _stays(self, trainer: str) -> bool:
+        member = self._members().get(trainer)
+        return member is not None and not member.leaving

@@ -13,16 +13,20 @@ from shoal.data.index import check_unchanged, index_files
 from shoal.data.reader import Reader
 from shoal.data.sizes import make_plan
 from shoal.errors import ShoalError
-from shoal.job import folder as job_dir
+from shoal.job.folder import claim_folder
 from shoal.job.record import DeposedError, Record
-from shoal.master.checkpoints.files import Checkpoints
-from shoal.master.reading.supervisor import Dealer
+from shoal.job.run import Run
+from shoal.job.stores import note_store
+from shoal.master.background import Background
+from shoal.master.checkpoints.files import CheckpointFiles
+from shoal.master.reading.state import Reading
+from shoal.master.reading.supervisor import supervise_reading
+from shoal.master.roster import Members, Roster
 from shoal.master.service import MasterService
 from shoal.master.supervisor import Supervisor
-from shoal.master.training import Dispatcher
+from shoal.master.training import Training
 from shoal.process.settings import Settings
-from shoal.proto import job_pb2
-from shoal.proto.job_pb2 import Job
+from shoal.proto.job_pb2 import Job, Ledger, Manifest
 
 log = logging.getLogger("shoal")
 
@@ -36,7 +40,8 @@ class Term:
         self._membership, self._peers = membership, peers
         self._settings, self._dir = settings, folder
         self._record = Record(membership, view)
-        self._checkpoints = Checkpoints(folder, settings.keep_checkpoints)
+        self._files = CheckpointFiles(folder, settings.keep_checkpoints)
+        self._run, self._background = Run(membership), Background(membership, self._check_not_over)
 
     def lead(self, service: MasterService) -> None:
         """Return when the job has ended or this master has resigned.
@@ -51,8 +56,8 @@ class Term:
                 "Pass that --dir, or start a new job with another --job."
             )
         job_id = job.id or secrets.token_hex(8)
-        with job_dir.claim(self._dir, "job", job_id):
-            job_dir.note_store(self._dir, self._settings)
+        with claim_folder(self._dir, "job", job_id):
+            note_store(self._dir, self._settings)
             try:
                 self._lead(service, job_id)
             except (ShoalError, OSError) as error:
@@ -63,14 +68,35 @@ class Term:
                 self._record.write(state=Job.FAILED, reason=reason, shards=[])
 
     def _lead(self, service: MasterService, job_id: str) -> None:
-        record, checkpoints = self._record, self._checkpoints
-        job = record.job
-        term, generation = checkpoints.highest()
-        term = max(job.term, term) + 1
+        membership, record, files = self._membership, self._record, self._files
+        roster, stored = self._open(service, job_id)
+        manifest = self._index(roster, stored)
+        if manifest.spec.record_epochs:
+            ledger = stored.ledger if stored else Ledger()
+            reading = Reading(record.job.dir, manifest, ledger, self._members)
+            supervise_reading(
+                membership, record, files, reading, lambda: service.serve(roster, reading)
+            )
+            return
+        if stored:
+            manifest.origin, manifest.embeddings[:] = stored.origin, stored.embeddings
+        else:
+            self._initialize(roster, manifest)
+        record.write(reason="")
+        service.serve(roster, training := Training(record.job, roster, manifest))
+        Supervisor(membership, self._peers, self._settings, record, files, training).run()
+
+    def _open(self, service: MasterService, job_id: str) -> tuple[Roster, Manifest | None]:
+        """Write this term into the record, and return its roster and the checkpoint to go on from.
+
+        An ended job is opened only once a trainer has joined, to take it further.
+        """
+        record, job = self._record, self._record.job
+        term, generation = self._files.highest()
         opening = {
             "id": job_id,
             "dir": str(self._dir),
-            "term": term,
+            "term": max(job.term, term) + 1,
             "generation": max(job.generation, generation),
             "pservers": job.pservers or self._settings.shards,
             "pservers_flag": self._settings.shards,
@@ -79,95 +105,74 @@ class Term:
         }
         if job.state not in ENDS:
             record.write(**opening)
-        newest = checkpoints.newest()
+        name, stored = self._files.newest() or (None, None)
         # A job that failed before it saved any work starts afresh, so its script or data may change.
-        afresh = not newest or (job.state == Job.FAILED and not newest[1].ledger.steps)
-        stored = None if afresh or not newest else newest[1]
-        opened = Job(dir=str(self._dir), term=term, global_zero=job.global_zero)
-        dispatcher = Dispatcher(self._membership, opened, stored.spec if stored else None)
-        service.serve(dispatcher)
-
+        if stored and job.state == Job.FAILED and not stored.ledger.steps:
+            stored = None
+        roster = Roster(str(self._dir), stored and stored.spec, job.global_zero, self._members)
+        service.serve(roster)
         if job.state in ENDS or not stored:
-            self._wait_for(lambda: dispatcher.roster.joined)
+            self._wait_for(roster.all_limits)
         if job.state in ENDS:
-            if newest and afresh:
-                checkpoints.discard(newest[0])
+            if name and not stored:
+                self._files.discard(name)
             record.write(**opening, state=Job.WAITING, shards=[])
         log.info("leads the job in term %d", record.job.term)
+        return roster, stored
 
-        assert dispatcher.spec
-        spec = dispatcher.spec
-        record.write(records_only=spec.record_epochs > 0)
-        if spec.data.files and not record.job.shards:
-            record.write(reason="the master to index the dataset")
-        files = index_files(spec.data, self._dir)
+    def _index(self, roster: Roster, stored: Manifest | None) -> Manifest:
+        """What all of the job's checkpoints have in common."""
+        with self._membership.changed:
+            spec, limits = roster.spec, roster.all_limits()
+        assert spec
+        self._record.write(records_only=spec.record_epochs > 0)
+        if spec.data.files and not self._record.job.shards:
+            self._record.write(reason="the master to index the dataset")
+        files = self._background.run(index_files, spec.data, self._dir)
         if stored:
             check_unchanged(stored.files, files)
-        elif files:
-            with self._membership.changed:
-                most = max(
-                    join.limits.max_bad_records for join in dispatcher.roster.joined.values()
-                )
-            Reader(spec.data, Catalog(files), self._dir).check_bad(most)
-        plan = stored.plan if stored else make_plan(spec, files)
-        manifest = job_pb2.Manifest(spec=spec, plan=plan, files=files)
-        if spec.record_epochs:
-            ledger = stored.ledger if stored else job_pb2.Ledger()
-            dealer = dispatcher.dealer = Dealer(
-                self._membership, record, checkpoints, manifest, ledger
+            return Manifest(spec=spec, plan=stored.plan, files=files)
+        if files:
+            most_bad = max(each.max_bad_records for each in limits)
+            self._background.run(
+                lambda: Reader(spec.data, Catalog(files), self._dir).check_bad(most_bad)
             )
-            dealer.run(lambda: dispatcher.open(manifest))
-            return
-        if stored:
-            manifest.origin, manifest.embeddings[:] = stored.origin, stored.embeddings
-        else:
-            self._initialize(dispatcher, manifest)
-        record.write(reason="")
-        dispatcher.open(manifest)
-        Supervisor(
-            self._membership, self._peers, self._settings, record, checkpoints, dispatcher
-        ).run()
+        return Manifest(spec=spec, plan=make_plan(spec, files), files=files)
 
-    def _initialize(self, dispatcher: Dispatcher, manifest: job_pb2.Manifest) -> None:
+    def _initialize(self, roster: Roster, manifest: Manifest) -> None:
         """Have one trainer write its initial values, which become checkpoint zero."""
-        members = self._membership
         self._record.write(reason="a trainer to write the initial values")
-        while True:
-            self._wait_for(lambda: dispatcher.roster.joined.keys() & members.view.members.keys())
-            name = self._checkpoints.begin(self._record.job, 0)
-            folder = str(self._checkpoints.folder(name))
-            with members.changed:
-                trainer = next(
-                    (t for t in dispatcher.roster.joined if t in members.view.members), ""
-                )
-                dispatcher.initializer = trainer, folder
-                members.changed.notify_all()
-            if part := self._wait_for_part(dispatcher, trainer, folder):
-                manifest.embeddings[:] = dispatcher.roster.joined[trainer].embeddings
-                self._checkpoints.complete(name, manifest, job_pb2.Ledger(), [part])
-                return
+        written = None
+        while not written:
+            self._wait_for(roster.live)
+            name = self._files.begin(self._record.job, 0)
+            with self._membership.changing():
+                roster.ask_for_initial(str(self._files.folder(name)))
+            self._wait_for(lambda: roster.initial() or roster.lacks_initializer())
+            written = roster.initial()
+        manifest.embeddings[:] = written.embeddings
+        self._files.complete(name, manifest, Ledger(), [written.initial])
 
-    def _wait_for_part(
-        self, dispatcher: Dispatcher, trainer: str, folder: str
-    ) -> job_pb2.Part | None:
-        def written() -> bool:
-            return trainer != "" and dispatcher.roster.joined[trainer].initial_folder == folder
+    def _members(self) -> Members:
+        return self._membership.view.members
 
-        self._wait_for(lambda: written() or trainer not in self._membership.view.members)
-        return dispatcher.roster.joined[trainer].initial if written() else None
+    def _is_over(self) -> bool:
+        membership = self._membership
+        return membership.leaving or self._run.over or not self._record.leading(membership.view)
+
+    def _check_not_over(self) -> None:
+        if self._is_over():
+            raise DeposedError
 
     def _wait_for(self, predicate: Callable[[], object]) -> None:
-        members = self._membership
-
-        def done() -> bool:
-            return members.leaving or members.over or not self._record.leading(members.view)
+        membership = self._membership
 
         def stopped() -> bool:
-            return members.view.stop and not members.found_ended
+            return membership.view.stop and not self._run.awaited
 
-        while not members.wait_for(lambda: predicate() or done() or stopped(), 1.0):
-            members.say_waiting()
-        if done():
-            raise DeposedError
-        if not predicate():
-            raise ShoalError("The job was stopped before it began.")
+        with membership.changed:
+            while not membership.wait_for(lambda: predicate() or self._is_over() or stopped(), 1.0):
+                membership.say_waiting()
+            self._check_not_over()
+            if not predicate():
+                raise ShoalError("The job was stopped before it began.")

@@ -1,310 +1,412 @@
-"""Answers the trainers of one master's term: what each gets to run, and what went wrong."""
+"""The state of a job's training in one master's term. Pure: time is an argument.
 
-import logging
-import time
+Only these methods change it. The service calls them for trainers, and the supervisor with what the
+shards say. Both hold the watcher's condition meanwhile.
+"""
+
 from collections import Counter
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass, field, replace
 
-from shoal.cluster.net.rpc import POLL_SECONDS
-from shoal.cluster.view import TRAINER
-from shoal.cluster.watcher import Watcher
 from shoal.data.catalog import Catalog
 from shoal.data.plan import BatchId, Plan
-from shoal.errors import JobMismatchError
-from shoal.job.agenda import MOST_RESULT_BYTES, TOO_MANY_RESULT_BYTES, hook_name
-from shoal.job.spec import check_same
-from shoal.master.hooks import Calls
+from shoal.job.agenda import MOST_RESULT_BYTES, TOO_MANY_RESULT_BYTES, Agenda, goal, hook_name
+from shoal.master.decisions import Situation, common_ledger
+from shoal.master.hooks import HookCalls
+from shoal.master.queues.async_queue import AsyncQueue
 from shoal.master.queues.base import Queue
-from shoal.master.reading.supervisor import Dealer
+from shoal.master.queues.sync_queue import SyncQueue
 from shoal.master.reporting.monitor import Monitor, Point
 from shoal.master.roster import Roster
-from shoal.proto import job_pb2
+from shoal.master.skips import check_skips
 from shoal.proto import master_pb2 as pb
-
-log = logging.getLogger("shoal")
+from shoal.proto.job_pb2 import NO_HOOK, Hook, Hooks, Job, Ledger, Manifest, Report
 
 # A batch or call fails the job once it has raised, or its trainer has died in it, this many times.
 MOST_TRIES = 4
 
 
-class Dispatcher:
-    """Request threads and the supervisor share this, under the watcher's condition."""
+@dataclass(slots=True)
+class _Loaded:
+    """What holds for as long as the master knows what one generation's shards have."""
 
-    def __init__(self, watcher: Watcher, job: job_pb2.Job, spec: job_pb2.Spec | None) -> None:
-        self._watcher, self._dir, self._term = watcher, job.dir, job.term
-        self.closed = False
-        self.spec = spec
-        self.roster = Roster(job.global_zero)
-        self.initializer: tuple[str, str] | None = None  # a trainer, and the folder it is to fill
-        self.manifest: job_pb2.Manifest | None = None  # once there is a plan
-        self.catalog = Catalog(())
-        self.generation = self.barrier = 0
-        self.queue: Queue | None = None
-        self.dealer: Dealer | None = None  # in its place, in a job that only deals records
-        self.hooks = job_pb2.Hooks()
-        # The shards' common ledger, from when they are sealed until training goes on.
-        self.sealed: job_pb2.Ledger | None = None
-        self.halted = False  # a shard has a request that only a barrier can answer
-        self.full = ""  # why a shard can take no more, so that the job must be saved and fail
-        self._kept = -1  # the serial of the last state whose checkpoint has been kept
-        self.bad_records_reported = False
-        self.failure = ""
-        self.monitor = Monitor()
-        self._calls: Calls | None = None
+    generation: int
+    barrier: int
+    queue: Queue
+    hooks: Hooks
+    halted: bool  # a shard has a request that only a barrier can answer
+    sealed: Ledger | None = None  # the shards' common one, from a seal until training goes on
+    full: str = ""  # why a shard can take no more, so that the job must be saved and fail
+    kept: int = -1  # the serial of the last hooks whose checkpoint has been kept
+    calls: HookCalls | None = None
+
+
+@dataclass
+class Reclaimed:
+    warnings: list[str] = field(default_factory=list)
+    lost: list[str] = field(default_factory=list)  # the dead trainers that had work
+    hold_up: str = ""  # what the job has waited for
+
+
+class Training:
+    def __init__(self, job: Job, roster: Roster, manifest: Manifest) -> None:
+        self._term, self._dir, self._roster, self._manifest = job.term, job.dir, roster, manifest
+        self._plan, self._catalog = Plan(manifest.spec, manifest.plan), Catalog(manifest.files)
+        self._agenda: Agenda | None = None  # once a trainer has been welcomed
+        self._max_bad_records = 0
+        self._max_staleness: int | None = None
+        self._loaded: _Loaded | None = None
+        self._monitor = Monitor()
         self._tries: Counter[Hashable] = Counter()
+        self._bad_records_reported = False
+        self._failure = ""
 
-    def open(self, manifest: job_pb2.Manifest) -> None:
-        with self._watcher.changed:
-            self.manifest, self.catalog = manifest, Catalog(manifest.files)
-            self._watcher.changed.notify_all()
+    # What trainers ask.
 
-    def join(self, request: pb.JoinRequest) -> pb.JoinReply:
-        trainer, roster = request.trainer, self.roster
-        if request.limits.origin == self._dir:  # it goes on from there anyway
-            request.limits.origin = ""
-        with self._watcher.changed:
-            try:
-                check_same(self.spec or request.spec, request.spec)
-                _check_origin(roster.origin(), request.limits.origin)
-            except JobMismatchError as error:
-                return pb.JoinReply(refusal=str(error))
-            self.spec, roster.joined[trainer] = self.spec or request.spec, request
-            self._watcher.changed.notify_all()
+    def welcome(self, request: pb.JoinRequest) -> pb.JoinReply:
+        """Where trainers' limits disagree, the job goes as far as any of them asks."""
+        limits, manifest, epoch_steps = request.limits, self._manifest, self._plan.epoch_steps
+        agenda = self._agenda or Agenda.of(limits, epoch_steps)
+        self._agenda = replace(agenda, goal=max(agenda.goal, goal(limits, epoch_steps)))
+        self._max_bad_records = max(self._max_bad_records, limits.max_bad_records)
+        if limits.HasField("max_staleness"):
+            self._max_staleness = limits.max_staleness
+        manifest.embeddings[:] = request.embeddings
+        return pb.JoinReply(plan=manifest.plan, files=manifest.files, dir=self._dir)
 
-            def asked() -> str:
-                chosen, folder = self.initializer or ("", "")
-                return folder if chosen == trainer and folder != request.initial_folder else ""
+    def knows(self, trainer: str) -> bool:
+        return self._agenda is not None and self._roster.limits_of(trainer) is not None
 
-            self._watcher.wait_for(lambda: self.manifest or asked() or self.closed, POLL_SECONDS)
-            if not (manifest := self.manifest):
-                return pb.JoinReply(initial_folder=asked())
-            manifest.embeddings[:] = request.embeddings
-            roster.raise_limits(request.limits, Plan(manifest.spec, manifest.plan).epoch_steps)
-            self._watcher.changed.notify_all()
-            return pb.JoinReply(plan=manifest.plan, files=manifest.files, dir=self._dir)
+    def hear(self, request: pb.NextRequest, now: float) -> bool:
+        """Take in a trainer's report, and say whether it wants work."""
+        trainer, last, calls = request.trainer, request.last, self._calls(now)
+        if loaded := self._loaded:
+            # A report from another generation tells of work that has been rolled back.
+            current = (last.generation, last.term) == (loaded.generation, self._term)
+            loaded.queue.report(trainer, last if current else None, request.done, now)
+            self._monitor.hear(trainer, request.timing, request.metrics if current else {}, now)
+            if request.halt and current and last.barrier == loaded.barrier:
+                self._halt(loaded)
+        self._bad_records_reported |= request.bad_records
+        if failed := request.HasField("failure"):
+            failure, call = request.failure, calls and calls.held_by(trainer)
+            tried = BatchId.of(failure.batch) if failure.HasField("batch") else call
+            alone = request.leave and self._roster.is_alone(trainer)
+            if (tried and self._count_try(tried)) or failure.final or alone:
+                self._fail(failure.message)
+        if calls:
+            calls.report(trainer, request.answer if request.HasField("answer") else None, now)
+            if calls.result_bytes > MOST_RESULT_BYTES:
+                self._fail(TOO_MANY_RESULT_BYTES)
+        if done := failed or request.leave:
+            self._release(trainer, now)
+        return not done
 
-    def next(self, request: pb.NextRequest) -> pb.NextReply:
-        trainer, changed, roster = request.trainer, self._watcher.changed, self.roster
-        with changed:
-            if trainer not in roster.joined or not roster.agenda:
-                return pb.NextReply(join=True)
-            self._hear(request)
-            if request.leave or request.HasField("failure"):
-                self._release(trainer)
-                return pb.NextReply()
-            deadline, waited = time.monotonic() + POLL_SECONDS, False
-            if (work := self._take(request)) or not self._is_routine(request):
-                changed.notify_all()
-            while not work and not self.closed and trainer in roster.joined:
-                if (left := deadline - time.monotonic()) <= 0:
-                    break
-                changed.wait(left)
-                work, waited = self._take(request), True
-            reply = pb.NextReply(
-                step=self.queue.step if self.queue else 0,
-                total_steps=roster.agenda.goal[0],
-                global_zero=trainer == self.global_zero(),
-            )
-            if not work:
-                return reply
-            work.generation, work.term, work.barrier = self.generation, self._term, self.barrier
-            if not request.HasField("serial") or request.serial != self.hooks.serial:
-                reply.hooks.CopyFrom(self.hooks)
-            if isinstance(work, pb.Call):
-                reply.call.CopyFrom(work)
-            else:
-                work.waited = waited
-                reply.grant.CopyFrom(work)
-                if waited and self.queue and self.queue.plan.sync:
-                    changed.notify_all()  # this may have dealt to the others too
-            return reply
+    def is_routine(self, request: pb.NextRequest) -> bool:
+        """Whether a report that leaves its trainer no work leaves none to anyone else either."""
+        loaded, news = (
+            self._loaded,
+            request.halt or request.bad_records or request.HasField("answer"),
+        )
+        if not loaded or news or self._max_staleness is not None:
+            return False
+        return request.generation == loaded.generation and bool(loaded.queue.busy)
 
-    def status(self) -> pb.StatusReply:
-        with self._watcher.changed:
-            if self.dealer:
-                return self.dealer.status()
-            if not (queue := self.queue):
-                return pb.StatusReply()
-            plan, agenda, now = queue.plan, self.roster.agenda, time.monotonic()
-            report = self.monitor.report(now, plan.epoch_steps / plan.batches)
-            report.total_steps = agenda.goal[0] if agenda else 0
-            return pb.StatusReply(
-                epoch=queue.step // plan.epoch_steps,
-                step=queue.step,
-                report=report,
-                trainers=self.monitor.trainers(now),
-            )
-
-    def take_points(self) -> list[Point]:
-        with self._watcher.changed:
-            if not (queue := self.queue) or not (agenda := self.roster.agenda):
-                return []
-            standing, now = queue.held and not queue.busy, time.monotonic()
-            return self.monitor.take_points(
-                queue.step, agenda.goal[0], self.hooks, now, standing=standing
-            )
-
-    def global_zero(self, *, joined_only: bool = False) -> str:
-        with self._watcher.changed:
-            return self.roster.global_zero(self._watcher.view.members, joined_only=joined_only)
-
-    def install(self, generation: int, queue: Queue | None) -> None:
-        with self._watcher.changed:
-            self.generation, self.queue = generation, queue
-            self.sealed, self._calls, self._kept, self.full = None, None, -1, ""
-            self.monitor.restart(queue.step if queue else 0, time.monotonic())
-            self._watcher.changed.notify_all()
-
-    def note_kept(self) -> None:
-        with self._watcher.changed:
-            self._kept = self.hooks.serial
-            self._watcher.changed.notify_all()
-
-    def due(self) -> job_pb2.Hook.ValueType:
-        self.roster.follow(self.global_zero())
-        agenda, queue = self.roster.agenda, self.queue
-        return agenda.due(self.hooks, queue.step) if agenda and queue else job_pb2.NO_HOOK
-
-    @property
-    def keep_due(self) -> bool:
-        # Training goes on only once it is kept, so a later step tells a new master that it was.
-        hooks, queue = self.hooks, self.queue
-        wanted = bool(hooks.keep or hooks.drop) and self._kept != hooks.serial
-        return wanted and queue is not None and queue.step == hooks.step
-
-    @property
-    def rewind_due(self) -> bool:
-        origin = self.roster.origin()
-        return bool(origin and self.manifest and origin != self.manifest.origin)
-
-    def calls(self) -> Calls | None:
-        """Those that are due now."""
-        hook, ledger = self.due(), self.sealed
-        if not hook or not ledger or self.keep_due:
+    def take(self, request: pb.NextRequest, now: float) -> pb.Grant | pb.Call | None:
+        """Work for a trainer that has nothing in hand."""
+        trainer, loaded = request.trainer, self._loaded
+        if not loaded or request.generation != loaded.generation or not self.knows(trainer):
             return None
-        known = self._calls.call if self._calls else pb.Call()
-        if (known.serial, known.hook, known.step) != (self.hooks.serial, hook, ledger.steps):
-            call = pb.Call(
-                generation=self.generation,
-                serial=self.hooks.serial,
-                hook=hook,
-                step=ledger.steps,
-                ledger=ledger,
+        if self._failure or self.wanted_origin():
+            return None
+        if calls := self._calls(now):
+            zero = trainer == self._roster.global_zero()
+            return calls.take(trainer, zero, now) if self._agrees(trainer) else None
+        assert self._agenda
+        queue, step = loaded.queue, loaded.queue.step
+        limit = step if self._keep_due() else self._agenda.limit(loaded.hooks, step)
+        queue.bound(limit, self._max_staleness)
+        if loaded.halted or loaded.full or limit <= step:
+            queue.hold(True)
+        if grant := queue.take(trainer, now):
+            loaded.sealed = None
+        return grant
+
+    def reply(self, request: pb.NextRequest, work: pb.Grant | pb.Call | None) -> pb.NextReply:
+        zero = request.trainer == self._roster.global_zero()
+        reply = pb.NextReply(step=self.step, total_steps=self._last_step, global_zero=zero)
+        if work and (loaded := self._loaded):
+            work.generation, work.term, work.barrier = loaded.generation, self._term, loaded.barrier
+            reply.MergeFrom(
+                pb.NextReply(call=work) if isinstance(work, pb.Call) else pb.NextReply(grant=work)
             )
-            call.ledger.ClearField("skips")
-            self._calls = Calls(call, self.hooks.validation_tasks, time.monotonic())
-        return self._calls
+            if not request.HasField("serial") or request.serial != loaded.hooks.serial:
+                reply.hooks.CopyFrom(loaded.hooks)
+        return reply
 
-    def gone(self) -> list[str]:
-        """The trainers that joined and whose lease has ended."""
-        return [t for t in self.roster.joined if t not in self._watcher.view.members]
+    # What the shards say.
 
-    def bury(self, trainer: str, staged: Collection[int] | None) -> bool:
-        """Forget a dead trainer, and say whether it had work.
+    def load(self, generation: int, barrier: int, ledgers: Sequence[Ledger], now: float) -> None:
+        """Go on from these ledgers, which must have the same hooks."""
+        queue = (SyncQueue if self._plan.sync else AsyncQueue)(self._plan, ledgers)
+        self._loaded = _Loaded(
+            generation, barrier, queue, ledgers[0].hooks, _asks_for_barrier(ledgers)
+        )
+        self._monitor.restart(queue.step, now)
 
-        `staged` is None if the ledgers could not be read.
-        """
-        self.roster.joined.pop(trainer, None)
-        self.monitor.forget(trainer)
-        queue, calls = self.queue, self.calls()
-        batch = queue.suspect(trainer, staged) if queue and staged is not None else None
-        if busy := bool(queue and trainer in queue.busy):
-            log.warning("%s is gone; its tasks go back to the queue", trainer)
-        call = calls.held_by(trainer) if calls else None
-        if calls and call:
-            what = "validation" if call[1] is not None else hook_name(calls.call.hook)
-            log.warning("%s is gone; another trainer takes over its %s", trainer, what)
-            self._count_death(call, what, "that code")
-        elif batch:
-            self._count_death(batch, f"the batch of {self._name(batch)}", "those records")
-        self._release(trainer)
-        return busy or bool(call)
+    def unload(self, now: float) -> None:
+        """Grant nothing until the shards have been asked anew what they have."""
+        self._loaded = None
+        self._monitor.restart(0, now)
 
-    def give_up_on(self, trainer: str, staged: Collection[int] | None) -> str:
-        """Release a stalled trainer's tasks, and return what it is stuck in."""
-        assert self.queue
-        batch = self.queue.suspect(trainer, staged or ())
-        self.queue.release(trainer)
-        where = f" in the batch of {self._name(batch)}" if batch else ""
-        log.warning("%s makes no progress%s; its tasks go back to the queue", trainer, where)
-        return f"a trainer that makes progress: {trainer} makes none{where}"
+    def observe(self, ledgers: Sequence[Ledger]) -> None:
+        """Raises ShoalError if they list more skips than the user allows."""
+        loaded = self._require_loaded()
+        loaded.queue.observe(ledgers)
+        if _asks_for_barrier(ledgers):
+            self._halt(loaded)
+        if self._agenda:
+            check_skips(ledgers[0], self._catalog, self._max_bad_records, self._last_step)
 
-    def chase_calls(self, patience: float) -> str:
-        """Give overdue validation to others, and return what the barrier has long waited for."""
-        calls, now, waiting = self.calls(), time.monotonic(), ""
-        if not calls:
-            return ""
+    def hooks_to_seal(self, now: float) -> Hooks:
+        """The hooks' state, with what the hook that has just returned has decided."""
+        calls, loaded = self._calls(now), self._require_loaded()
+        if calls and calls.answer and self._agenda:
+            return self._agenda.after_hook(loaded.hooks, calls.answer)
+        return loaded.hooks
+
+    def note_seal(self, barrier: int, ledgers: Sequence[Ledger], full: str) -> Hooks | None:
+        """If trainers' requests have come meanwhile, this returns the hooks to seal with instead."""
+        loaded, common, asks = (
+            self._require_loaded(),
+            common_ledger(ledgers),
+            _asks_for_barrier(ledgers),
+        )
+        if common and asks and self._agenda:
+            return self._agenda.after_requests(common)
+        loaded.queue.observe(ledgers)
+        loaded.barrier, loaded.hooks, loaded.halted = barrier, ledgers[0].hooks, asks
+        loaded.sealed, loaded.full = common, full
+        return None
+
+    # What the supervisor does.
+
+    def assess(self, cluster: Situation, now: float, patience: float) -> Situation:
+        """Add what is known here to what the store says."""
+        loaded, calls, agenda = self._loaded, self._calls(now), self._agenda
+        known = replace(cluster, rewind_due=bool(self.wanted_origin()))
+        if not loaded:
+            return known
+        queue, halted = loaded.queue, bool(agenda) and loaded.halted
+        return replace(
+            known,
+            loaded=True,
+            ledgers_due=bool(
+                self._roster.gone() or queue.stalled(now, patience) or self._bad_records_reported
+            ),
+            keep_due=self._keep_due(),
+            hooks_due=halted or bool(self._due()),
+            sealed=loaded.sealed is not None and not halted,
+            answered=bool(calls and calls.answer),
+            done=bool(agenda and not halted and agenda.done(loaded.hooks, queue.step)),
+            full=bool(loaded.full),
+            held=queue.held,
+            busy=bool(queue.busy),
+            level=queue.level,
+        )
+
+    def hold(self, held: bool) -> bool:
+        """Begin or end a barrier, and say whether that is a change."""
+        return self._loaded is not None and self._loaded.queue.hold(held)
+
+    def begin_reclaim(self) -> list[str]:
+        """The trainers that were dead before the ledgers are read, so that those show their last."""
+        self._bad_records_reported = False
+        return self._roster.gone()
+
+    def reclaim(
+        self, gone: Sequence[str], staged: Collection[int] | None, now: float, patience: float
+    ) -> Reclaimed:
+        """Give dead and stalled trainers' work to others. `staged` is None if no ledger was read."""
+        queue, reclaimed = self._require_loaded().queue, Reclaimed()
+        for trainer in gone:
+            if warning := self._bury(trainer, staged, now):
+                reclaimed.warnings.append(f"{trainer} is gone; {warning}")
+                reclaimed.lost.append(trainer)
+        for trainer in queue.stalled(now, patience):
+            batch = queue.suspect(trainer, staged or ())
+            queue.release(trainer)
+            where = f" in the batch of {self._name(batch)}" if batch else ""
+            reclaimed.warnings.append(
+                f"{trainer} makes no progress{where}; its tasks go back to the queue"
+            )
+            reclaimed.hold_up = reclaimed.hold_up or _stuck(trainer, where)
+        return reclaimed
+
+    def chase_calls(self, now: float, patience: float) -> str | None:
+        """Give overdue calls to others. Return what the barrier waits for, or None if all is well."""
+        if not (calls := self._calls(now)):
+            return None
+        waiting = None
         for trainer, task in calls.overdue(now, patience).items():
             if task is None:
                 waiting = f"{hook_name(calls.call.hook)} to return in {trainer}"
             else:
-                waiting = f"a trainer that makes progress: {trainer} makes none in validation"
-                self._release(trainer)
+                waiting = _stuck(trainer, " in validation")
+                self._release(trainer, now)
         if calls.unclaimed(now, patience):
-            self.roster.demote(self.global_zero())
-            self._watcher.changed.notify_all()
+            self._roster.demote_global_zero()
+            return waiting or ""
         return waiting
 
-    def _hear(self, request: pb.NextRequest) -> None:
-        trainer, last, now = request.trainer, request.last, time.monotonic()
-        if self.queue:
-            # A report from another generation tells of work that has been rolled back.
-            current = (last.generation, last.term) == (self.generation, self._term)
-            self.queue.report(trainer, last if current else None, request.done, now)
-            self.monitor.hear(trainer, request.timing, request.metrics if current else {}, now)
-            if request.halt and current and last.barrier == self.barrier:
-                self.halted = True
-                self.queue.halt()
-        self.bad_records_reported |= request.bad_records
-        calls = self.calls()
-        if request.HasField("failure"):
-            failure, call = request.failure, calls and calls.held_by(trainer)
-            staying = {member.id for member in self._watcher.view.staying(TRAINER)}
-            alone = request.leave and not (staying & self.roster.joined.keys()) - {trainer}
-            tried = BatchId.of(failure.batch) if failure.HasField("batch") else call
-            if (tried and self._count_try(tried)) or failure.final or alone:
-                self.failure = self.failure or failure.message
-        if calls:
-            calls.report(trainer, request.answer if request.HasField("answer") else None, now)
-            if calls.result_bytes > MOST_RESULT_BYTES:
-                self.failure = self.failure or TOO_MANY_RESULT_BYTES
+    def note_kept(self) -> None:
+        loaded = self._require_loaded()
+        loaded.kept = loaded.hooks.serial
 
-    def _is_routine(self, request: pb.NextRequest) -> bool:
-        """Whether a report that leaves its trainer no work leaves none to anyone else either.
+    def note_rewound(self, origin: str) -> None:
+        self._manifest.origin = origin
 
-        To wake all who wait for each such report would make a barrier's cost cubic in the trainers.
-        """
-        queue, news = self.queue, request.halt or request.bad_records or request.HasField("answer")
-        alike = request.generation == self.generation and self.roster.max_staleness is None
-        return bool(queue and queue.busy and alike and not news)
+    def take_points(self, now: float) -> list[Point]:
+        if not (loaded := self._loaded) or not self._agenda:
+            return []
+        standing = loaded.queue.held and not loaded.queue.busy
+        return self._monitor.take_points(
+            self.step, self._last_step, loaded.hooks, now, standing=standing
+        )
 
-    def _take(self, request: pb.NextRequest) -> pb.Grant | pb.Call | None:
-        trainer, queue, roster = request.trainer, self.queue, self.roster
-        usable = request.generation == self.generation and trainer in roster.joined
-        if not (queue and usable) or self.failure or self.closed or self.rewind_due:
+    # What anyone may read.
+
+    @property
+    def sync(self) -> bool:
+        return self._plan.sync
+
+    @property
+    def step(self) -> int:
+        return self._loaded.queue.step if self._loaded else 0
+
+    @property
+    def position(self) -> tuple[int, int] | None:
+        """It changes whenever the job gets further."""
+        return (self.step, self._loaded.hooks.serial) if self._loaded else None
+
+    @property
+    def failure(self) -> str:
+        """Why the job must fail at once."""
+        return self._failure
+
+    @property
+    def full(self) -> str:
+        return self._require_loaded().full
+
+    @property
+    def has_hooks(self) -> bool:
+        return bool(self._agenda and self._agenda.wanted)
+
+    def global_zero(self, *, joined_only: bool = False) -> str:
+        return self._roster.global_zero(joined_only=joined_only)
+
+    def wanted_origin(self) -> str:
+        """The ckpt_path that the job has yet to go back to, if any."""
+        origin = self._roster.origin()
+        return origin if origin != self._manifest.origin else ""
+
+    def end_reason(self, ledger: Ledger) -> str:
+        """Why the job is done at this ledger, or ""."""
+        agenda, at = self._agenda, (ledger.hooks, ledger.steps)
+        return agenda.end(*at) if agenda and agenda.done(*at) else ""
+
+    def manifest(self) -> Manifest:
+        """A copy of what all of the job's checkpoints have in common."""
+        copy = Manifest()
+        copy.CopyFrom(self._manifest)
+        return copy
+
+    def report(self, now: float) -> Report | None:
+        if not self._loaded:
             return None
-        now = time.monotonic()
-        if calls := self.calls():
-            zero = trainer == self.global_zero()
-            return calls.take(trainer, zero, now) if roster.agrees(trainer) else None
-        assert roster.agenda
-        queue.limit = queue.step if self.keep_due else roster.agenda.limit(self.hooks, queue.step)
-        queue.max_staleness = roster.max_staleness
-        queue.held |= self.halted or bool(self.full) or queue.limit <= queue.step
-        if grant := queue.take(trainer, now):
-            self.sealed = None
-        return grant
+        report = self._monitor.report(now, self._plan.epoch_steps / self._plan.batches)
+        report.total_steps = self._last_step
+        return report
 
-    def _release(self, trainer: str) -> None:
-        if self.queue:
-            self.queue.release(trainer)
-        if self._calls:
-            self._calls.report(trainer, None, time.monotonic())
-        self._watcher.changed.notify_all()
+    def status(self, now: float) -> pb.StatusReply:
+        if not (report := self.report(now)):
+            return pb.StatusReply()
+        epoch, trainers = self.step // self._plan.epoch_steps, self._monitor.trainers(now)
+        return pb.StatusReply(epoch=epoch, step=self.step, report=report, trainers=trainers)
+
+    @property
+    def _last_step(self) -> int:
+        return self._agenda.goal[0] if self._agenda else 0
+
+    def _require_loaded(self) -> _Loaded:
+        assert self._loaded
+        return self._loaded
+
+    def _agrees(self, trainer: str) -> bool:
+        """Whether the trainer has the job's validation and hooks."""
+        limits, agenda = self._roster.limits_of(trainer), self._agenda
+        return bool(
+            limits and agenda and Agenda.of(limits, agenda.epoch_steps).wanted == agenda.wanted
+        )
+
+    def _due(self) -> Hook.ValueType:
+        """The job has the hooks of the trainer that would run them."""
+        if not self._agenda or not self._loaded:
+            return NO_HOOK
+        zero = self._roster.global_zero()
+        if (limits := self._roster.limits_of(zero)) and not self._agrees(zero):
+            self._agenda = replace(
+                Agenda.of(limits, self._plan.epoch_steps), goal=self._agenda.goal
+            )
+        return self._agenda.due(self._loaded.hooks, self.step)
+
+    def _keep_due(self) -> bool:
+        # Training goes on only once it is kept, so a later step tells a new master that it was.
+        loaded = self._require_loaded()
+        hooks = loaded.hooks
+        return (
+            bool(hooks.keep or hooks.drop)
+            and loaded.kept != hooks.serial
+            and self.step == hooks.step
+        )
+
+    def _calls(self, now: float) -> HookCalls | None:
+        """Those that are due now."""
+        hook, loaded = self._due(), self._loaded
+        if not hook or not loaded or not loaded.sealed or self._keep_due():
+            return None
+        if not (loaded.calls and loaded.calls.is_for(hook, loaded.hooks, loaded.sealed)):
+            loaded.calls = HookCalls(loaded.generation, hook, loaded.hooks, loaded.sealed, now)
+        return loaded.calls
+
+    def _halt(self, loaded: _Loaded) -> None:
+        loaded.halted = True
+        loaded.queue.halt()
+
+    def _bury(self, trainer: str, staged: Collection[int] | None, now: float) -> str:
+        """Forget a dead trainer, and say what becomes of its work, if it had any."""
+        self._roster.remove(trainer)
+        self._monitor.forget(trainer)
+        queue, calls = self._require_loaded().queue, self._calls(now)
+        outcome = "its tasks go back to the queue" if trainer in queue.busy else ""
+        if calls and (call := calls.held_by(trainer)):
+            what = "validation" if call[1] is not None else hook_name(calls.call.hook)
+            outcome = f"another trainer takes over its {what}"
+            self._count_death(call, what, "that code")
+        elif staged is not None and (batch := queue.suspect(trainer, staged)):
+            self._count_death(batch, f"the batch of {self._name(batch)}", "those records")
+        self._release(trainer, now)
+        return outcome
+
+    def _release(self, trainer: str, now: float) -> None:
+        if loaded := self._loaded:
+            loaded.queue.release(trainer)
+            if loaded.calls:
+                loaded.calls.report(trainer, None, now)
 
     def _count_death(self, work: Hashable, what: str, suspect: str) -> None:
         if self._count_try(work):
-            self.failure = self.failure or (
+            self._fail(
                 f"Trainers died {MOST_TRIES} times while running {what}. Look at {suspect}, and at "
                 "the trainers' memory."
             )
@@ -314,14 +416,16 @@ class Dispatcher:
         self._tries[work] += 1
         return self._tries[work] >= MOST_TRIES
 
+    def _fail(self, reason: str) -> None:
+        self._failure = self._failure or reason
+
     def _name(self, batch: BatchId) -> str:
-        assert self.queue
-        return self.catalog.name(self.queue.plan.batch_records(batch))
+        return self._catalog.name(self._plan.batch_records(batch))
 
 
-def _check_origin(jobs: str, ours: str) -> None:
-    if jobs and ours and jobs != ours:
-        raise JobMismatchError(
-            f"The job's trainers have ckpt_path={jobs!r}, and this one has {ours!r}. Give them all "
-            "the same."
-        )
+def _asks_for_barrier(ledgers: Sequence[Ledger]) -> bool:
+    return any(ledger.stop or ledger.save for ledger in ledgers)
+
+
+def _stuck(trainer: str, where: str) -> str:
+    return f"a trainer that makes progress: {trainer} makes none{where}"

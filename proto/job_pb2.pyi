@@ -1142,6 +1142,7 @@ class Job(_message.Message):
     CHECKPOINT_TIME_FIELD_NUMBER: _builtins.int
     REPORT_FIELD_NUMBER: _builtins.int
     RECOVERIES_FIELD_NUMBER: _builtins.int
+    RUN_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     dir: _builtins.str
     state: Global___Job.State.ValueType
@@ -1164,6 +1165,8 @@ class Job(_message.Message):
     """so it needs no shards"""
     checkpoint_time: _builtins.float
     """as in Recovery"""
+    run: _builtins.int
+    """see shoal/job/run.py"""
     @_builtins.property
     def shards(self) -> _containers.RepeatedCompositeFieldContainer[Global___Member]:
         """the generation's processes, by slot"""
@@ -1197,10 +1200,11 @@ class Job(_message.Message):
         checkpoint_time: _builtins.float = ...,
         report: Global___Report | None = ...,
         recoveries: _abc.Iterable[Global___Recovery] | None = ...,
+        run: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["report", b"report"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "checkpoint_time", b"checkpoint_time", "dir", b"dir", "epoch", b"epoch", "generation", b"generation", "global_zero", b"global_zero", "grpc_only", b"grpc_only", "id", b"id", "pservers", b"pservers", "pservers_flag", b"pservers_flag", "reason", b"reason", "records_only", b"records_only", "recoveries", b"recoveries", "report", b"report", "shards", b"shards", "state", b"state", "step", b"step", "term", b"term"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "checkpoint_time", b"checkpoint_time", "dir", b"dir", "epoch", b"epoch", "generation", b"generation", "global_zero", b"global_zero", "grpc_only", b"grpc_only", "id", b"id", "pservers", b"pservers", "pservers_flag", b"pservers_flag", "reason", b"reason", "records_only", b"records_only", "recoveries", b"recoveries", "report", b"report", "run", b"run", "shards", b"shards", "state", b"state", "step", b"step", "term", b"term"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -38,7 +38,7 @@ class Fence(_message.Message):
     """counts the times that the master has sealed the shards in this term"""
     proof: _builtins.str
     """Only at the opening of a lane.
-    of the token, on the Unix socket: see shoal/cluster/access.py
+    of the token, on the Unix socket: see shoal/cluster/net/access.py
     """
     compression: _builtins.str
     """on gRPC"""

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class ShardStub(object):
-    """Tensors do not pass through this service but through lanes: see shoal/cluster/frames.py.
+    """Tensors do not pass through this service but through lanes: see shoal/lane/frames.py.
     """
 
     def __init__(self, channel):
@@ -73,7 +73,7 @@ class ShardStub(object):
 
 
 class ShardServicer(object):
-    """Tensors do not pass through this service but through lanes: see shoal/cluster/frames.py.
+    """Tensors do not pass through this service but through lanes: see shoal/lane/frames.py.
     """
 
     def Load(self, request, context):
@@ -169,7 +169,7 @@ def add_ShardServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Shard(object):
-    """Tensors do not pass through this service but through lanes: see shoal/cluster/frames.py.
+    """Tensors do not pass through this service but through lanes: see shoal/lane/frames.py.
     """
 
     @staticmethod

@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class ShardStub:
-    """Tensors do not pass through this service but through lanes: see shoal/cluster/frames.py."""
+    """Tensors do not pass through this service but through lanes: see shoal/lane/frames.py."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -47,7 +47,7 @@ class ShardStub:
 
 @_typing.type_check_only
 class ShardAsyncStub(ShardStub):
-    """Tensors do not pass through this service but through lanes: see shoal/cluster/frames.py."""
+    """Tensors do not pass through this service but through lanes: see shoal/lane/frames.py."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Load: _aio.UnaryUnaryMultiCallable[_pserver_pb2.LoadRequest, _pserver_pb2.LedgerReply]  # type: ignore[assignment]
@@ -63,7 +63,7 @@ class ShardAsyncStub(ShardStub):
     Measure: _aio.UnaryUnaryMultiCallable[_pserver_pb2.Fence, _pserver_pb2.MeasureReply]  # type: ignore[assignment]
 
 class ShardServicer(metaclass=_abc_1.ABCMeta):
-    """Tensors do not pass through this service but through lanes: see shoal/cluster/frames.py."""
+    """Tensors do not pass through this service but through lanes: see shoal/lane/frames.py."""
 
     @_abc_1.abstractmethod
     def Load(

@@ -1,47 +1,91 @@
-"""The lines of the job's log that no trainer has written yet. Pure.
+"""What a shard keeps for the job's log and hooks: means, unwritten lines, and requests. Pure.
 
-They are made here because only a shard sees every step. A trainer's death then loses none, and they
-roll back with the ledger.
+It is here because only a shard sees every step. It is stored with the ledger, so a trainer's death
+loses none of it, and it rolls back with the weights. No update depends on it.
 """
 
 from collections.abc import Sequence
 
-from shoal.job.means import add_to_means
-from shoal.lane.headers import Push
+from shoal.job.means import add_to_means, add_to_sums
+from shoal.lane.headers import Exchange, Push, Reply
 from shoal.proto import job_pb2
 
 
-class Windows:
-    def __init__(self, epoch_steps: int, state: job_pb2.Ledger) -> None:
-        self._epoch_steps = epoch_steps
-        self.every = state.hooks.log_every
-        self.unlogged = list(state.windows)
-        self.epoch_seconds = state.seconds
-        self.since: float | None = None  # the last step, or the end of a barrier
+class Journal:
+    def __init__(self, epoch_steps: int, stored: job_pb2.Ledger, now: float) -> None:
+        self._epoch_steps, self._hooks, self._log_every = (
+            epoch_steps,
+            stored.hooks,
+            stored.hooks.log_every,
+        )
+        self._sums = {name: [mean.sum, mean.weight] for name, mean in stored.metrics.items()}
+        self._stop, self._save = stored.stop, stored.save
+        self._windows = list(stored.windows)  # one for each line that no trainer has written yet
+        self._epoch_seconds = stored.seconds
+        self._since = now  # the last step, or the end of a barrier
 
     def add_step(self, pushes: Sequence[Push], step: int, records: int, now: float) -> None:
         """`step` and `records` are the job's totals, with this step."""
-        seconds, self.since = now - (now if self.since is None else self.since), now
         epoch, before = divmod(step - 1, self._epoch_steps)
-        self.epoch_seconds = seconds + (self.epoch_seconds if before else 0.0)
-        if not self.unlogged or self._is_whole(self.unlogged[-1]):
-            self.unlogged.append(job_pb2.Window(epoch=epoch))
-        window = self.unlogged[-1]
+        if not before:
+            self._sums = {}
+        for push in pushes:
+            self._stop |= push.stop
+            self._save |= push.save
+            add_to_sums(self._sums, push.metrics, push.records)
+        if not self._log_every:
+            return
+        seconds, self._since = now - self._since, now
+        self._epoch_seconds = seconds + (self._epoch_seconds if before else 0.0)
+        if not self._is_growing():
+            self._windows.append(job_pb2.Window(epoch=epoch))
+        window = self._windows[-1]
         window.step, window.records = step, records
         window.steps += 1
         window.seconds += seconds
         for push in pushes:
             add_to_means(window.metrics, push.metrics, push.records)
 
-    def forget(self, logged: int) -> None:
-        if self.unlogged and self.unlogged[0].step <= logged:
-            self.unlogged = [window for window in self.unlogged if window.step > logged]
+    def answer(self, request: Exchange, reply: Reply, *, first_shard: bool) -> None:
+        """Take in what a trainer asks for, and fill in this part of the reply."""
+        self._stop |= request.stop
+        self._save |= request.save
+        reply.halt |= self._stop or self._save
+        if request.logged is not None:
+            self._forget(request.logged)
+        if first_shard and self._sums:
+            reply.means = {
+                name: total / weight for name, (total, weight) in self._sums.items() if weight
+            }
+        if first_shard and request.logged is not None:
+            # One that is still growing could change on its way.
+            reply.windows = tuple(self._windows[:-1] if self._is_growing() else self._windows)
 
-    def whole(self) -> tuple[job_pb2.Window, ...]:
-        """The one that is still growing is left out, so these will not change."""
-        growing = self.unlogged and not self._is_whole(self.unlogged[-1])
-        return tuple(self.unlogged[:-1] if growing else self.unlogged)
+    def seal(self, hooks: job_pb2.Hooks, now: float) -> None:
+        """A newer state of the hooks has answered what trainers asked for."""
+        self._since = now
+        if hooks.serial > self._hooks.serial:
+            self._hooks, self._log_every = hooks, hooks.log_every
+            self._stop = self._save = False
+            self._forget(hooks.logged)
 
-    def _is_whole(self, window: job_pb2.Window) -> bool:
+    def message(self) -> job_pb2.Ledger:
+        """Its fields of the stored ledger."""
+        return job_pb2.Ledger(
+            metrics={n: job_pb2.Mean(sum=s, weight=w) for n, (s, w) in self._sums.items()},
+            hooks=self._hooks,
+            stop=self._stop,
+            save=self._save,
+            windows=self._windows,
+            seconds=self._epoch_seconds,
+        )
+
+    def _forget(self, logged: int) -> None:
+        if self._windows and self._windows[0].step <= logged:
+            self._windows = [window for window in self._windows if window.step > logged]
+
+    def _is_growing(self) -> bool:
+        if not self._windows or not self._log_every:
+            return False
         # Counted within the epoch, whose end gives 0 too.
-        return not self.every or window.step % self._epoch_steps % self.every == 0
+        return self._windows[-1].step % self._epoch_steps % self._log_every > 0

@@ -1,31 +1,49 @@
-"""`python -m shoal.pserver.precompile` fills numba's cache, as an image should have it."""
+"""Compiles kernels by running each once. `python -m shoal.pserver.precompile` fills numba's cache."""
 
 import numpy as np
 
-from shoal.job.spec import OPTION_COLUMNS
 from shoal.lane.payload import COMPRESSIONS, Codec
-from shoal.proto import job_pb2
+from shoal.proto.job_pb2 import Group, Spec, Table, Tensor
 from shoal.pserver.dense import kernels
-from shoal.pserver.tables.table import Table
+from shoal.pserver.dense.blocks import Blocks
+from shoal.pserver.optim.options import PackedOptions
+from shoal.pserver.tables.table import ShardTable
 from shoal.tensors import row_kernels
+from shoal.tensors.blocks import lazy_memory
 from shoal.tensors.rows import BUCKETS, Rows
+from shoal.update_rules.registry import RULES
+
+_GROUPS = [Group(optimizer=name) for name in RULES]
 
 
-def precompile() -> None:
-    kernels.compile_all()
+def compile_dense() -> None:
+    """A shard does this at its start, before a lease depends on its being prompt."""
+    tensors = [Tensor(shape=[1], dtype="float32", group=group) for group in range(len(_GROUPS))]
+    blocks = Blocks(Spec(tensors=tensors, groups=_GROUPS), 0, 1)
+    buffer, nothing = (
+        blocks.new_buffer(lazy_memory(blocks.layout.size)),
+        blocks.mask(bytes(len(tensors))),
+    )
+    blocks.update(nothing, buffer.weights, 1.0, PackedOptions(_GROUPS).of(b""), buffer)
+    blocks.accumulate(nothing, buffer.weights, 1.0, nothing, buffer.weights)
+    blocks.refresh(buffer)
+    kernels.add_to(np.empty(0), buffer.weights[:0])
+    kernels.move_toward(buffer.weights, buffer.weights, 1.0)
+
+
+def compile_all() -> None:
+    compile_dense()
     ids, values = np.zeros(1, np.int64), np.zeros((1, 1), np.float32)
     for compression in COMPRESSIONS:
         codec, views = Codec(compression), [memoryview(bytearray(4))]
         codec.unpack(lambda _: None, views)
         list(codec.pack(views))
-    table = Table(
-        job_pb2.Spec(groups=[job_pb2.Group(optimizer="SparseAdam")]),
-        job_pb2.Table(dim=1, group=0),
-        range(BUCKETS),
-    )
-    table.fits(rows := Rows(True, 0, ids, values))
-    table.update(rows, 1.0, np.zeros((1, OPTION_COLUMNS + 1)))
-    table.look_up(ids)
+    for group, rule in enumerate(RULES.values()):
+        if rule.update_row:
+            table = ShardTable(Spec(groups=_GROUPS), Table(dim=1, group=group), range(BUCKETS))
+            table.fits(rows := Rows(True, 0, ids, values))
+            table.update(rows, 1.0, PackedOptions(_GROUPS).of(b""))
+            table.look_up(ids)
     row_kernels.summed([(ids, values, 1.0)])
     row_kernels.copy_rows(values[0], ids, values, True)
     # A trainer reads a finished table from memory that cannot be written to.
@@ -35,4 +53,4 @@ def precompile() -> None:
 
 
 if __name__ == "__main__":
-    precompile()
+    compile_all()

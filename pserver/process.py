@@ -5,49 +5,53 @@ import sys
 from shoal.cluster.membership import Membership
 from shoal.cluster.server import Server
 from shoal.cluster.view import PSERVER
+from shoal.job.run import Run
+from shoal.job.stores import open_store
 from shoal.process import lifeline, memory
 from shoal.process.allocator import keep_freed_memory
-from shoal.process.exits import GRACE_SECONDS, exit_code
+from shoal.process.exits import GRACE_SECONDS
 from shoal.process.settings import Settings
 from shoal.proto import pserver_pb2_grpc
-from shoal.pserver.dense import kernels
-from shoal.pserver.lanes.unix import Doorbell, stream_handler
+from shoal.pserver.lanes.stream import stream_handler
+from shoal.pserver.lanes.unix import UnixServer
+from shoal.pserver.precompile import compile_dense
 from shoal.pserver.service import ShardService
 from shoal.pserver.shard import Shard
 
 
 def run_pserver(settings: Settings) -> int:
     keep_freed_memory(64 << 20, one_arena=True)  # the chunks that gRPC has in flight
-    server = Server(settings, PSERVER)
+    server = Server(settings, PSERVER, open_store(settings))
     membership = server.membership
     # numba would load SciPy's BLAS, which no kernel uses, at the cost of tens of megabytes.
     sys.modules.setdefault("scipy.linalg", None)  # type: ignore[arg-type]
-    kernels.compile_all()
+    compile_dense()
 
     def max_memory(slots: int) -> int:
         sharers = slots if lifeline.held() else 1  # a launcher's shards have one container
         return settings.max_memory or memory.default_limit() // sharers
 
     shard = Shard(membership.id, max_memory)
-    doorbell = Doorbell(shard, settings.transport, server.proof)
-    pserver_pb2_grpc.add_ShardServicer_to_server(ShardService(shard, doorbell.name), server.grpc)
+    unix = UnixServer(shard, settings.transport, server.proof)
+    pserver_pb2_grpc.add_ShardServicer_to_server(ShardService(shard, unix.name), server.grpc)
     server.grpc.add_generic_rpc_handlers([stream_handler(shard)])
     try:
         server.start(shard.figures)
         serve(membership)
-        return exit_code(membership)
+        return Run(membership).exit_status()
     finally:
         server.close()
 
 
 def serve(membership: Membership) -> None:
     """Return when the job is over or, if the shard was told to leave, its work is saved."""
-    while not membership.wait_for(lambda: membership.over or membership.leaving, 1.0):
+    run = Run(membership)
+    while not membership.wait_for(lambda: run.over or membership.leaving, 1.0):
         membership.say_waiting()
 
     def released() -> bool:
         view = membership.view
         in_slot = any(shard.id == membership.id for shard in view.job.shards)
-        return membership.over or membership.found_ended or not in_slot or not view.master
+        return run.over or run.awaited or not in_slot or not view.master
 
     membership.wait_for(released, GRACE_SECONDS)

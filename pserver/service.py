@@ -13,8 +13,8 @@ from shoal.pserver.shard import RefusedError, Shard
 
 
 class ShardService(pserver_pb2_grpc.ShardServicer):
-    def __init__(self, shard: Shard, doorbell: str) -> None:
-        self._shard, self._doorbell = shard, doorbell
+    def __init__(self, shard: Shard, unix_socket: str) -> None:
+        self._shard, self._unix_socket = shard, unix_socket
 
     def Load(self, request: pb.LoadRequest, context: grpc.ServicerContext) -> pb.LedgerReply:
         with _as_status(context):
@@ -45,7 +45,7 @@ class ShardService(pserver_pb2_grpc.ShardServicer):
     def Doorbell(self, request: pb.Fence, context: grpc.ServicerContext) -> pb.DoorbellReply:
         with _as_status(context):
             self._shard.share(request)
-            return pb.DoorbellReply(socket=self._doorbell)
+            return pb.DoorbellReply(socket=self._unix_socket)
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,14 +12,15 @@ from shoal.checkpoint.parts import part_path
 from shoal.cluster.net.prometheus import Figure
 from shoal.files import sync
 from shoal.lane.headers import Exchange, Reply
+from shoal.lane.payload import MOST_ROW_BYTES
 from shoal.proto import pserver_pb2 as pb
-from shoal.pserver.dense.blocks import Outlet, floats
-from shoal.pserver.dense.kernels import Floats
-from shoal.pserver.lanes.pacing import Turns
+from shoal.pserver.dense.blocks import WeightBuffer, floats
+from shoal.pserver.lanes.pacing import Pacing
 from shoal.pserver.staging import Staging
-from shoal.pserver.state import Holding
+from shoal.pserver.state import ShardState
 from shoal.tensors.blocks import Layout, Piece, lazy_memory
-from shoal.tensors.rows import MOST_ROW_BYTES, Rows, Values
+from shoal.tensors.rows import Rows, Values
+from shoal.update_rules.rule import Floats
 
 log = logging.getLogger("shoal")
 
@@ -36,68 +38,76 @@ class LaneState:
     """A trainer's two buffers, and what it has been sent."""
 
     generation: int
-    outlet: Outlet
+    buffer: WeightBuffer
     gradients: Floats
 
 
 class Shard:
+    """No file is read or written under its lock, so only what changes its state waits for a disk."""
+
     def __init__(self, id: str, max_memory: Callable[[int], int] = lambda slots: 0) -> None:
         """`max_memory` gives 0 for no limit."""
         self._id, self._max_memory = id, max_memory
         self._generation = self._term = self._barrier = 0
-        self._holding: Holding | None = None
+        self._state: ShardState | None = None
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
+        self._on_disk = False  # a load or a save is under way, and nothing may change the state
         self._busy_seconds = 0.0
-        self.turns = Turns()
+        self.pacing = Pacing()
 
     def load(self, request: pb.LoadRequest) -> pb.LedgerReply:
-        fence = request.fence
+        fence, slot, slots = request.fence, request.slot, request.slots
         with self._lock:
             self._check_addressee(fence)
-            if not 0 <= request.slot < request.slots <= _MOST_SLOTS:
-                raise RefusedError(f"there is no slot {request.slot} of {request.slots}")
+            if not 0 <= slot < slots <= _MOST_SLOTS:
+                raise RefusedError(f"there is no slot {slot} of {slots}")
+            self._wait_for_disk()
             authority = fence.generation, fence.term, fence.barrier
             if authority < (self._generation, self._term, self._barrier):
                 raise self._too_old()
             if fence.generation > self._generation:
-                self._holding = None  # first, so that two generations are never in memory at once
+                self._state = None  # first, so that two generations are never in memory at once
             self._generation, self._term, self._barrier = authority
             self._changed.notify_all()
             # Loading twice would undo what trainers have been told is applied.
-            if not self._holding:
-                slot, slots = request.slot, request.slots
-                self._holding = Holding(
-                    Path(request.checkpoint), slot, slots, self._max_memory(slots)
-                )
-                step = self._holding.ledger.steps
-                log.info("holds slot %d of %d from step %d", slot + 1, slots, step)
-            return _ledger_reply(self._holding)
+            if not self._state:
+                with self._using_disk():
+                    state = ShardState(
+                        Path(request.checkpoint), slot, slots, self._max_memory(slots)
+                    )
+                    log.info(
+                        "holds slot %d of %d from step %d", slot + 1, slots, state.ledger.steps
+                    )
+                self._state = state
+            return _ledger_reply(self._state)
 
     def read_ledger(self, request: pb.LedgerRequest) -> pb.LedgerReply:
         with self._lock:
-            holding = self._admit_master(request.fence)
-            _catch_up(holding, request.step, None)
-            return _ledger_reply(holding)
+            state = self._admit_master(request.fence)
+            _catch_up(state, request.step, None)
+            return _ledger_reply(state)
 
     def seal(self, request: pb.SealRequest) -> pb.LedgerReply:
         with self._lock:
-            holding = self._admit_master(request.fence)
+            state = self._admit_master(request.fence)
             if request.fence.barrier < self._barrier:
                 raise self._too_old()
             self._barrier = request.fence.barrier
-            _catch_up(holding, request.step, None)
-            holding.ledger.take_hooks(request.hooks)
-            holding.ledger.windows.since = time.monotonic()
-            return _ledger_reply(holding)
+            _catch_up(state, request.step, None)
+            state.journal.seal(request.hooks, time.monotonic())
+            return _ledger_reply(state)
 
     def save(self, request: pb.SaveRequest) -> pb.SaveReply:
         with self._lock:
-            holding = self._admit_master(request.fence)
-            # A late copy of the request would rewrite a checkpoint that is whole by now.
-            if part_path(Path(request.folder), holding.slot).exists():
-                raise RefusedError("it has written that part already")
-            return pb.SaveReply(part=holding.write(Path(request.folder)), ledger=holding.state())
+            state = self._admit_master(request.fence)
+            folder = Path(request.folder)
+            with self._using_disk():
+                # A late copy of the request would rewrite a checkpoint that is whole by now.
+                if part_path(folder, state.slot).exists():
+                    raise RefusedError("it has written that part already")
+                part = state.write(folder)
+            return pb.SaveReply(part=part, ledger=state.stored_ledger())
 
     def flush(self, request: pb.SaveRequest) -> pb.FlushReply:
         with self._lock:
@@ -117,27 +127,29 @@ class Shard:
         with self._lock:
             blocks = self._admit(fence.generation, self._term).blocks
             size = blocks.layout.size
-            return LaneState(fence.generation, blocks.outlet(memory[:size]), floats(memory[size:]))
+            return LaneState(
+                fence.generation, blocks.new_buffer(memory[:size]), floats(memory[size:])
+            )
 
     @property
     def is_async(self) -> bool:
-        return bool((holding := self._holding) and not holding.staging)
+        return bool((state := self._state) and not state.staging)
 
     def measure(self, fence: pb.Fence) -> pb.MeasureReply:
-        """Without the lock, which a checkpoint may hold for long."""
+        """Without the lock, so that asking does not slow the job."""
         self._check_addressee(fence)
         return pb.MeasureReply(tables=self._admit(fence.generation, self._term).tables.sizes())
 
     def figures(self) -> Iterator[Figure]:
         """For Prometheus, and without the lock too."""
-        holding, busy = self._holding, self._busy_seconds
+        state, busy = self._state, self._busy_seconds
         yield Figure("shard_busy_seconds_total", "Spent on pushes, pulls and lookups.", busy)
         yield Figure(
-            "shard_slot", "From 1, or 0 before it has one.", holding.slot + 1 if holding else 0
+            "shard_slot", "From 1, or 0 before it has one.", state.slot + 1 if state else 0
         )
-        if holding:
-            yield Figure("shard_step", "The steps in its ledger.", holding.ledger.steps)
-            for size in holding.tables.sizes():
+        if state:
+            yield Figure("shard_step", "The steps in its ledger.", state.ledger.steps)
+            for size in state.tables.sizes():
                 yield Figure("table_rows", "On this shard.", size.rows, {"table": size.name})
                 yield Figure("table_bytes", "On this shard.", size.bytes, {"table": size.name})
 
@@ -164,31 +176,21 @@ class Shard:
         """
         arrived, waited = time.monotonic(), 0.0
         with self._lock:
-            began, holding = time.monotonic(), self._admit_trainer(lane, request)
-            ledger, staging = holding.ledger, holding.staging
-            if (push := request.push) and not holding.fits(push, rows):
+            state, began = self._admit_trainer(lane, request), time.monotonic()
+            ledger, staging = state.ledger, state.staging
+            if (push := request.push) and not state.fits(push, rows):
                 raise RefusedError("the push is for a model with other tensors")
             if staging:
-                waited = self._sync_exchange(holding, staging, lane, request, rows)
+                waited = self._sync_exchange(state, staging, lane, request, rows)
             elif push and ledger.is_next(push):
-                holding.apply_push(push, lane.gradients, rows, lane.outlet)
+                state.apply_push(push, lane.gradients, rows, lane.buffer)
             elif push and not ledger.has(push):
                 raise RefusedError("the batch is out of order")
-            if request.stop or request.save:
-                ledger.stop |= request.stop
-                ledger.save |= request.save
-            changed, changed_rows = holding.refresh(lane.outlet, request.averaged)
-            reply = Reply(ledger.steps, changed)
+            changed, changed_rows = state.refresh(lane.buffer, request.averaged)
+            reply = Reply(ledger.steps, changed, halt=bool(state.tables.full))
             if staging:
                 reply.complete, reply.waited = staging.complete, waited
-            if ledger.stop or ledger.save or holding.tables.full:
-                reply.halt = True
-            if ledger.sums and not holding.slot:
-                reply.means = ledger.means()
-            if request.logged is not None:
-                ledger.windows.forget(request.logged)
-                if not holding.slot:
-                    reply.windows = ledger.windows.whole()
+            state.journal.answer(request, reply, first_shard=not state.slot)
             now = time.monotonic() - waited
             reply.seconds = now - arrived
             self._busy_seconds += now - began
@@ -196,64 +198,82 @@ class Shard:
 
     def _sync_exchange(
         self,
-        holding: Holding,
+        state: ShardState,
         staging: Staging,
         lane: LaneState,
         request: Exchange,
         rows: Sequence[Rows],
     ) -> float:
         """Return the seconds that it waited for other trainers."""
-        ledger, step, push = holding.ledger, request.step, request.push
-        _catch_up(holding, step, lane.outlet)
+        ledger, step, push = state.ledger, request.step, request.push
+        _catch_up(state, step, lane.buffer)
         if push and not ledger.has(push):
             if (push.epoch, push.task, push.index) not in staging.batches:
                 raise RefusedError(f"the batch is not part of step {ledger.steps}")
             staging.add(push, lane.gradients, rows)
             if staging.complete:
                 self._changed.notify_all()
-                if holding.slots == 1:  # so it is complete everywhere
-                    holding.apply_staged(lane.outlet)
+                if state.slots == 1:  # so it is complete everywhere
+                    state.apply_staged(lane.buffer)
         if not request.wait:
             return 0.0
         began = time.monotonic()
         self._changed.wait_for(
-            lambda: staging.complete or ledger.steps > step or self._holding is not holding,
+            lambda: staging.complete or ledger.steps > step or self._state is not state,
             _WAIT_SECONDS,
         )
         self._admit_trainer(lane, request)
         return time.monotonic() - began
 
+    @contextmanager
+    def _using_disk(self) -> Iterator[None]:
+        """Let go of the lock meanwhile."""
+        self._on_disk = True
+        self._lock.release()
+        try:
+            yield
+        finally:
+            self._lock.acquire()
+            self._on_disk = False
+            self._changed.notify_all()
+
+    def _wait_for_disk(self) -> None:
+        while self._on_disk:
+            self._changed.wait()
+
     def _check_addressee(self, fence: pb.Fence) -> None:
         if fence.shard != self._id:
             raise RefusedError("another process now has this address")
 
-    def _admit_master(self, fence: pb.Fence) -> Holding:
+    def _admit_master(self, fence: pb.Fence) -> ShardState:
         self._check_addressee(fence)
+        self._wait_for_disk()
         return self._admit(fence.generation, fence.term)
 
-    def _admit_trainer(self, lane: LaneState, request: Exchange) -> Holding:
+    def _admit_trainer(self, lane: LaneState, request: Exchange) -> ShardState:
+        self._wait_for_disk()
         if request.barrier != self._barrier:
             raise RefusedError("the job has passed a barrier since that work was granted")
         return self._admit(lane.generation, request.term)
 
-    def _admit(self, generation: int, term: int) -> Holding:
-        if generation != self._generation or term != self._term or not self._holding:
+    def _admit(self, generation: int, term: int) -> ShardState:
+        if generation != self._generation or term != self._term or not self._state:
             raise self._too_old()
-        return self._holding
+        return self._state
 
     def _too_old(self) -> RefusedError:
         return RefusedError(f"the shard is in generation {self._generation}, term {self._term}")
 
 
-def _catch_up(holding: Holding, step: int, outlet: Outlet | None) -> None:
+def _catch_up(state: ShardState, step: int, buffer: WeightBuffer | None) -> None:
     """Apply the staged step if the caller is past it, and so has seen it complete everywhere."""
-    staging, applied, blocks = holding.staging, holding.ledger.steps, holding.blocks
+    staging, applied, blocks = state.staging, state.ledger.steps, state.blocks
     if staging and step > applied:
         if step > applied + 1 or not staging.complete:
             raise RefusedError(f"step {applied} is not complete")
-        holding.apply_staged(outlet or blocks.outlet(lazy_memory(blocks.layout.size)))
+        state.apply_staged(buffer or blocks.new_buffer(lazy_memory(blocks.layout.size)))
 
 
-def _ledger_reply(holding: Holding) -> pb.LedgerReply:
-    staged = holding.staging.tasks if holding.staging else []
-    return pb.LedgerReply(ledger=holding.state(), staged=staged, full=holding.tables.full)
+def _ledger_reply(state: ShardState) -> pb.LedgerReply:
+    staged = state.staging.tasks if state.staging else []
+    return pb.LedgerReply(ledger=state.stored_ledger(), staged=staged, full=state.tables.full)

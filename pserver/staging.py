@@ -9,10 +9,11 @@ import numpy as np
 from shoal.data.plan import BatchId
 from shoal.lane.headers import Push
 from shoal.pserver.dense.blocks import Blocks, BufferValues, floats
-from shoal.pserver.dense.kernels import Floats, Mask
+from shoal.pserver.optim.kernels import Mask
 from shoal.tensors.blocks import lazy_memory
 from shoal.tensors.row_kernels import summed
 from shoal.tensors.rows import Rows
+from shoal.update_rules.rule import Floats
 
 
 class Arrived(NamedTuple):

@@ -14,23 +14,24 @@ from shoal.lane.headers import Push
 from shoal.process.exits import CRASHED
 from shoal.proto import job_pb2
 from shoal.pserver.dense.average import Average
-from shoal.pserver.dense.blocks import Blocks, Outlet
-from shoal.pserver.dense.kernels import Floats, Options
+from shoal.pserver.dense.blocks import Blocks, WeightBuffer
 from shoal.pserver.dense.sparse import SparseUpdates
+from shoal.pserver.journal import Journal
 from shoal.pserver.ledger import Ledger
-from shoal.pserver.optim.options import OptionTables
+from shoal.pserver.optim.options import PackedOptions
 from shoal.pserver.staging import Staging
 from shoal.pserver.tables.tables import Tables
 from shoal.tensors.rows import Rows
+from shoal.update_rules.rule import Floats, Options
 
 
-class Holding:
+class ShardState:
     def __init__(self, checkpoint: Path, slot: int, slots: int, max_memory: int) -> None:
         manifest = read_manifest(checkpoint)
         spec, parts = manifest.spec, Parts(checkpoint, manifest)
         self.slot, self.slots = slot, slots
         self._plan = plan = Plan(spec, manifest.plan)
-        self._options = OptionTables(spec.groups)
+        self._options = PackedOptions(spec.groups)
         self.blocks = Blocks(spec, slot, slots)
         self.blocks.load(parts)
         self._tensors = len(spec.tensors)
@@ -42,7 +43,7 @@ class Holding:
             self._average = Average(manifest, self.blocks, plan.epoch_steps)
             self._average.load(parts)
         self.ledger = Ledger(plan, manifest.ledger)
-        self.ledger.windows.since = time.monotonic()
+        self.journal = Journal(plan.epoch_steps, manifest.ledger, time.monotonic())
         batches = plan.batches_of(self.ledger.steps)
         self.staging = Staging(self.blocks, batches) if plan.sync else None
 
@@ -60,17 +61,17 @@ class Holding:
         )
 
     def apply_push(
-        self, push: Push, gradients: Floats, rows: Sequence[Rows], outlet: Outlet
+        self, push: Push, gradients: Floats, rows: Sequence[Rows], buffer: WeightBuffer
     ) -> None:
         blocks, present, options = self.blocks, push.present, self._options.of(push.options)
-        blocks.update(blocks.mask(present), gradients, 1.0, options, outlet)
+        blocks.update(blocks.mask(present), gradients, 1.0, options, buffer)
         if rows:
             self._update_rows(rows, 1.0, options)
         if blocks.has_buffers and (buffers := blocks.buffer_values(present, gradients)):
             blocks.merge_buffers([(push.records, buffers)])
         self._end_step((push,))
 
-    def apply_staged(self, outlet: Outlet) -> None:
+    def apply_staged(self, buffer: WeightBuffer) -> None:
         staging, blocks = self.staging, self.blocks
         assert staging
         arrived = staging.arrived()
@@ -82,28 +83,30 @@ class Holding:
                     self.sparse.add_to(staging.total, gradient)
                 else:
                     rows.append(gradient)
-            blocks.update(staging.begun, staging.total, records, options, outlet)
+            blocks.update(staging.begun, staging.total, records, options, buffer)
             if rows:
                 self._update_rows(rows, records, options)
             blocks.merge_buffers([(batch.push.records, batch.buffers) for batch in arrived])
         self._end_step([batch.push for batch in arrived])
         staging.begin(self._plan.batches_of(self.ledger.steps))
 
-    def refresh(self, outlet: Outlet, averaged: bool) -> tuple[bytes, Sequence[Rows]]:
+    def refresh(self, buffer: WeightBuffer, averaged: bool) -> tuple[bytes, Sequence[Rows]]:
         """Bring a lane up to date: the mask of the tensors sent whole, and the rows of others."""
         rows: Sequence[Rows] = ()
         if averaged and self._average:
-            self.blocks.substitute(outlet, self._average.values())
-        elif outlet.seen_bytes != self.blocks.steps_bytes:  # a push's update has sent its own
-            rows = self.sparse.refresh(outlet)
-            self.blocks.refresh(outlet)
-        return outlet.take_sent(), rows
+            self.blocks.substitute(buffer, self._average.values())
+        elif not self.blocks.is_current(buffer):  # a push's update has sent its own
+            rows = self.sparse.refresh(buffer)
+            self.blocks.refresh(buffer)
+        return buffer.take_sent(), rows
 
-    def state(self) -> job_pb2.Ledger:
-        state = self.ledger.state()
+    def stored_ledger(self) -> job_pb2.Ledger:
+        """With the journal and the average's counts, as the master and checkpoints have it."""
+        stored = self.ledger.message()
+        stored.MergeFrom(self.journal.message())
         if self._average:
-            state.averaged.CopyFrom(self._average.counts)
-        return state
+            stored.averaged.CopyFrom(self._average.counts)
+        return stored
 
     def write(self, folder: Path) -> job_pb2.Part:
         runs = chain(
@@ -125,6 +128,8 @@ class Holding:
             os._exit(CRASHED)
 
     def _end_step(self, pushes: Sequence[Push]) -> None:
-        self.ledger.add_step(pushes, time.monotonic())
+        ledger = self.ledger
+        ledger.add_step(pushes)
+        self.journal.add_step(pushes, ledger.steps, ledger.records, time.monotonic())
         if self._average:
-            self._average.add_step(self.ledger.steps)
+            self._average.add_step(ledger.steps)

@@ -2,12 +2,14 @@
 
 import importlib
 import os
+import sys
 from typing import TYPE_CHECKING
 
 # gRPC's core logs each lost connection, which here is routine and reported in plain words.
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 from shoal.errors import JobFailedError, JobMismatchError, ShoalError
+from shoal.moved import MovedModules
 
 if TYPE_CHECKING:
     from shoal.data.dataset import Dataset
@@ -64,6 +66,8 @@ _HOMES = {
     "hash_ids": "shoal.trainer.embedding.hashing",
     "load": "shoal.trainer.load.loading",
 }
+
+sys.meta_path.append(MovedModules())
 
 if not TYPE_CHECKING:
 

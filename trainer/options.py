@@ -1,21 +1,67 @@
-"""What a Trainer was given, once it has been checked."""
+"""What a Trainer and its `fit` were given, once it has been checked."""
 
+import os
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import nn
 
+from shoal.errors import ShoalError, whole_number
+from shoal.proto import job_pb2, master_pb2
 from shoal.trainer.model.metrics import Metrics
 from shoal.trainer.model.objective import Objective
 
+_MOST_STEPS = 2**62
+
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
+class Options:
     model: nn.Module
+    device: torch.device
     objective: Objective
     metrics: Metrics
-    device: torch.device
+    batches_per_step: int  # 0 in async mode
+    max_staleness: int | None
     gradient_clip_val: float  # 0 for none
-    skip_nonfinite: bool
+    averaging: job_pb2.Averaging | None
     compression: str  # empty for none
+    skip_nonfinite: bool
+    dir: Path | None
     seed: int
+
+
+def check_limits(
+    max_epochs: int | None, max_steps: int | None, ckpt_path: str | os.PathLike[str] | None
+) -> master_pb2.Limits:
+    if max_epochs is None and max_steps is None:
+        raise ShoalError("The job has no end. Pass max_epochs or max_steps.")
+    limits = master_pb2.Limits()
+    if max_epochs is not None:
+        limits.max_epochs = whole_number("max_epochs", max_epochs, 0)
+    if max_steps is not None:
+        limits.max_steps = whole_number("max_steps", max_steps, 0, _MOST_STEPS)
+    if ckpt_path is not None:
+        limits.origin = str(Path(ckpt_path).expanduser().resolve())
+    return limits
+
+
+def check_mode(
+    mode: str, batches_per_step: int | None, max_staleness: int | None
+) -> tuple[int, int | None]:
+    if mode == "sync":
+        if batches_per_step is None:
+            raise ShoalError(
+                "mode='sync' needs batches_per_step: the batches in one step, whatever the number "
+                "of trainers. Set it to the most trainers that you will use."
+            )
+        if max_staleness is not None:
+            raise ShoalError(
+                "max_staleness is for mode='async'; sync is never stale. Leave it out."
+            )
+        return whole_number("batches_per_step", batches_per_step, 1), None
+    if mode != "async":
+        raise ShoalError(f"mode must be 'async' or 'sync', not {mode!r}.")
+    if batches_per_step is not None:
+        raise ShoalError("batches_per_step is for mode='sync'. Set that, or leave it out.")
+    return 0, None if max_staleness is None else whole_number("max_staleness", max_staleness, 0)

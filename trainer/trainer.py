@@ -4,6 +4,7 @@ import os
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +20,12 @@ from shoal.errors import ShoalError, real_number, whole_number
 from shoal.job.agenda import SAVED, kept_name
 from shoal.lane.payload import COMPRESSIONS
 from shoal.process.settings import Settings
-from shoal.proto import job_pb2, master_pb2
+from shoal.proto import master_pb2
 from shoal.trainer.batches.sources import source_of
 from shoal.trainer.hooks.callback import Callback
 from shoal.trainer.hooks.callbacks import Callbacks
-from shoal.trainer.hooks.runner import Follower
+from shoal.trainer.hooks.job_view import JobView
+from shoal.trainer.hooks.runner import HookRunner
 from shoal.trainer.hooks.state import State
 from shoal.trainer.hooks.validation import Validation, validate_here
 from shoal.trainer.model.averaging import ModelAverage, describe_averaging, final_average
@@ -33,14 +35,12 @@ from shoal.trainer.model.objective import Loss, Objective, StepFn
 from shoal.trainer.model.optimizers import Optimizers
 from shoal.trainer.model.replica import Replica
 from shoal.trainer.model.schedule import Schedule
-from shoal.trainer.model.tensors import embedding_names, named_tables, unwrapped
-from shoal.trainer.options import Recipe
+from shoal.trainer.model.tensors import named_tables, unwrapped
+from shoal.trainer.options import Options, check_limits, check_mode
 from shoal.trainer.result import Result
-from shoal.trainer.run import handle as seat
-from shoal.trainer.run.loop import Runner
-from shoal.trainer.run.stage import Loop
-
-_MOST_STEPS = 2**62
+from shoal.trainer.run import joining
+from shoal.trainer.run.loop import BatchLoop
+from shoal.trainer.run.stage import Stage
 
 Data = Dataset | DataLoader[Any]
 
@@ -93,25 +93,30 @@ class Trainer:
         seed: int = 0,
     ) -> None:
         self.model, self.optimizer, self.scheduler = model, optimizer, scheduler
-        self._objective, self._skip_nonfinite = Objective(loss, step_fn), skip_nonfinite
-        self._batches_per_step, self._max_staleness = _check_mode(
-            mode, batches_per_step, max_staleness
-        )
-        self._dir = None if dir is None else Path(dir).expanduser().resolve()
-        self._seed = whole_number("seed", seed, 0, 2**64 - 1)
-        self._clip = real_number("gradient_clip_val", gradient_clip_val or 0, 0)
-        self._averaging = describe_averaging(averaging)
+        batches_per_step, max_staleness = check_mode(mode, batches_per_step, max_staleness)
         if compression not in (None, *COMPRESSIONS):
             raise ShoalError(f"compression must be 'bf16', 'fp16' or None, not {compression!r}.")
-        self._compression = compression or ""
-        self._scheduling = scheduler_interval, scheduler_monitor
         self.device = choose_device(device, unwrapped(model))
+        self._checked = Options(
+            model=model,
+            device=self.device,
+            objective=Objective(loss, step_fn),
+            metrics=Metrics(metrics, self.device),
+            batches_per_step=batches_per_step,
+            max_staleness=max_staleness,
+            gradient_clip_val=real_number("gradient_clip_val", gradient_clip_val or 0, 0),
+            averaging=describe_averaging(averaging),
+            compression=compression or "",
+            skip_nonfinite=skip_nonfinite,
+            dir=None if dir is None else Path(dir).expanduser().resolve(),
+            seed=whole_number("seed", seed, 0, 2**64 - 1),
+        )
         if device is not None:
             model.to(self.device)
-        self._metrics = Metrics(metrics, self.device)
+        self._scheduling = scheduler_interval, scheduler_monitor
         self._state = State()
-        self._loop: Loop | None = None
-        self._iterator: Callable[[], Generator[Any, None, None] | None] = lambda: None
+        self._stage: Stage | None = None
+        self._iterator: Callable[[], Any] = lambda: None  # the stage's generator, while it lives
         # Refuse early what a job would refuse.
         optimizers = Optimizers(optimizer)
         if Replica(model, optimizers).tables.described and averaging:
@@ -135,27 +140,26 @@ class Trainer:
             validation: Data to validate on, after every `val_every_n_epochs` epochs.
             ckpt_path: A checkpoint to go on from, in place of the job's latest.
         """
-        self._objective.require("fit")
-        batches = self._start(
+        objective = self._checked.objective
+        objective.require("fit")
+        stage, batches = self._start(
             data, max_epochs, max_steps, validation, val_every_n_epochs, callbacks, ckpt_path
         )
-        loop = self._loop
-        assert loop
         with closing(batches):
             for batch in batches:
                 try:
-                    loss, _ = self._objective.run(self.model, batch)
+                    loss, _ = objective.run(self.model, batch)
                     if loss is None:
-                        loop.runner.skip_batch("step_fn returned None")
+                        stage.loop.skip_batch("step_fn returned None")
                     else:
                         loss.backward()
-                        loop.runner.step_batch(loss)
+                        stage.loop.step_batch(loss)
                 except BaseException as error:
                     if isinstance(error, ShoalError) or not isinstance(error, Exception):
                         batches.throw(error)
-                    loop.runner.fail_batch(error)
-        assert loop.result
-        return loop.result
+                    stage.loop.fail_batch(error)
+        assert stage.result
+        return stage.result
 
     def batches(
         self,
@@ -171,7 +175,7 @@ class Trainer:
         """This trainer's share of the job's batches. Each needs one `step()` or one `skip()`."""
         return self._start(
             data, max_epochs, max_steps, validation, val_every_n_epochs, callbacks, ckpt_path
-        )
+        )[1]
 
     def step(self) -> None:
         """Submit the batch's gradients, and clear them."""
@@ -189,8 +193,8 @@ class Trainer:
 
     def validate(self, data: Data) -> dict[str, float]:
         """The metrics of all of the data, computed in this process."""
-        loop, state = self._loop, self._state
-        if self._averaging and self._in_job and not state.averaged:
+        options, stage, state = self._options, self._stage, self._state
+        if options.averaging and self._in_job and not state.averaged:
             raise ShoalError(
                 "validate() would miss the model average, which is on the shards while the job "
                 "runs. Pass validation= to fit, or call it in on_validation_end or after the job."
@@ -200,8 +204,8 @@ class Trainer:
                 "validate() would read tables that others are training. Pass validation= to fit, or "
                 "call it in a job hook or after the job."
             )
-        with final_average(self.model, loop.checkpoint if loop and self._averaging else None):
-            metrics = validate_here(data, self._recipe(), state)
+        with final_average(self.model, stage.checkpoint if stage and options.averaging else None):
+            metrics = validate_here(data, options, state)
         if not self._in_job:
             state.hooks.metrics.update(metrics)
         return metrics
@@ -211,7 +215,7 @@ class Trainer:
         state = self._state
         if self._in_job:
             state.save = True
-        elif not (checkpoint := self._loop and self._loop.checkpoint):
+        elif not (checkpoint := self._stage and self._stage.checkpoint):
             raise ShoalError("There is no job to save. Call save_checkpoint() in or after one.")
         elif self.is_global_zero:
             kept.keep(state.dir, checkpoint, kept_name(SAVED, state.step))
@@ -245,24 +249,21 @@ class Trainer:
         """True in one live trainer of the job."""
         if self._state.global_zero is not None:
             return self._state.global_zero
-        return seat.on_cluster is None or seat.on_cluster.is_oldest()
+        return joining.script is None or joining.script.handle.is_oldest()
+
+    @property
+    def job(self) -> JobView:
+        """What callbacks can know of the job, and ask of it."""
+        return JobView(self._state)
 
     @property
     def _in_job(self) -> bool:
-        iterator: Any = self._iterator()
+        iterator = self._iterator()
         return bool(iterator and (iterator.gi_running or iterator.gi_suspended))
 
-    def _recipe(self) -> Recipe:
-        return Recipe(
-            model=self.model,
-            objective=self._objective,
-            metrics=self._metrics,
-            device=self.device,
-            gradient_clip_val=self._clip,
-            skip_nonfinite=self._skip_nonfinite,
-            compression=self._compression,
-            seed=self._seed,
-        )
+    @property
+    def _options(self) -> Options:
+        return replace(self._checked, model=self.model, device=self.device)
 
     def _start(
         self,
@@ -273,52 +274,32 @@ class Trainer:
         val_every_n_epochs: int,
         callbacks: Callback | Iterable[Callback] | None,
         ckpt_path: str | os.PathLike[str] | None,
-    ) -> Generator[Any, None, None]:
-        source, recipe = source_of(data), self._recipe()
-        limits = _limits(max_epochs, max_steps, ckpt_path)
-        limits.MergeFrom(
-            master_pb2.Limits(
-                max_staleness=self._max_staleness, max_bad_records=source.max_bad_records
-            )
-        )
+    ) -> tuple[Stage, Generator[Any, None, None]]:
+        source, options = source_of(data), self._options
+        limits = check_limits(max_epochs, max_steps, ckpt_path)
         val_every_n_epochs = whole_number("val_every_n_epochs", val_every_n_epochs, 1)
-        validation = None if validation_data is None else Validation(validation_data, recipe)
+        validation = None if validation_data is None else Validation(validation_data, options)
         if unfinished := self._iterator():
             unfinished.close()
         optimizers = Optimizers(self.optimizer)
         schedule = Schedule(self.scheduler, *self._scheduling, optimizers)
-        schedule.begin(self._dir or Settings.load().dir, resumes=bool(limits.origin))
-        follower = Follower(recipe, Callbacks(callbacks, self), schedule, validation)
-        if agenda := follower.agenda(val_every_n_epochs):
-            limits.agenda.CopyFrom(agenda)
-        replica = Replica(self.model, optimizers)
-        spec = job_pb2.Spec(
-            data=source.described,
-            tensors=replica.tensors,
-            groups=optimizers.groups,
-            batches_per_step=self._batches_per_step,
-            seed=self._seed,
-            averaging=self._averaging,
-            compression=self._compression if self._batches_per_step else "",
-            tables=replica.tables.described,
-        )
-        embeddings = embedding_names(self.model)
-        join = master_pb2.JoinRequest(spec=spec, limits=limits, embeddings=embeddings)
-        self._state = follower.state
-        self._loop = Loop(join, recipe, replica, optimizers, source, follower, self._dir)
-        batches = self._loop.batches()
+        schedule.begin(options.dir or Settings.load().dir, resumes=bool(limits.origin))
+        hooks = HookRunner(options, Callbacks(callbacks, self), schedule, validation)
+        limits.MergeFrom(master_pb2.Limits(agenda=hooks.agenda(val_every_n_epochs)))
+        self._stage, self._state = Stage(options, limits, source, optimizers, hooks), hooks.state
+        batches = self._stage.batches()
         # Weak, so that leaving the `for` loop closes the generator at once.
         self._iterator = weakref.ref(batches)
-        seat.open_loops.add(batches)
-        return batches
+        joining.open_loops.add(batches)
+        return self._stage, batches
 
-    def _with_batch(self, verb: str) -> Runner:
-        iterator: Any = self._iterator()
-        if not self._loop or not iterator or not iterator.gi_suspended:
+    def _with_batch(self, verb: str) -> BatchLoop:
+        iterator = self._iterator()
+        if not self._stage or not iterator or not iterator.gi_suspended:
             raise ShoalError(
                 f"trainer.{verb}() belongs inside `for batch in trainer.batches(...)`."
             )
-        return self._loop.runner
+        return self._stage.loop
 
 
 def _metric_name(name: str | bytes) -> str:
@@ -327,39 +308,3 @@ def _metric_name(name: str | bytes) -> str:
         return (name if isinstance(name, bytes) else str.encode(name)).decode()
     except (TypeError, UnicodeError):
         raise ShoalError(f"log() needs text for a name, not {name!r}.") from None
-
-
-def _limits(
-    max_epochs: int | None, max_steps: int | None, ckpt_path: str | os.PathLike[str] | None
-) -> master_pb2.Limits:
-    if max_epochs is None and max_steps is None:
-        raise ShoalError("The job has no end. Pass max_epochs or max_steps.")
-    limits = master_pb2.Limits()
-    if max_epochs is not None:
-        limits.max_epochs = whole_number("max_epochs", max_epochs, 0)
-    if max_steps is not None:
-        limits.max_steps = whole_number("max_steps", max_steps, 0, _MOST_STEPS)
-    if ckpt_path is not None:
-        limits.origin = str(Path(ckpt_path).expanduser().resolve())
-    return limits
-
-
-def _check_mode(
-    mode: str, batches_per_step: int | None, max_staleness: int | None
-) -> tuple[int, int | None]:
-    if mode == "sync":
-        if batches_per_step is None:
-            raise ShoalError(
-                "mode='sync' needs batches_per_step: the batches in one step, whatever the number "
-                "of trainers. Set it to the most trainers that you will use."
-            )
-        if max_staleness is not None:
-            raise ShoalError(
-                "max_staleness is for mode='async'; sync is never stale. Leave it out."
-            )
-        return whole_number("batches_per_step", batches_per_step, 1), None
-    if mode != "async":
-        raise ShoalError(f"mode must be 'async' or 'sync', not {mode!r}.")
-    if batches_per_step is not None:
-        raise ShoalError("batches_per_step is for mode='sync'. Set that, or leave it out.")
-    return 0, None if max_staleness is None else whole_number("max_staleness", max_staleness, 0)

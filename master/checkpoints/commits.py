@@ -1,6 +1,7 @@
 """Moves the job's pointer: to a new checkpoint, to the one that a user chose, and to its end."""
 
 import logging
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,97 +10,117 @@ from shoal.checkpoint.folders import Name
 from shoal.checkpoint.manifest import DamagedError, read_manifest
 from shoal.checkpoint.outputs import write_outputs
 from shoal.cluster.view import STOPPED
+from shoal.cluster.watcher import Watcher
 from shoal.job.record import Record
-from shoal.master.checkpoints.files import Checkpoints
+from shoal.master.background import Background
+from shoal.master.checkpoints.files import CheckpointFiles
 from shoal.master.checkpoints.origin import read_origin
 from shoal.master.decisions import Barrier
 from shoal.master.shards import Shards
-from shoal.master.training import Dispatcher
-from shoal.proto import job_pb2
-from shoal.proto.job_pb2 import Job
+from shoal.master.training import Training
+from shoal.proto.job_pb2 import Job, Ledger
 
 log = logging.getLogger("shoal")
 
 
-class Cuts:
-    def __init__(
-        self, record: Record, checkpoints: Checkpoints, shards: Shards, dispatcher: Dispatcher
-    ) -> None:
-        assert dispatcher.manifest
-        self._record, self._checkpoints, self._shards = record, checkpoints, shards
-        self._dispatcher, self._manifest = dispatcher, dispatcher.manifest
+class Commits:
+    """Files are read and written in the background. The record is written only on this thread."""
 
-    def cut(
-        self, reason: Barrier, ledger: job_pb2.Ledger | None, on_saved: Callable[[], None]
-    ) -> bool:
+    def __init__(
+        self,
+        watcher: Watcher,
+        record: Record,
+        files: CheckpointFiles,
+        shards: Shards,
+        training: Training,
+        background: Background,
+    ) -> None:
+        self._changing, self._record, self._files = watcher.changing, record, files
+        self._shards, self._training, self._beside = shards, training, background.run
+
+    def commit(self, reason: Barrier, ledger: Ledger | None, on_saved: Callable[[], None]) -> bool:
         """Save the shards at their common ledger, and then do what the barrier was for.
 
         False if that must be tried again.
         """
-        dispatcher, name = self._dispatcher, None
+        record, files, training, name = self._record, self._files, self._training, None
+        with self._changing():
+            like = training.manifest()
         if ledger is None:
             log.warning("a dead trainer's last batch is on only some shards, so none can be saved")
         elif not (
-            name := self._checkpoints.take(
-                self._record.job, self._shards, self._manifest, ledger, on_saved
-            )
+            name := self._beside(files.take, record.job, self._shards, like, ledger, on_saved)
         ):
             return False
         if reason in (Barrier.FINISH, Barrier.STOP):
-            agenda, why = dispatcher.roster.agenda, STOPPED
-            if agenda and ledger and agenda.done(ledger.hooks, ledger.steps):
-                why = agenda.end(ledger.hooks, ledger.steps)
-            self.finish(name or self._checkpoints.require()[0], why)
+            self.finish(name, (ledger and training.end_reason(ledger)) or STOPPED)
             return True
         changes = self._pointer(name, ledger) if name and ledger else {}
         if reason is Barrier.RELEASE:
-            changes |= {"state": Job.RECOVERING, "shards": []}
-            step = changes.get("step", self._record.job.step)
-            changes |= self._record.recovery("a shard left, or the job was resized", step)
-            dispatcher.install(dispatcher.generation, None)
-        self._record.write(**changes)
+            step = changes.get("step", record.job.step)
+            self._release_shards(
+                **changes, **record.recovery("a shard left, or the job was resized", step)
+            )
+        else:
+            record.write(**changes)
         if name and ledger:
-            self._checkpoints.prune(name)
+            self._beside(files.prune, name)
             if reason is Barrier.KEEP:
-                self._checkpoints.keep(name, ledger.hooks)
-                dispatcher.note_kept()
+                self._beside(files.keep, name, ledger.hooks)
+                with self._changing():
+                    training.note_kept()
         return True
 
-    def finish(self, name: Name, why: str) -> None:
-        folder = self._checkpoints.folder(name)
+    def finish(self, name: Name | None, why: str) -> None:
+        """End the job at this checkpoint, or else at its newest."""
+        name = name or self._beside(self._files.require)[0]
+        folder, record = self._files.folder(name), self._record
         try:
-            manifest = read_manifest(folder)
+            manifest = self._beside(read_manifest, folder)
             at_end = self._pointer(name, manifest.ledger)
             try:
-                write_outputs(Path(self._record.job.dir), folder, manifest)
+                self._beside(write_outputs, Path(record.job.dir), folder, manifest)
             except OSError:
                 # The next try must use this checkpoint, not write one more to a full disk.
-                self._record.write(**at_end)
-                self._checkpoints.prune(name)
+                record.write(**at_end)
+                self._beside(self._files.prune, name)
                 raise
         except DamagedError as error:
-            self._checkpoints.reject(str(name), str(error))
-            self._record.write(state=Job.RECOVERING, shards=[])
+            self.reject(str(name), str(error))
             return
-        global_zero = self._dispatcher.global_zero(joined_only=True)
-        self._record.write(**at_end, state=Job.FINISHED, reason=why, global_zero=global_zero)
-        self._checkpoints.prune(name)
+        with self._changing():
+            global_zero = self._training.global_zero(joined_only=True)
+        record.write(**at_end, state=Job.FINISHED, reason=why, global_zero=global_zero)
+        self._files.prune(name)  # there is no job left to look after
+
+    def reject(self, name: str, why: str) -> None:
+        """Go back to the checkpoint before a damaged one."""
+        self._beside(self._files.reject, name, why)
+        self._release_shards()
 
     def rewind(self) -> None:
         """Make the checkpoint at the trainers' ckpt_path the job's newest."""
-        if not (origin := self._dispatcher.roster.origin()):
+        with self._changing():
+            origin, like = self._training.wanted_origin(), self._training.manifest()
+        if not origin:
             return
-        source, theirs = read_origin(origin, self._manifest)
-        # First, so that no successor goes on from what the shards hold.
-        self._dispatcher.install(self._dispatcher.generation, None)
-        self._record.write(state=Job.RECOVERING, shards=[])
-        like = job_pb2.Manifest()
-        like.CopyFrom(self._manifest)
+        source, theirs = self._beside(read_origin, origin, like)
+        self._release_shards()  # first, so that no successor goes on from what they hold
         like.origin = origin
-        self._checkpoints.copy(self._record.job, source, like, theirs.ledger, theirs.parts)
-        self._manifest.origin = origin
+        self._beside(self._files.copy, self._record.job, source, like, theirs.ledger, theirs.parts)
+        with self._changing():
+            self._training.note_rewound(origin)
         log.info("resumes from step %d of %r", theirs.ledger.steps, origin)
 
-    def _pointer(self, name: Name, ledger: job_pb2.Ledger) -> dict[str, Any]:
-        report = self._dispatcher.status().report
-        return self._record.pointer(name, ledger, report if report.timing.batches else None)
+    def _release_shards(self, **changes: Any) -> None:
+        """End the generation. The next one starts from the newest checkpoint."""
+        with self._changing():
+            self._training.unload(time.monotonic())
+        self._record.write(**changes, state=Job.RECOVERING, shards=[])
+
+    def _pointer(self, name: Name, ledger: Ledger) -> dict[str, Any]:
+        with self._changing():
+            report = self._training.report(time.monotonic())
+        return self._record.pointer(
+            str(name), ledger, report if report and report.timing.batches else None
+        )

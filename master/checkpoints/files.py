@@ -20,7 +20,7 @@ from shoal.proto import job_pb2
 log = logging.getLogger("shoal")
 
 
-class Checkpoints:
+class CheckpointFiles:
     """The folder says which exist, so a job resumes without its store.
 
     Any that has a manifest is a true state of the job, whether or not the pointer reached it.

@@ -22,7 +22,7 @@ class _Task:
     holder: str | None = None
 
 
-class TaskQueue(Queue):
+class AsyncQueue(Queue):
     def __init__(self, plan: Plan, ledgers: Sequence[job_pb2.Ledger]) -> None:
         super().__init__(plan)
         self.epoch, self._unopened = min((ledger.epoch, ledger.watermark) for ledger in ledgers)
@@ -46,7 +46,7 @@ class TaskQueue(Queue):
         if self.held and self.level:
             return None
         own = [number for number, task in self._open.items() if task.holder in (trainer, None)]
-        while len(own) < _TASKS_EACH and self._unopened < self.plan.tasks:
+        while len(own) < _TASKS_EACH and self._unopened < self._plan.tasks:
             own.append(self._open_next())
         running = {grant.tasks[0] for grant in self._grants.values() if grant.epoch == self.epoch}
         # With nothing of its own to run, a trainer takes what another has only read ahead.
@@ -110,18 +110,18 @@ class TaskQueue(Queue):
 
     def _room(self, trainer: str, task: _Task) -> int:
         # Granting a batch again uses up none of the limit: that is what keeps max_steps exact.
-        fresh = max(0, self.limit - self._granted)
+        fresh = max(0, self._limit - self._granted)
         reach = task.seen if self.held else min(task.size, task.granted + fresh)
         return min(reach - task.done, self._sizes.get(trainer, 1), self._lead(trainer))
 
     def _lead(self, trainer: str) -> int:
         """How many batches the trainer may run before it is too far ahead of the slowest."""
-        if self.max_staleness is None:
-            return self.plan.task_batches
+        if self._max_staleness is None:
+            return self._plan.task_batches
         # A newcomer, or a trainer that had no task for a while, starts level with the slowest.
         clock = self._clocks[trainer] = max(self._clocks.get(trainer, 0), self._slowest)
         self._slowest = min([clock, *(self._clocks.get(other, clock) for other in self._grants)])
-        return self._slowest + self.max_staleness + 1 - clock
+        return self._slowest + self._max_staleness + 1 - clock
 
     def _applied(self, ledger: job_pb2.Ledger, number: int) -> int:
         if (ledger.epoch, ledger.watermark) > (self.epoch, number):
@@ -142,9 +142,9 @@ class TaskQueue(Queue):
 
     def _open_next(self) -> int:
         number, self._unopened = self._unopened, self._unopened + 1
-        self._open[number] = _Task(self.plan.size(number))
+        self._open[number] = _Task(self._plan.size(number))
         return number
 
     def _turn_epoch(self) -> None:
-        if not self._open and self._unopened == self.plan.tasks:
+        if not self._open and self._unopened == self._plan.tasks:
             self.epoch, self._unopened = self.epoch + 1, 0

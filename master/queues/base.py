@@ -22,11 +22,11 @@ def pace(batches: int, seconds: float) -> int:
 
 class Queue(ABC):
     def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+        self._plan = plan
         self.step = 0  # the steps known to be applied
-        self.limit = 0  # no step beyond this one is granted
+        self._limit = 0  # no step beyond this one is granted
         self.held = False  # at a barrier: grant only what makes the ledgers equal
-        self.max_staleness: int | None = None
+        self._max_staleness: int | None = None
         self._grants: dict[str, Grant] = {}
         self._heard: dict[str, float] = {}
 
@@ -55,6 +55,14 @@ class Queue(ABC):
     def busy(self) -> set[str]:
         """The trainers whose work the job is waiting for."""
         return set(self._grants)
+
+    def bound(self, limit: int, max_staleness: int | None) -> None:
+        self._limit, self._max_staleness = limit, max_staleness
+
+    def hold(self, held: bool) -> bool:
+        """Whether that is a change."""
+        changed, self.held = held != self.held, held
+        return changed
 
     def halt(self) -> None:
         """Hold, and do not wait for the rest of what has been granted."""

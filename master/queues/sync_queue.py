@@ -8,7 +8,7 @@ from shoal.proto import job_pb2
 from shoal.proto.master_pb2 import Grant
 
 
-class StepQueue(Queue):
+class SyncQueue(Queue):
     """`step` counts the steps that some shard has applied, which the others then can too."""
 
     def __init__(self, plan: Plan, ledgers: Sequence[job_pb2.Ledger]) -> None:
@@ -21,19 +21,19 @@ class StepQueue(Queue):
 
     def take(self, trainer: str, now: float) -> Grant | None:
         self._heard[trainer] = now
-        if not self._deal and not self.held and self.step < self.limit:
+        if not self._deal and not self.held and self.step < self._limit:
             self._new_deal(now)
         if trainer not in self._deal:
             return None
-        epoch, _, index = self.plan.batches_of(self.step)[0]
+        epoch, _, index = self._plan.batches_of(self.step)[0]
         tasks = self._deal[trainer]
-        following = [task + self.plan.width for task in tasks]
+        following = [task + self._plan.width for task in tasks]
         self._grants[trainer] = Grant(
             epoch=epoch,
             tasks=tasks,
             start=index,
             stop=index + self._end - self.step,
-            upcoming=[task for task in following if task < self.plan.tasks],
+            upcoming=[task for task in following if task < self._plan.tasks],
         )
         return self._grants[trainer]
 
@@ -41,7 +41,7 @@ class StepQueue(Queue):
         self._grants.pop(trainer, None)
         self._heard[trainer] = now
         if last is not None:
-            step = self.plan.step_of(BatchId(last.epoch, last.tasks[0], done))
+            step = self._plan.step_of(BatchId(last.epoch, last.tasks[0], done))
             if self._deal and step >= self._end:
                 self._size = pace(self._end - self._first, now - self._dealt_at)
             self._advance(step)
@@ -52,7 +52,7 @@ class StepQueue(Queue):
     def suspect(self, trainer: str, staged: Collection[int]) -> BatchId | None:
         if not (grant := self._grants.get(trainer)):
             return None
-        for batch in self.plan.batches_of(self.step):
+        for batch in self._plan.batches_of(self.step):
             granted = batch.epoch == grant.epoch and batch.index < grant.stop
             if granted and batch.task in grant.tasks and batch.task not in staged:
                 return batch
@@ -81,11 +81,11 @@ class StepQueue(Queue):
             self._deal = {}
 
     def _new_deal(self, now: float) -> None:
-        batches = self.plan.batches_of(self.step)
+        batches = self._plan.batches_of(self.step)
         tasks = [batch.task for batch in batches]
-        left_in_wave = self.plan.size(tasks[0]) - batches[0].index
+        left_in_wave = self._plan.size(tasks[0]) - batches[0].index
         self._first, self._dealt_at = self.step, now
-        self._end = min(self.step + min(self._size, left_in_wave), self.limit)
+        self._end = min(self.step + min(self._size, left_in_wave), self._limit)
         trainers = list(self._heard)[: len(tasks)]  # oldest first; the rest stand by
         self._deal = {trainer: tasks[at :: len(trainers)] for at, trainer in enumerate(trainers)}
         self._heard.update(dict.fromkeys(trainers, now))

@@ -9,7 +9,7 @@ from shoal.checkpoint.parts import Parts, Run
 from shoal.proto import job_pb2
 from shoal.pserver.dense import kernels
 from shoal.pserver.dense.blocks import Blocks
-from shoal.pserver.dense.kernels import Floats
+from shoal.update_rules.rule import Floats
 
 _LEAST_WINDOW = 10_000  # Paddle's
 
@@ -23,18 +23,18 @@ class Average:
         self._places = {r: (tensors[pieces[r].tensor].name, pieces[r].start) for r in self._weights}
         dtypes = average_fields(self._options)
         self._fields = {
-            row: {field: np.zeros(weights.size, dtype) for field, dtype in dtypes.items()}
-            for row, weights in self._weights.items()
+            number: {field: np.zeros(weights.size, dtype) for field, dtype in dtypes.items()}
+            for number, weights in self._weights.items()
         }
 
     def load(self, parts: Parts) -> None:
-        for row, (name, start) in self._places.items():
-            for field, values in self._fields[row].items():
+        for number, (name, start) in self._places.items():
+            for field, values in self._fields[number].items():
                 parts.read(name, field, start, values)
 
     def runs(self) -> Iterator[Run]:
-        for row, (name, start) in self._places.items():
-            for field, values in self._fields[row].items():
+        for number, (name, start) in self._places.items():
+            for field, values in self._fields[number].items():
                 yield Run(name, field, start, values)
 
     def add_step(self, step: int) -> None:
@@ -42,8 +42,8 @@ class Average:
         counts, exponential = self.counts, self._options.HasField("decay")
         counts.current += 1
         turn = not exponential and counts.current >= self._window(step)
-        for row, weights in self._weights.items():
-            fields = self._fields[row]
+        for number, weights in self._weights.items():
+            fields = self._fields[number]
             if exponential:
                 weight = 1.0 if counts.current == 1 else 1 - self._options.decay
                 kernels.move_toward(fields[AVERAGE], weights, weight)
@@ -56,8 +56,8 @@ class Average:
             counts.previous, counts.current = counts.current, 0
 
     def values(self) -> Iterator[tuple[int, Floats]]:
-        for row, weights in self._weights.items():
-            yield row, average_of(weights, self._fields[row], self.counts)
+        for number, weights in self._weights.items():
+            yield number, average_of(weights, self._fields[number], self.counts)
 
     def _window(self, step: int) -> int:
         """The steps that the current sum must have before it becomes the previous one."""

@@ -29,7 +29,7 @@ class Pace:
         self.since: float | None = None  # its last push, put off by each wait
 
 
-class Turns:
+class Pacing:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._last: list[_Turn | None] = [None, None]

@@ -1,4 +1,4 @@
-"""The shard's end of both lanes."""
+"""Serves shared-memory lanes, whose headers and rows go through Unix sockets."""
 
 import os
 import secrets
@@ -8,98 +8,21 @@ import struct
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, nullcontext, suppress
-from itertools import chain
-
-import grpc
-from google.protobuf.message import DecodeError
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 
 from shoal.cluster.net.access import WRONG_TOKEN, proves
 from shoal.cluster.watcher import RETRY_SECONDS
 from shoal.lane import frames, shared_memory
-from shoal.lane.headers import MALFORMED, Exchange, Reply, decode_exchange, encode
-from shoal.lane.payload import COMPRESSIONS, EXACT, Codec, Fill, Spans
+from shoal.lane.headers import decode_exchange, encode
+from shoal.lane.payload import EXACT
 from shoal.proto import pserver_pb2 as pb
-from shoal.pserver.lanes.pacing import LEAST_BYTES, PUSH, REPLY
+from shoal.pserver.lanes.requests import OPENED, REFUSALS, answer, refusal
 from shoal.pserver.shard import LaneState, RefusedError, Shard
-from shoal.tensors.blocks import lazy_memory
-from shoal.tensors.rows import headers, payload, raw, read_rows
-
-_OPENED = encode(Reply())
-_REFUSALS = (RefusedError, DecodeError, MemoryError, *MALFORMED)
 
 
-def _refusal(error: Exception) -> bytes:
-    return encode(Reply(refusal=str(error) or "out of memory"))
-
-
-def stream_handler(shard: Shard) -> grpc.GenericRpcHandler:
-    handler: grpc.RpcMethodHandler[bytes, bytes] = grpc.stream_stream_rpc_method_handler(
-        lambda requests, _: serve_stream(shard, requests)
-    )
-    return grpc.method_handlers_generic_handler(frames.LANE_SERVICE, {frames.LANE_METHOD: handler})
-
-
-def serve_stream(shard: Shard, requests: Iterator[bytes]) -> Iterator[bytes]:
-    try:
-        yield from _exchange_chunks(shard, frames.ChunkReader(requests))
-    except _REFUSALS as error:
-        yield from frames.chunks(_refusal(error), ())
-    except (EOFError, grpc.RpcError):
-        return
-
-
-def _exchange_chunks(shard: Shard, reader: frames.ChunkReader) -> Iterator[bytes]:
-    fence = pb.Fence.FromString(reader.header())
-    layout, pieces = shard.share(fence)
-    if fence.compression not in ("", *COMPRESSIONS):
-        raise RefusedError("it does not know that compression")
-    memory, codec = lazy_memory(2 * layout.size), Codec(fence.compression)
-    weights, gradients = (Spans(memory[at:], layout, pieces) for at in (0, layout.size))
-    lane = shard.open_lane(fence, memory)
-    yield from frames.chunks(_OPENED, ())
-    # A sync step needs every push before it has any reply, so there turns gain nothing.
-    queued = shard.is_async and sum(piece.size for piece in pieces) >= LEAST_BYTES
-    exact = False
-    with shard.turns.lane() as pace:
-        while True:
-            request = decode_exchange(reader.header())
-            present = request.push.present if request.push else b""
-            if pushes := len(present) == len(layout.counts):
-                with shard.turns.take(pace, PUSH) if queued else nullcontext():
-                    gradients.unpack(present, codec, reader.fill)
-            if codec.compresses and request.exact != exact:
-                exact = request.exact
-                lane.outlet.seen.fill(-1)  # the trainer has the weights in the other form
-            back = EXACT if exact else codec
-            reply, rows = _answer(shard, lane, request, reader.fill, codec, back)
-            tensors = chain(weights.pack(reply.changed, back), rows)
-            with shard.turns.take(pace, REPLY) if queued and pushes else nullcontext():
-                yield from frames.chunks(encode(reply), tensors)
-
-
-def _answer(
-    shard: Shard,
-    lane: LaneState,
-    request: Exchange,
-    fill: Fill,
-    inward: Codec,
-    outward: Codec,
-) -> tuple[Reply, Iterable[memoryview]]:
-    rows = read_rows(request.rows, fill, inward) if request.rows else ()
-    if rows and not request.push:
-        reply, values = shard.look_up(lane, rows[0])
-        return reply, outward.pack([raw(values)])
-    reply, changed = shard.exchange(lane, request, rows)
-    if not changed:
-        return reply, ()
-    reply.rows = headers(changed)
-    return reply, payload(changed, outward)
-
-
-class Doorbell:
-    """Serves shared-memory lanes on an abstract Unix socket, which leaves no file behind."""
+class UnixServer:
+    """Its socket is abstract, so it leaves no file behind."""
 
     def __init__(self, shard: Shard, transport: str, proof: Callable[[], str]) -> None:
         self._shard, self._proof = shard, proof
@@ -109,7 +32,7 @@ class Doorbell:
             self._listener = socket.socket(socket.AF_UNIX)
             self._listener.bind("\0" + self.name)
             self._listener.listen()
-            threading.Thread(target=self._accept, name="shoal-doorbell", daemon=True).start()
+            threading.Thread(target=self._accept, name="shoal-unix", daemon=True).start()
 
     def _accept(self) -> None:
         while True:
@@ -136,8 +59,8 @@ class Doorbell:
                     lane = self._open(pb.Fence.FromString(reader.header()), descriptors[0])
                     received.close()
                     self._exchange_forever(lane, reader, replies)
-                except _REFUSALS as error:
-                    frames.send(replies, _refusal(error), ())
+                except REFUSALS as error:
+                    frames.send(replies, refusal(error), ())
 
     def _open(self, fence: pb.Fence, descriptor: int) -> LaneState:
         if not proves(fence.proof, self._proof()):
@@ -154,9 +77,9 @@ class Doorbell:
     ) -> None:
         shard, fill = self._shard, reader.fill
         frames.widen(replies)
-        frames.send(replies, _OPENED, ())
+        frames.send(replies, OPENED, ())
         while True:
-            reply, rows = _answer(shard, lane, decode_exchange(reader.header()), fill, EXACT, EXACT)
+            reply, rows = answer(shard, lane, decode_exchange(reader.header()), fill, EXACT, EXACT)
             frames.send(replies, encode(reply), rows)
 
 

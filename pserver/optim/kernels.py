@@ -1,58 +1,130 @@
-"""Optimizer updates of single rows, as torch.optim makes them for a sparse gradient."""
+"""Compiles each rule's arithmetic into a loop over a shard's pieces, and one over single rows."""
+
+import inspect
+import zlib
+from collections.abc import Callable
+from functools import cache
+from typing import Any
 
 import numpy as np
+from numba.extending import register_jitable
+from numpy.typing import NDArray
 
-from shoal.pserver.dense.kernels import KERNELS, Options
 from shoal.pserver.optim.prefetch import AHEAD, prefetch_row
-from shoal.tensors.row_kernels import f32, kernel
+from shoal.tensors.row_kernels import inline, kernel
 from shoal.tensors.rows import Ids, Values
+from shoal.update_rules.registry import RULES
+from shoal.update_rules.rule import HELPERS, MAXIMIZE, MOST_STATE, Floats, Options, Rule, State, f32
 
-_SGD, _ADAGRAD = KERNELS.index("SGD"), KERNELS.index("Adagrad")
+Ints = NDArray[np.int64]
+Mask = NDArray[np.uint8]
+
+# The columns of a shard's `places`, which has a line for each piece. They count 4-byte words.
+TENSOR, GROUP, LANE, HOME, LENGTH, STATE = range(6)
+COLUMNS = STATE + MOST_STATE
 
 
-@kernel
-def update_rows(
-    o: Options,
-    step: int,
-    divisor: float,
-    gradients: Values,
-    starts: Ids,
-    weights: Values,
-    first: Values,
-    second: Values,
-) -> None:
-    """A row is at the same start in the weights and in each state. Their ends may cut it."""
-    n, rule = f32(-divisor if o[2] else divisor), o[-1]
-    if rule == _SGD:
-        rate = f32(o[0])
-    elif rule == _ADAGRAD:
-        rate = f32(o[0] / (1 + (step - 1) * o[3]))
-    else:
-        rate = f32(o[0] * np.sqrt(1 - o[4] ** float(step)) / (1 - o[3] ** float(step)))
-    new, new_square, eps = f32(1 - o[3]), f32(1 - o[4]), f32(o[4] if rule == _ADAGRAD else o[5])
-    for row in range(starts.size):
-        if row + AHEAD < starts.size:
-            prefetch_row(weights, starts[row + AHEAD], gradients.shape[1])
-            prefetch_row(first, starts[row + AHEAD], gradients.shape[1])
-            prefetch_row(second, starts[row + AHEAD], gradients.shape[1])
-        start = starts[row]
-        low, high = max(0, start), min(weights.size, start + gradients.shape[1])
-        if low >= high:
-            continue
-        g, p = gradients[row, low - start : high - start], weights[low:high]
-        if rule == _SGD:
-            for i in range(p.size):
-                p[i] -= rate * (g[i] / n)
-        elif rule == _ADAGRAD:
-            total = first[low:high]
-            for i in range(p.size):
-                x = g[i] / n
-                total[i] = square = total[i] + x * x
-                p[i] -= rate * (x / (np.sqrt(square) + eps))
-        else:
-            m, v = first[low:high], second[low:high]
-            for i in range(p.size):
-                x = g[i] / n
-                m[i] = mean = m[i] + (x - m[i]) * new
-                v[i] = square = v[i] + (x * x - v[i]) * new_square
-                p[i] -= rate * (mean / (np.sqrt(square) + eps))
+def _let_kernels_call(function: Callable[..., Any] | None, inline: str) -> None:
+    if function:
+        register_jitable(error_model="numpy", inline=inline)(function)
+
+
+for _helper in HELPERS:
+    _let_kernels_call(_helper, "always")
+for _rule in RULES.values():
+    _let_kernels_call(_rule.update, "never")
+    _let_kernels_call(_rule.update_row, "always")
+    _let_kernels_call(_rule.row_rate, "always")
+
+
+@inline
+def words(memory: Floats, place: int, length: int) -> Floats:
+    return memory[place : place + length] if place >= 0 else memory[:0]
+
+
+@cache
+def piece_kernel(rule: Rule) -> Callable[..., None]:
+    update = rule.update
+    assert update
+
+    def update_pieces(
+        numbers: Ints,
+        places: Ints,
+        present: Mask,
+        options: Options,
+        steps: Ints,
+        weights: Floats,
+        state: Floats,
+        gradients: Floats,
+        divisor: float,
+        seen: Ints,
+        lane: Floats,
+        sent: Mask,
+    ) -> None:
+        """Apply gradients / divisor to the present ones of these pieces, and send them to a lane."""
+        for number in numbers:
+            piece = places[number]
+            if not present[piece[TENSOR]]:
+                continue
+            seen[number] = steps[number] = step = steps[number] + 1
+            sent[piece[TENSOR]] = 1
+            o, length = options[piece[GROUP]], piece[LENGTH]
+            p, out = words(weights, piece[HOME], length), words(lane, piece[LANE], length)
+            own = (
+                words(state, piece[STATE], length),
+                words(state, piece[STATE + 1], length),
+                words(state, piece[STATE + 2], length),
+            )
+            g = words(gradients, piece[LANE], length)
+            update(p, g, out, own, o, step, f32(-divisor if o[MAXIMIZE] else divisor))
+
+    return _compiled(update_pieces, rule, update)
+
+
+@cache
+def row_kernel(rule: Rule) -> Callable[..., None]:
+    update_row, row_rate, count = rule.update_row, rule.row_rate, len(rule.state)
+    assert update_row and row_rate
+
+    def update_rows(
+        o: Options,
+        step: int,
+        divisor: float,
+        gradients: Values,
+        starts: Ids,
+        weights: Floats,
+        state: State,
+    ) -> None:
+        """A row is at the same start in the weights and in each state. Their ends may cut it."""
+        rate, n, width = (
+            row_rate(o, step),
+            f32(-divisor if o[MAXIMIZE] else divisor),
+            gradients.shape[1],
+        )
+        first, second, third = state
+        for row in range(starts.size):
+            if row + AHEAD < starts.size:
+                prefetch_row(weights, starts[row + AHEAD], width)
+                for field in range(count):
+                    prefetch_row(state[field], starts[row + AHEAD], width)
+            start = starts[row]
+            low, high = max(0, start), min(weights.size, start + width)
+            if low < high:
+                own = first[low:high], second[low:high], third[low:high]
+                update_row(
+                    weights[low:high], gradients[row, low - start : high - start], own, o, rate, n
+                )
+
+    return _compiled(update_rows, rule, update_row)
+
+
+def padded(state: list[Floats]) -> tuple[Floats, ...]:
+    """As a row kernel takes it."""
+    return (*state, *[np.empty(0, f32)] * (MOST_STATE - len(state)))
+
+
+def _compiled(loop: Callable[..., None], rule: Rule, inner: Any) -> Callable[..., None]:
+    # numba files its cache by this name, and by itself would not see that a rule has been edited.
+    sources = (inspect.getsource(inspect.getmodule(part) or part) for part in (inner, Rule))
+    loop.__qualname__ = f"{loop.__name__}_{rule.name}_{zlib.crc32(''.join(sources).encode()):x}"
+    return kernel(loop)

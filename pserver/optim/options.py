@@ -4,16 +4,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shoal.job.spec import OPTION_COLUMNS, pack_options
 from shoal.proto import job_pb2
-from shoal.pserver.dense.kernels import KERNELS, Options
+from shoal.update_rules.registry import OPTION_COLUMNS, pack_options
+from shoal.update_rules.rule import Options
 
 
-class OptionTables:
+class PackedOptions:
     def __init__(self, groups: Sequence[job_pb2.Group]) -> None:
         self._fixed = self._packed = pack_options(groups)
-        self._table = np.empty((len(groups), OPTION_COLUMNS + 1))
-        self._table[:, -1] = [KERNELS.index(group.optimizer) for group in groups]
+        self._options = np.empty((len(groups), OPTION_COLUMNS))
         self._unpack()
 
     def fits(self, packed: bytes) -> bool:
@@ -26,7 +25,7 @@ class OptionTables:
         if (packed := packed or self._fixed) != self._packed:
             self._packed = packed
             self._unpack()
-        return self._table
+        return self._options
 
     def _unpack(self) -> None:
-        self._table[:, :-1] = np.frombuffer(self._packed, "<f8").reshape(-1, OPTION_COLUMNS)
+        self._options[:] = np.frombuffer(self._packed, "<f8").reshape(-1, OPTION_COLUMNS)

@@ -9,25 +9,27 @@ from numpy.typing import NDArray
 
 from shoal.checkpoint.parts import STEP, WEIGHT, Run
 from shoal.checkpoint.tables import IDS, SEED, StoredTable, keys, rows_of, spans
-from shoal.job.spec import state_names
 from shoal.proto import job_pb2
-from shoal.pserver.dense.kernels import Options
-from shoal.pserver.optim.kernels import update_rows
+from shoal.pserver.optim.kernels import padded, row_kernel
 from shoal.pserver.optim.prefetch import AHEAD, prefetch_row
 from shoal.pserver.tables.index import Growing, Index
 from shoal.tensors import row_kernels
 from shoal.tensors.row_kernels import kernel
 from shoal.tensors.rows import Ids, Rows, Values
+from shoal.update_rules.registry import rule_of, state_names
+from shoal.update_rules.rule import Options
 
 _ID_WORDS = 2
 
 
-class Table:
+class ShardTable:
     def __init__(self, spec: job_pb2.Spec, described: job_pb2.Table, buckets: range) -> None:
         self.described, self._buckets, self._dim = described, buckets, described.dim
         self._fields = [WEIGHT, *state_names(spec, described)]
-        options = spec.groups[described.group].options if len(self._fields) > 1 else {}
-        self._first_state = options.get("initial_accumulator_value", 0.0)
+        self._first_state = 0.0
+        if described.HasField("group"):
+            self._rule = rule = rule_of(group := spec.groups[described.group])
+            self._first_state = group.options[rule.first_state] if rule.first_state else 0.0
         words = _ID_WORDS + self._dim * len(self._fields)
         self._stride = words + words % 2  # so that ids are aligned
         self._index, self._memory = Index(), Growing(np.float32)
@@ -70,8 +72,9 @@ class Table:
             std, state = self.described.init_std, self._first_state
             _create(self._words(), stride, new, ids[unseen], self._seed, std, dim, state)
         self._steps += 1
-        o, fields = options[self.described.group], (self._words()[n * dim :] for n in range(3))
-        update_rows(o, self._steps, divisor, gradient.values, rows * stride, *fields)
+        weights, *fields = (self._words()[n * dim :] for n in range(len(self._fields)))
+        o, update = options[self.described.group], row_kernel(self._rule)
+        update(o, self._steps, divisor, gradient.values, rows * stride, weights, padded(fields))
 
     def runs(self) -> Iterator[Run]:
         """The table must not change until they have been written."""

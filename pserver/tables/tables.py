@@ -7,10 +7,10 @@ from shoal.checkpoint.tables import StoredTable
 from shoal.errors import ShoalError
 from shoal.process import memory
 from shoal.proto import job_pb2
-from shoal.pserver.dense.kernels import Options
 from shoal.pserver.tables.index import MOST_ROWS
-from shoal.pserver.tables.table import Table
+from shoal.pserver.tables.table import ShardTable
 from shoal.tensors.rows import Rows, buckets_of
+from shoal.update_rules.rule import Options
 
 # Room for the batches that are still in flight, and for writing a checkpoint.
 _SPARE_BYTES, _SPARE_BYTES_A_ROW, _SPARE_ROWS = 32 << 20, 4, 1 << 28
@@ -18,7 +18,7 @@ _SPARE_BYTES, _SPARE_BYTES_A_ROW, _SPARE_ROWS = 32 << 20, 4, 1 << 28
 
 class Tables:
     def __init__(self, spec: job_pb2.Spec, slot: int, slots: int, max_memory: int) -> None:
-        self.all = [Table(spec, table, buckets_of(slot, slots)) for table in spec.tables]
+        self.all = [ShardTable(spec, table, buckets_of(slot, slots)) for table in spec.tables]
         self._name, self._max_memory = f"Shard {slot + 1} of {slots}", max_memory
         self.full = ""  # why the job must not go on
 

@@ -12,8 +12,8 @@ from shoal.checkpoint.parts import WEIGHT, Parts
 from shoal.checkpoint.tables import IDS, SEED, StoredTable, rows_of, sibling
 from shoal.checkpoint.tensor_file import Chunked, write_tensors
 from shoal.errors import ShoalError
-from shoal.job.spec import state_names
 from shoal.proto import job_pb2
+from shoal.update_rules.registry import state_names
 
 
 class Weights:
@@ -30,9 +30,12 @@ class Weights:
         tables = ((t, StoredTable(self.parts, t)) for t in manifest.spec.tables)
         self.tables = {name: stored for t, stored in tables for name in (t.name, *t.aliases)}
 
+    def last(self, name: str) -> NDArray[Any]:
+        """The weights after the last step, even where `read` gives their average."""
+        return self.parts.tensor(self.tensors[name])
+
     def read(self, name: str) -> NDArray[Any]:
-        tensor, parts = self.tensors[name], self.parts
-        values = parts.tensor(tensor)
+        tensor, parts, values = self.tensors[name], self.parts, self.last(name)
         if not self._averaged or not tensor.HasField("group"):
             return values
         dtypes = average_fields(self.manifest.spec.averaging)

@@ -9,8 +9,8 @@ from shoal.cluster.store.messages import encode
 from shoal.cluster.view import ENDS, JOB_KEY, MASTER_KEY, SCALE_KEY
 from shoal.cluster.watcher import Watcher
 from shoal.errors import ShoalError
-from shoal.job import folder as job_dir
 from shoal.job.stopping import StopRequest
+from shoal.job.stores import find_store
 from shoal.process.exits import FAILED, FINISHED
 from shoal.process.settings import Settings
 from shoal.proto.job_pb2 import Job, Scale
@@ -38,14 +38,12 @@ def stop(settings: Settings) -> int:
         if watcher.view.job.state not in ENDS and not watcher.view.members:
             raise ShoalError("None of the job's processes is running, so there is nothing to stop.")
         watcher.start()
-        request = StopRequest(watcher, settings.lease_ttl)
-        try:
-            while watcher.view.job.state not in ENDS:
-                request.keep()
-                watcher.say_waiting("the last checkpoint")
-                watcher.pause(settings.lease_ttl / 4)
-        finally:
-            request.withdraw()
+
+        def ended() -> bool:
+            watcher.say_waiting("the last checkpoint")
+            return watcher.view.job.state in ENDS
+
+        StopRequest(watcher, settings.lease_ttl).keep_until(ended)
         job = watcher.view.job
     if job.state == Job.FAILED:
         logging.getLogger("shoal").error("the job failed: %s", job.reason)
@@ -72,7 +70,7 @@ def clean(settings: Settings) -> int:
 @contextmanager
 def watching(settings: Settings) -> Iterator[Watcher]:
     try:
-        with closing(Watcher(job_dir.find_store(settings))) as watcher:
+        with closing(Watcher(find_store(settings))) as watcher:
             watcher.refresh()
             yield watcher
     except StoreError as error:

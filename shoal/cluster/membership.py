@@ -16,10 +16,6 @@ from shoal.proto.job_pb2 import Member
 log = logging.getLogger("shoal")
 
 
-def new_id(role: str) -> str:
-    return f"{role}-{secrets.token_hex(4)}"
-
-
 class Membership(Watcher):
     """Registers the process, and does so again whenever its lease has ended.
 
@@ -28,7 +24,7 @@ class Membership(Watcher):
 
     def __init__(self, store: Store, role: str, ttl: float, address: str = "") -> None:
         super().__init__(store)
-        self.id = new_id(role)
+        self.id = f"{role}-{secrets.token_hex(4)}"
         self.lease = 0
         self.ttl = ttl
         # What others see of this process. It may be added to until `start`.
@@ -56,9 +52,8 @@ class Membership(Watcher):
         return self.member.leaving
 
     def announce_leaving(self) -> None:
-        with self.changed:
+        with self.changing():
             self.member.leaving, self._published = True, False
-            self.changed.notify_all()
 
     def close(self) -> None:
         with self.changed:
@@ -69,8 +64,8 @@ class Membership(Watcher):
         super().close()
 
     def _keep(self) -> None:
-        # Not before the first view: `found_ended` must not see what this process set off.
-        self.wait_for(lambda: self._first or self._closed)
+        # Not before the first view: that one must not show what this process set off.
+        self.wait_for(lambda: self.first_look or self._closed)
         while not self._closed:
             try:
                 self._renew()

@@ -11,17 +11,17 @@ from shoal.cluster.membership import Membership
 from shoal.cluster.net import addresses, rpc
 from shoal.cluster.net.access import ADDRESSEE, PROOF, TOKEN_REMEDY, WRONG_TOKEN, Access, proves
 from shoal.cluster.net.prometheus import Collect, serve_metrics
+from shoal.cluster.store.interface import Store
 from shoal.cluster.watcher import Notice
 from shoal.errors import ShoalError
-from shoal.job.folder import open_store
-from shoal.process.exits import leave_on_signal
 from shoal.process.settings import Settings
+from shoal.process.signals import leave_on_signal
 
 
 class Server:
     """Add services to `grpc`, and then call `start`."""
 
-    def __init__(self, settings: Settings, role: str) -> None:
+    def __init__(self, settings: Settings, role: str, store: Store) -> None:
         host = addresses.split(settings.listen)[0]
         if not (settings.token or settings.insecure or addresses.is_loopback(host)):
             raise ShoalError(
@@ -35,7 +35,7 @@ class Server:
         port = self._bind()
         given, given_port = addresses.split(settings.advertise or addresses.join(host, 0))
         address = addresses.join(addresses.reachable(given, settings), given_port or port)
-        self.membership = Membership(open_store(settings), role, settings.lease_ttl, address)
+        self.membership = Membership(store, role, settings.lease_ttl, address)
         self.membership.member.tls = bool(self.access.certificates)
 
     def proof(self) -> str:
@@ -48,7 +48,7 @@ class Server:
         if self._settings.metrics:
             self.membership.member.metrics = serve_metrics(self._settings, collect)
         self.grpc.start()
-        leave_on_signal(self.membership)
+        leave_on_signal(self.membership.announce_leaving)
         self.membership.start()
 
     def close(self) -> None:

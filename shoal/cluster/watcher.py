@@ -3,10 +3,13 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
 
 from shoal.cluster.store.interface import Snapshot, Store, StoreError
-from shoal.cluster.view import ENDS, JOB_KEY, TRAINER, View
+from shoal.cluster.view import View
+from shoal.proto.job_pb2 import Job
 
 log = logging.getLogger("shoal")
 
@@ -14,8 +17,6 @@ RETRY_SECONDS = 0.2
 _WATCH_SECONDS = 10.0
 _REPEAT_SECONDS = 30.0
 _CHANGE_SECONDS = 3.0
-# How long a process that finds the job ended waits for the roles that could take it further.
-LINGER_SECONDS = 5.0
 
 
 class Notice:
@@ -37,6 +38,11 @@ class Notice:
             log.log(self._level, "%s", text)
 
 
+class Look(NamedTuple):
+    time: float
+    job: Job
+
+
 class Watcher:
     """`changed` is the one condition that a process waits on; the view is replaced under it."""
 
@@ -45,9 +51,9 @@ class Watcher:
         self.view = View(Snapshot(0, {}))
         self.changed = threading.Condition()
         self.on_view: Callable[[View], None] = lambda view: None
+        self.first_look: Look | None = None
         self._closed = False
         self._reading = threading.Lock()
-        self._first: tuple[float, int] | None = None  # when, and the job key's revision then
         self._trouble = Notice(logging.WARNING, after=0.5)
         self._waiting = Notice(logging.INFO, after=2.0)
 
@@ -55,21 +61,26 @@ class Watcher:
         threading.Thread(target=self._watch, name="shoal-watch", daemon=True).start()
 
     def close(self) -> None:
-        with self.changed:
+        with self.changing():
             self._closed = True
-            self.changed.notify_all()
         self.store.close()
 
     def refresh(self) -> View:
         """Read the store now. Raises StoreError."""
         with self._reading:  # or an older read could replace a newer one
             view = View(self.store.read())
-            with self.changed:
+            with self.changing():
+                self.first_look = self.first_look or Look(time.monotonic(), view.job)
                 self.view = view
-                self._first = self._first or (time.monotonic(), view.revision(JOB_KEY))
-                self.changed.notify_all()
         self.on_view(view)
         return view
+
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        """Hold the condition, and then wake all who wait on it."""
+        with self.changed:
+            yield
+            self.changed.notify_all()
 
     def wake(self) -> None:
         with self.changed:
@@ -86,32 +97,11 @@ class Watcher:
 
     def say_waiting(self, what: str = "") -> None:
         """Log what the job waits for, or else `what`, if it goes on for a while."""
-        what = self.view.waiting_for(what) if self._first else ""
+        what = self.view.waiting_for(what) if self.first_look else ""
         self._waiting.show(what and f"waiting for {what}")
 
     def stop_waiting(self) -> None:
         self._waiting.show("")
-
-    @property
-    def ended(self) -> bool:
-        """Whether the job has ended since this process first looked."""
-        return self.view.job.state in ENDS and not self.found_ended
-
-    @property
-    def found_ended(self) -> bool:
-        """Whether the job had ended before this process first looked, and still has."""
-        view = self.view
-        return view.job.state in ENDS and view.revision(JOB_KEY) == (self._first or (0, 0))[1]
-
-    @property
-    def lingered(self) -> bool:
-        """Whether others have had the time to turn up and take an ended job further."""
-        return self._first is not None and time.monotonic() > self._first[0] + LINGER_SECONDS
-
-    @property
-    def over(self) -> bool:
-        """Whether a master or shard has nothing more to wait for."""
-        return self.ended or (self.found_ended and self.lingered and not self.view.staying(TRAINER))
 
     def _watch(self) -> None:
         while not self._closed:

@@ -17,6 +17,7 @@ TOO_MANY_RESULT_BYTES = (
     "a fixed size, such as AUROC(thresholds=10_000), or fewer records."
 )
 VALIDATION_HOOKS = (job_pb2.VALIDATION_START, job_pb2.VALIDATION_END)
+CALL_FIELDS = ("generation", "serial", "hook", "step")  # what an answer repeats of its call
 _IN_EPOCH = (job_pb2.TRAIN_EPOCH_START, job_pb2.STEP_END)
 
 
@@ -32,6 +33,10 @@ def goal(limits: master_pb2.Limits, epoch_steps: int) -> tuple[int, str]:
 
 def hook_name(hook: Hook.ValueType) -> str:
     return "on_" + Hook.Name(hook).lower()
+
+
+def answers(answer: master_pb2.Answer, call: master_pb2.Call) -> bool:
+    return all(getattr(answer, field) == getattr(call, field) for field in CALL_FIELDS)
 
 
 @dataclass(frozen=True)

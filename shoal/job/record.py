@@ -3,11 +3,11 @@
 import time
 from typing import Any
 
-from shoal.checkpoint.folders import Name
 from shoal.cluster.membership import Membership
 from shoal.cluster.store.messages import encode
 from shoal.cluster.view import JOB_KEY, MASTER_KEY, View
 from shoal.job.means import means_of
+from shoal.job.run import run_number
 from shoal.proto.job_pb2 import Job, Ledger, Recovery, Report
 
 # A value in etcd is at most 1.5 MiB, and every process reads this one.
@@ -23,16 +23,21 @@ class Record:
 
     def __init__(self, membership: Membership, view: View) -> None:
         self._membership = membership
-        self.job = view.job
+        self.job, self._run = view.job, run_number(view.job)
         self._election = view.revision(MASTER_KEY)
         self._revision = view.revision(JOB_KEY)
 
     def leading(self, view: View) -> bool:
         return view.revision(MASTER_KEY) == self._election
 
+    def check_leading(self) -> None:
+        if not self.leading(self._membership.view):
+            raise DeposedError
+
     def write(self, **changes: Any) -> None:
         fields = {field.name: value for field, value in self.job.ListFields()}
         job = Job(**fields | changes)
+        job.run = self._run
         if job != self.job:
             expect = {MASTER_KEY: self._election, JOB_KEY: self._revision}
             revision = self._membership.store.write(JOB_KEY, encode(job), expect=expect)
@@ -40,16 +45,16 @@ class Record:
                 raise DeposedError
             self.job, self._revision = job, revision
 
-    def pointer(self, name: Name, ledger: Ledger, report: Report | None = None) -> dict[str, Any]:
+    def pointer(self, name: str, ledger: Ledger, report: Report | None = None) -> dict[str, Any]:
         """The changes that make this the job's checkpoint. `report` is for a new one."""
         kept = Report()
         kept.CopyFrom(report or self.job.report)
         kept.ClearField("metrics")
         metrics = sorted((means_of(ledger.metrics) | dict(ledger.hooks.metrics)).items())
         kept.metrics.update({n[:_MOST_NAME_CHARACTERS]: v for n, v in metrics[:_MOST_METRICS]})
-        new = str(name) != self.job.checkpoint
+        new = name != self.job.checkpoint
         return {
-            "checkpoint": str(name),
+            "checkpoint": name,
             "epoch": ledger.epoch,
             "step": ledger.steps,
             "report": kept,

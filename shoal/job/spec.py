@@ -1,72 +1,11 @@
-"""Comparing specs, and what each optimizer's share of one means."""
+"""Compares a trainer's spec with the job's, and says how they differ."""
 
-import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator
 
-import numpy as np
-
-from shoal.errors import JobMismatchError, ShoalError
+from shoal.errors import JobMismatchError
 from shoal.proto import job_pb2
 
 _MOST_SHOWN = 5
-
-
-class Rule(NamedTuple):
-    options: tuple[str, ...]  # in the order in which the kernel reads them
-    state: tuple[tuple[str, str | None], ...]  # torch's name, and the option that turns it on
-
-
-_COMMON = ("lr", "weight_decay", "maximize")
-RULES = {
-    "SGD": Rule(
-        (*_COMMON, "momentum", "dampening", "nesterov"), (("momentum_buffer", "momentum"),)
-    ),
-    # AdamW is Adam with decoupled_weight_decay.
-    "Adam": Rule(
-        (*_COMMON, "beta1", "beta2", "eps", "amsgrad", "decoupled_weight_decay"),
-        (("exp_avg", None), ("exp_avg_sq", None), ("max_exp_avg_sq", "amsgrad")),
-    ),
-    "Adagrad": Rule((*_COMMON, "lr_decay", "eps", "initial_accumulator_value"), (("sum", None),)),
-    "RMSprop": Rule(
-        (*_COMMON, "alpha", "eps", "momentum", "centered"),
-        (("square_avg", None), ("momentum_buffer", "momentum"), ("grad_avg", "centered")),
-    ),
-    "SparseAdam": Rule(
-        (*_COMMON, "beta1", "beta2", "eps"), (("exp_avg", None), ("exp_avg_sq", None))
-    ),
-}
-
-ROW_RULES = ("SGD", "Adagrad", "SparseAdam")  # those that can take a gradient of single rows
-OPTION_COLUMNS = max(len(rule.options) for rule in RULES.values())
-
-
-def pack_options(groups: Sequence[job_pb2.Group]) -> bytes:
-    """A row of float64 for each group: its rule's options, and then zeros."""
-    table = np.zeros((len(groups), OPTION_COLUMNS), "<f8")
-    for row, group in zip(table, groups, strict=True):
-        values = [group.options[name] for name in RULES[group.optimizer].options]
-        row[: len(values)] = values
-        if not all(map(math.isfinite, values)):
-            names = [
-                n for n in RULES[group.optimizer].options if not math.isfinite(group.options[n])
-            ]
-            raise ShoalError(
-                f"The optimizer's {names[0]} is {group.options[names[0]]}. Check its options and "
-                "its scheduler."
-            )
-    return table.tobytes()
-
-
-def state_names(spec: job_pb2.Spec, tensor: job_pb2.Tensor | job_pb2.Table) -> list[str]:
-    """The optimizer state that a tensor has, each of the tensor's own size."""
-    if not tensor.HasField("group"):
-        return []
-    return group_state(spec.groups[tensor.group])
-
-
-def group_state(group: job_pb2.Group) -> list[str]:
-    return [name for name, on in RULES[group.optimizer].state if not on or group.options[on]]
 
 
 def check_same(job: job_pb2.Spec, ours: job_pb2.Spec) -> None:

@@ -1,5 +1,6 @@
 """Asking a job to stop."""
 
+from collections.abc import Callable
 from contextlib import suppress
 
 from shoal.cluster.store.interface import StoreError
@@ -21,6 +22,14 @@ class StopRequest:
                 self._lease = store.grant(self._ttl)
             if not self._watcher.view.stop:
                 store.write(STOP_KEY, b"", lease=self._lease)
+
+    def keep_until(self, done: Callable[[], object]) -> None:
+        try:
+            while not done():
+                self.keep()
+                self._watcher.pause(min(1.0, self._ttl / 4))
+        finally:
+            self.withdraw()
 
     def withdraw(self) -> None:
         if self._lease:

@@ -65,8 +65,8 @@ class ChunkReader:
 class SocketReader:
     """As ChunkReader, for a Unix socket on which `data` has arrived. Never are two frames in flight."""
 
-    def __init__(self, doorbell: socket.socket, data: bytes = b"") -> None:
-        self._socket, self._rest = doorbell, data
+    def __init__(self, unix: socket.socket, data: bytes = b"") -> None:
+        self._socket, self._rest = unix, data
 
     def header(self) -> bytes:
         data = self._rest or self._socket.recv(_USUAL_BYTES)
@@ -91,16 +91,16 @@ class SocketReader:
                 done += more
 
 
-def widen(doorbell: socket.socket) -> None:
+def widen(unix: socket.socket) -> None:
     """So that a batch's rows go in few pieces. The kernel may allow less."""
-    doorbell.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
+    unix.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
 
 
-def send(doorbell: socket.socket, header: bytes, rows: Iterable[memoryview]) -> None:
-    doorbell.sendall(frame(header), socket.MSG_NOSIGNAL)
+def send(unix: socket.socket, header: bytes, rows: Iterable[memoryview]) -> None:
+    unix.sendall(frame(header), socket.MSG_NOSIGNAL)
     for view in rows:
         if view:
-            doorbell.sendall(view, socket.MSG_NOSIGNAL)
+            unix.sendall(view, socket.MSG_NOSIGNAL)
 
 
 def _header_length(data: bytes | bytearray) -> int:

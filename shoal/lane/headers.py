@@ -33,7 +33,7 @@ class Push(_Header):
     records: int  # 0 if the batch is skipped
     present: bytes  # a byte for each tensor: whether its gradient or new value follows
     metrics: dict[str, float] = {}
-    options: bytes = b""  # under a schedule: see cluster.spec.pack_options
+    options: bytes = b""  # under a schedule: see update_rules.registry.pack_options
     skips: tuple[job_pb2.Skip, ...] = ()
     # These count once the batch is applied, so a sync job always meets them at the same step.
     stop: bool = False

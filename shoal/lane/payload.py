@@ -1,20 +1,24 @@
-"""The tensors that follow a header on a gRPC lane, and their compression."""
+"""The tensors and rows that follow a header, and their compression."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from itertools import chain
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shoal.lane.headers import RowsHeader
 from shoal.tensors.blocks import Layout, Piece, aligned
+from shoal.tensors.rows import Rows
 
 COMPRESSIONS = ("bf16", "fp16")
+MOST_ROW_BYTES = 1 << 33
 _STRIDE = 1 << 19  # elements at a time, so that the first travel while the next are converted
 
 Fill = Callable[[Sequence[memoryview]], None]
-# Flat gradients, by tensor, that the next push sends from where they lie, to save a copy.
-Lent = dict[int, NDArray[np.float32]]
+# Flat gradients, by tensor, that a push sends from where they lie, to save a copy.
+Lent = Mapping[int, NDArray[np.float32]]
 
 
 class Codec:
@@ -65,6 +69,34 @@ class Spans:
     def unpack(self, mask: bytes, codec: Codec, fill: Fill) -> None:
         codec.unpack(fill, self._trained(mask))
         fill(self._others(mask))
+
+
+def raw(array: NDArray[Any]) -> memoryview:
+    """The bytes of a contiguous array."""
+    return array.reshape(-1).view(np.uint8).data
+
+
+def row_headers(rows: Iterable[Rows]) -> tuple[RowsHeader, ...]:
+    return tuple(RowsHeader(r.table, r.number, len(r.ids), r.values.shape[1]) for r in rows)
+
+
+def pack_rows(rows: Iterable[Rows], codec: Codec) -> Iterator[memoryview]:
+    for each in rows:
+        yield raw(each.ids)
+        yield from codec.pack([raw(each.values)])
+
+
+def unpack_rows(described: Iterable[RowsHeader], fill: Fill, codec: Codec) -> list[Rows]:
+    rows = []
+    for header in described:
+        count, width = header.count, header.width
+        if count * (8 + 4 * width) > MOST_ROW_BYTES:
+            raise EOFError(f"a header claims {count} rows of {width}")
+        ids, values = np.empty(count, np.int64), np.empty((count, width), np.float32)
+        fill([raw(ids)])
+        codec.unpack(fill, [raw(values)])
+        rows.append(Rows(header.table, header.number, ids, values))
+    return rows
 
 
 def _select(

@@ -24,14 +24,15 @@ from shoal.cluster.view import (
     PSERVER,
     SCALE_KEY,
     STOP_KEY,
-    STOPPED,
     TRAINER,
 )
 from shoal.cluster.watcher import Watcher
 from shoal.errors import ShoalError
-from shoal.job import folder as job_dir
+from shoal.job.folder import claim_folder, new_folder, prepare_folder
+from shoal.job.run import Run, cut_short
 from shoal.job.status import ask_master
 from shoal.job.stopping import StopRequest
+from shoal.job.stores import open_store
 from shoal.launch.children import Child, Spawner, describe_exit, end
 from shoal.process.exits import FAILED, GRACE_SECONDS, LEFT, REFUSED
 from shoal.process.settings import Settings
@@ -56,7 +57,7 @@ class Launcher:
                 raise ShoalError(
                     f"A master and its shards cannot share a port. Give --{name} only a host."
                 )
-        folder = self._dir = settings.dir or job_dir.new_dir()
+        folder = self._dir = settings.dir or new_folder()
         digest = hashlib.sha256(os.fsencode(folder)).hexdigest()[:8]
         self.settings = replace(settings, dir=folder, job=settings.job or f"{folder.name}-{digest}")
         self.failure = ""
@@ -72,15 +73,15 @@ class Launcher:
 
     def __enter__(self) -> Self:
         with ExitStack() as cleanup:
-            job_dir.prepare(self._dir)
-            cleanup.enter_context(job_dir.claim(self._dir, "launcher", secrets.token_hex(4)))
+            prepare_folder(self._dir)
+            cleanup.enter_context(claim_folder(self._dir, "launcher", secrets.token_hex(4)))
             if not (self.settings.token or self.settings.insecure):
                 token = cleanup.enter_context(new_token(self._dir))
                 self.settings = replace(self.settings, token=token)
             access = Access(self.settings)
-            self._watcher = Watcher(job_dir.open_store(self.settings))
+            self._watcher = Watcher(open_store(self.settings))
             cleanup.callback(self._watcher.close)
-            self._peers = Peers(self._watcher, access)
+            self._run, self._peers = Run(self._watcher), Peers(self._watcher, access)
             cleanup.callback(self._peers.close)
             self._stop = StopRequest(self._watcher, self.settings.lease_ttl)
             self._watcher.start()
@@ -146,7 +147,7 @@ class Launcher:
 
     def _resize(self) -> None:
         view = self._watcher.view
-        if self._watcher.ended:
+        if self._run.ended:
             return
         wanted = view.scale.pservers if view.scale else self.settings.shards
         shards = [c for c in self._children if c.role == PSERVER and not c.dismissed]
@@ -161,11 +162,10 @@ class Launcher:
         watcher, now = self._watcher, time.monotonic()
         job = watcher.view.job
         # A trainer that is started after the end runs the rest of the script, if the job is done.
-        cut_short = job.state == Job.FAILED or job.reason == STOPPED
         for child in [c for c in self._children if not c.process and now >= c.start_at]:
-            if child.dismissed or (watcher.ended and (child.role != TRAINER or cut_short)):
+            if child.dismissed or (self._run.ended and (child.role != TRAINER or cut_short(job))):
                 self._children.remove(child)
-            elif not (child.idle and watcher.found_ended and not watcher.view.staying(TRAINER)):
+            elif not (child.idle and self._run.awaited and not watcher.view.staying(TRAINER)):
                 try:
                     child.process = self._spawner.start(child)
                     self._dead.discard(child.process.pid)
@@ -182,12 +182,12 @@ class Launcher:
         ended = self._watcher.view.job.state in ENDS
         if child.dismissed:
             return
-        if code == REFUSED and not self._watcher.ended:
+        if code == REFUSED and not self._run.ended:
             self._script_status, self.failure = code, f"{what}; its message is above"
         elif child.role == TRAINER and not killed and (code == 0 or ended):
             child.dismissed = True
             self._script_status = self._script_status or code
-        elif child.role != TRAINER and not killed and self._watcher.found_ended:
+        elif child.role != TRAINER and not killed and self._run.awaited:
             child.idle = True
         elif child.deaths + 1 >= _MOST_DEATHS:
             self.failure = (
@@ -203,7 +203,7 @@ class Launcher:
     def _outcome(self) -> int | None:
         watcher, now = self._watcher, time.monotonic()
         trainers = [child for child in self._children if child.role == TRAINER]
-        if watcher.ended:
+        if self._run.ended:
             self._ended_at = self._ended_at or now
             self._dismiss_stragglers(trainers, now - self._ended_at)
         if trainers:

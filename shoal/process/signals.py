@@ -1,13 +1,14 @@
-"""Turns SIGTERM into an orderly exit while a job runs."""
+"""Turns SIGTERM into an orderly exit."""
 
 import signal
 import threading
+from collections.abc import Callable
 
 from shoal.process.exits import LEFT
 
 
 class Termination:
-    """A script that handles SIGTERM itself, or trains in another thread, is left alone."""
+    """A trainer's. A script that handles SIGTERM itself, or trains in another thread, is left alone."""
 
     def __init__(self) -> None:
         self.requested = False
@@ -34,3 +35,17 @@ class Termination:
         self.requested = True
         if not self.deferred:
             raise SystemExit(LEFT)
+
+
+def leave_on_signal(leave: Callable[[], None]) -> None:
+    """The first SIGTERM or Ctrl-C asks the process to leave in order. A second Ctrl-C ends it."""
+
+    def handle(number: int, _: object) -> None:
+        if number == signal.SIGINT:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+        # A handler runs between any two lines of the main thread, so it must not touch its locks.
+        threading.Thread(target=leave, daemon=True).start()
+
+    signal.signal(signal.SIGTERM, handle)
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, handle)

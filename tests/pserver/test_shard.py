@@ -109,7 +109,7 @@ def test_a_sync_step_is_summed_in_task_order_and_waits_for_its_commit():
 def test_a_past_generations_memory_is_freed_without_the_collector():
     rig = Rig()
     rig.push(0, 0)
-    blocks = weakref.ref(rig.shard._holding.blocks)
+    blocks = weakref.ref(rig.shard._state.blocks)
     gc.disable()
     try:
         rig.load(generation=2)
@@ -129,7 +129,7 @@ def test_the_average_is_not_overwritten_by_rows_that_a_lane_has_missed():
         push = Push(0, 0, index, records=1, present=bytes(6))
         rig.shard.exchange(rig._lane, Exchange(term=1, push=push), [row])
     _, rows = rig.shard.exchange(behind, Exchange(term=1, averaged=True))
-    assert (rows, behind.outlet.weights[0]) == ((), 1.5)
+    assert (rows, behind.buffer.weights[0]) == ((), 1.5)
 
 
 def test_masters_and_shards_never_import_torch():

@@ -12,7 +12,6 @@ from shoal.checkpoint.manifest import read_manifest
 from shoal.cluster.net import rpc
 from shoal.cluster.net.access import PROOF, proof_for
 from shoal.data.plan import Plan
-from shoal.job.spec import pack_options
 from shoal.lane import frames
 from shoal.lane.headers import Exchange, Push, RowsHeader, decode_reply, encode
 from shoal.lane.payload import EXACT, Spans
@@ -21,6 +20,7 @@ from shoal.proto import pserver_pb2 as pb
 from shoal.tensors.blocks import Layout, lazy_memory
 from shoal.tensors.rows import raw
 from shoal.trainer.client.ending import final_checkpoint
+from shoal.update_rules.registry import pack_options
 from tests.support.unix_lane import ring
 
 STEP = 5

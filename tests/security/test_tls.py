@@ -8,7 +8,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from shoal import ShoalError
 from shoal.cluster.net import rpc
 from shoal.cluster.net.access import Access
-from shoal.job import folder as job_dir
+from shoal.job.stores import open_store
 from shoal.process.settings import Settings
 from shoal.proto import etcd_pb2
 from tests.support.certificates import Authority, write_key
@@ -70,7 +70,7 @@ def test_what_etcd_refuses_is_named_at_once(strict_etcd, authority, tmp_path):
 
     good = Settings.load({"etcd": strict_etcd.url, "job": "j", "etcd_user": "trains"} | flags())
     good = replace(good, etcd_password="pass word")
-    with closing(job_dir.open_store(good)) as store:
+    with closing(open_store(good)) as store:
         assert store.write("a", b"")
     other = Authority(tmp_path).issue()
     for changes, message in [
@@ -88,7 +88,7 @@ def test_what_etcd_refuses_is_named_at_once(strict_etcd, authority, tmp_path):
         ({"etcd": good.etcd.removeprefix("https://")}, "Begin --etcd with https://"),
     ]:
         with pytest.raises(ShoalError, match=message):
-            job_dir.open_store(replace(good, **changes))
+            open_store(replace(good, **changes))
 
 
 def test_a_role_with_a_bad_certificate_of_its_own_is_refused(authority, tmp_path):

@@ -120,10 +120,10 @@ def test_only_health_checks_are_open_and_the_token_shows_nowhere(new_job, etcd):
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
 def test_shared_memory_is_refused_to_another_user_with_the_token():
-    from shoal.pserver.lanes.unix import Doorbell
+    from shoal.pserver.lanes.unix import UnixServer
     from shoal.pserver.shard import Shard
 
-    name = Doorbell(Shard("id"), "auto", lambda: "proof").name
+    name = UnixServer(Shard("id"), "auto", lambda: "proof").name
     with socket.socket(socket.AF_UNIX) as doorbell:
         if not (child := os.fork()):
             try:

@@ -20,7 +20,7 @@ def _wrap(owner, name, wrapper):
 def load_once():
     def load(original, shard, request):
         if request.fence.generation == shard._generation:
-            shard._holding = None
+            shard._state = None
         return original(shard, request)
 
     return _wrap(Shard, "load", load)
@@ -29,12 +29,12 @@ def load_once():
 @contextmanager
 def refuse_old_requests():
     def admit(shard, generation, term):
-        if not shard._holding:
+        if not shard._state:
             raise RefusedError
-        return shard._holding
+        return shard._state
 
     def exchange(original, shard, lane, request, rows):
-        if shard._holding and len(lane.outlet.seen) != len(shard._holding.blocks.pieces):
+        if shard._state and len(lane.buffer.seen) != len(shard._state.blocks.pieces):
             raise RefusedError  # the kernels would write out of bounds
         return original(shard, lane, request, rows)
 

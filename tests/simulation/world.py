@@ -23,7 +23,6 @@ from shoal.cluster.net.access import Access
 from shoal.cluster.store.messages import decode, encode
 from shoal.cluster.view import JOB_KEY, MASTER, PSERVER, SCALE_KEY, TRAINER, View
 from shoal.data.plan import Plan
-from shoal.job import folder as job_dir
 from shoal.job import record
 from shoal.master import supervisor, term
 from shoal.master import training as dispatcher
@@ -88,7 +87,7 @@ class CheckedShard(shard_module.Shard):
 
     def load(self, request):
         with self._lock:
-            before = self._generation, self._holding.ledger.steps if self._holding else 0
+            before = self._generation, self._state.ledger.steps if self._state else 0
             reply = super().load(request)
             assert (self._generation, reply.ledger.steps) >= before, "P1: applied work was lost"
             return reply

@@ -23,8 +23,8 @@ from shoal.cluster.store.interface import StoreError
 from shoal.cluster.view import View
 from shoal.cluster.watcher import Watcher
 from shoal.errors import ShoalError
-from shoal.job import folder as job_dir
 from shoal.job.status import status
+from shoal.job.stores import find_store
 from shoal.process.settings import Settings
 from tests.support.processes import ROOT, SHOAL, Process
 from tests.support.waiting import wait_until
@@ -109,13 +109,13 @@ class Job:
             return Settings.load(where)
 
     def view(self):
-        with closing(job_dir.find_store(self.settings())) as store:
+        with closing(find_store(self.settings())) as store:
             return View(store.read())
 
     def status(self):
         settings = self.settings()
         with (
-            closing(Watcher(job_dir.find_store(settings))) as watcher,
+            closing(Watcher(find_store(settings))) as watcher,
             closing(Peers(watcher, Access(settings))) as peers,
         ):
             return status(watcher.refresh(), peers)

@@ -3,10 +3,10 @@
 import importlib
 
 import shoal
-from shoal.pserver.dense import kernels
+from shoal.pserver.precompile import compile_dense
 
 for module in ("torch._dynamo", "shoal.cli.app", "shoal.master.process", "shoal.pserver.process"):
     importlib.import_module(module)
 for name in shoal.__all__:
     getattr(shoal, name)
-kernels.compile_all()
+compile_dense()

@@ -45,6 +45,7 @@ class _Task:
 
 
 class Decoded(Struct):  # which is made without running Python
+    id: BatchId
     value: Any
     records: int  # 0 if all were bad
     skips: tuple[job_pb2.Skip, ...]
@@ -98,7 +99,7 @@ class Feed:
             task = self._tasks[key] = ahead.result() if ahead else self._read(*key)
         span, whole = task.spans[index], None
         try:
-            decoded = Decoded(self._decode(task, index, span), len(span), ())
+            decoded = Decoded(batch, self._decode(task, index, span), len(span), ())
         except Exception as error:
             whole = error
         if whole is not None:
@@ -153,4 +154,4 @@ class Feed:
         if not skips:
             raise whole
         value = self._decode(task, batch.index, good) if good else None
-        return Decoded(value, len(good), tuple(skips))
+        return Decoded(batch, value, len(good), tuple(skips))

@@ -1,27 +1,18 @@
 """The global random generators, which each batch seeds from its id."""
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
 
-# Found once, since each of these ways in costs a few microseconds at every batch.
-_PYTHON: Any = random.seed.__self__  # type: ignore[attr-defined]
-_seed_python = super(random.Random, _PYTHON).seed
-_seed_numpy = np.random.seed
-_seed_torch = torch.default_generator.manual_seed  # torch.manual_seed visits every kind of device
-_uses_cuda: Callable[[], bool] = torch.cuda.is_initialized
-
 
 def seed_all(seed: int) -> None:
-    _seed_python(seed)  # with the next line, random.seed for an int
-    _PYTHON.gauss_next = None
-    _seed_numpy(seed >> 32)
-    _seed_torch(seed)
-    if _uses_cuda():
+    random.seed(seed)
+    np.random.seed(seed >> 32)
+    torch.default_generator.manual_seed(seed)  # torch.manual_seed visits every kind of device
+    if torch.cuda.is_initialized():
         torch.cuda.manual_seed_all(seed)
 
 

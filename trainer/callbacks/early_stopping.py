@@ -2,14 +2,12 @@
 
 import logging
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shoal.errors import real_number, whole_number
 from shoal.trainer.callbacks.monitor import sign_of
 from shoal.trainer.hooks.callback import Callback
-
-if TYPE_CHECKING:
-    from shoal.trainer.trainer import Trainer
+from shoal.trainer.trainer import Trainer
 
 log = logging.getLogger("shoal")
 
@@ -24,6 +22,8 @@ class EarlyStopping(Callback):
         mode: "min" or "max", whichever is better.
         check_finite: Whether a value that is not finite ends the job at once.
     """
+
+    runs_last = True
 
     def __init__(
         self,
@@ -40,9 +40,9 @@ class EarlyStopping(Callback):
         self.best_score: float | None = None
         self.wait_count = 0
 
-    def on_train_epoch_end(self, trainer: "Trainer") -> None:
-        state, name = trainer._state, self._monitor
-        if (value := state.monitored(name, "EarlyStopping")) is None or state.cut_short:
+    def on_train_epoch_end(self, trainer: Trainer) -> None:
+        job, name = trainer.job, self._monitor
+        if (value := job.new_metric(name, "EarlyStopping")) is None or job.epoch_cut_short:
             return
         best = math.inf if self.best_score is None else self._sign * self.best_score
         if self._check_finite and not math.isfinite(value):

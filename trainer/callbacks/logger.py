@@ -4,19 +4,13 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shoal.errors import ShoalError, whole_number
-from shoal.job.means import means_of
-from shoal.proto import job_pb2
 from shoal.trainer.callbacks import log_files
 from shoal.trainer.hooks.callback import Callback
-from shoal.trainer.hooks.state import VALIDATION_PREFIX, State
-
-if TYPE_CHECKING:
-    from shoal.trainer.trainer import Trainer
+from shoal.trainer.trainer import Trainer
 
 log = logging.getLogger("shoal")
 
@@ -32,6 +26,8 @@ class Logger(Callback):
         validation_file: Gets a line for each validation.
     """
 
+    runs_last = True
+
     def __init__(
         self,
         every_n_steps: int = 50,
@@ -46,40 +42,35 @@ class Logger(Callback):
             raise ShoalError(f"loss_file and validation_file are both {loss_file!r}. Name two.")
         self._warned = False
 
-    def on_validation_end(self, trainer: "Trainer") -> None:
-        state = trainer._state
-        ours = {n: value for n, value in state.metrics.items() if n.startswith(VALIDATION_PREFIX)}
-        self._write(state, _VALIDATION, {"epoch": state.epoch, "step": state.step}, ours)
+    @property
+    def on_log_interval(self) -> int:  # type: ignore[override]
+        return self._every
 
-    def on_train_epoch_end(self, trainer: "Trainer") -> None:
-        state = trainer._state
-        steps, seconds = state.step - state.epoch * state.epoch_steps, state.epoch_seconds
-        if steps:
+    def on_log(self, trainer: Trainer, model: object, line: dict[str, Any]) -> None:
+        self._write(trainer, _LOSS, line)
+
+    def on_validation_end(self, trainer: Trainer) -> None:
+        ours = {n: value for n, value in trainer.callback_metrics.items() if n.startswith("val_")}
+        line = {"epoch": trainer.current_epoch, "step": trainer.global_step, "metrics": ours}
+        self._write(trainer, _VALIDATION, line)
+
+    def on_train_epoch_end(self, trainer: Trainer) -> None:
+        epoch, seconds = trainer.current_epoch, trainer.job.epoch_seconds
+        if steps := trainer.global_step - epoch * trainer.job.steps_per_epoch:
             each = 1000 * seconds / steps
-            log.info("epoch %d trained for %.3f s, %.2f ms/step", state.epoch, seconds, each)
+            log.info("epoch %d trained for %.3f s, %.2f ms/step", epoch, seconds, each)
 
-    def _write_windows(self, state: State, windows: Iterable[job_pb2.Window]) -> None:
-        for window in windows:
-            if window.step <= state.logged:
-                continue
-            state.logged = window.step
-            place = {"epoch": window.epoch, "step": window.step, "samples": window.records}
-            seconds = {"seconds": round(window.seconds, 6)}
-            self._write(state, _LOSS, place | seconds, means_of(window.metrics))
-
-    def _write(
-        self, state: State, which: int, place: dict[str, Any], metrics: Mapping[str, float]
-    ) -> None:
-        line = place | {"metrics": metrics}
+    def _write(self, trainer: Trainer, which: int, line: dict[str, Any]) -> None:
+        job = trainer.job
         try:
-            if not log_files.append(state.dir, state.generation, self._files, which, line):
+            if not log_files.append(job.dir, job.generation, self._files, which, line):
                 return
         except OSError as error:
             if not self._warned:
                 log.warning("cannot write the log's files, and trains on: %s", error)
             self._warned = True
-        fields = [f"{name} {value}" for name, value in place.items()]
-        fields += [f"{_plain(name)} {value:.6g}" for name, value in metrics.items()]
+        fields = [f"{name} {value}" for name, value in line.items() if name != "metrics"]
+        fields += [f"{_plain(name)} {value:.6g}" for name, value in line["metrics"].items()]
         log.info("%s", "  ".join(fields))
 
 

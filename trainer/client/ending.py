@@ -5,15 +5,16 @@ from pathlib import Path
 from shoal.checkpoint import folders
 from shoal.checkpoint.manifest import DamagedError, read_manifest
 from shoal.checkpoint.parts import Parts
-from shoal.cluster.view import ENDS, MASTER, STOPPED
-from shoal.cluster.watcher import Watcher
 from shoal.data.index import check_unchanged, index_files
 from shoal.data.plan import Plan
+from shoal.errors import JobFailedError
 from shoal.job.agenda import Agenda
 from shoal.job.folder import MODEL_FILE
+from shoal.job.run import Run
 from shoal.job.spec import check_same
-from shoal.proto import job_pb2, master_pb2
+from shoal.proto import master_pb2
 from shoal.proto.job_pb2 import Job
+from shoal.trainer.client.handle import JobHandle
 
 
 def final_checkpoint(job: Job) -> Path:
@@ -21,37 +22,24 @@ def final_checkpoint(job: Job) -> Path:
 
 
 class Ending:
-    """A trainer that finds its job ended may be a late one, or the start of a new run.
-
-    It is late if the job has gone as far as its limits, or was ended by should_stop. If the job
-    failed or was stopped, it is late unless a master has been started too, which a launcher always
-    does.
-    """
-
-    def __init__(
-        self, watcher: Watcher, spec: job_pb2.Spec, limits: master_pb2.Limits, launched: bool
-    ) -> None:
-        self._watcher, self._spec, self._limits = watcher, spec, limits
-        self._launched = launched
+    def __init__(self, handle: JobHandle, join: master_pb2.JoinRequest) -> None:
+        self._handle, self._spec, self._limits = handle, join.spec, join.limits
+        self.run = Run(handle.membership)
         self._satisfied: bool | None = None
 
     def reached(self) -> Job | None:
         """The job's last record, if there is nothing more for this trainer to do."""
-        watcher = self._watcher
-        with watcher.changed:
-            view, found_ended = watcher.view, watcher.found_ended
-        job = view.job
-        if not found_ended:
-            return job if job.state in ENDS else None
-        if job.state == Job.FINISHED:
-            if self._satisfied is None:
-                self._satisfied = self._is_satisfied(job)
-            if self._satisfied or job.reason != STOPPED:
-                return job if self._satisfied else None
-        late = watcher.lingered and not view.staying(MASTER) and not self._launched
-        return job if late else None
+        if (launcher := self._handle.launcher) and launcher.failure:
+            raise JobFailedError(launcher.failure)
+        return self.run.end_for_trainer(self._satisfies, launched=self._handle.launched)
 
-    def _is_satisfied(self, job: Job) -> bool:
+    def _satisfies(self, job: Job) -> bool:
+        if self._satisfied is None:
+            self._satisfied = self._has_done_all(job)
+        return self._satisfied
+
+    def _has_done_all(self, job: Job) -> bool:
+        """Whether an earlier run has done all that this trainer asks for."""
         try:
             manifest = read_manifest(final_checkpoint(job))
             check_same(manifest.spec, self._spec)

@@ -9,23 +9,23 @@ from typing import Any, Self
 
 from shoal.checkpoint.manifest import read_manifest
 from shoal.cluster.membership import Membership
-from shoal.cluster.net.access import Access
 from shoal.cluster.net.rpc import CallError
 from shoal.cluster.peers import Peers
-from shoal.cluster.view import ENDS, MASTER, STOPPED, TRAINER
+from shoal.cluster.view import STOPPED
 from shoal.data.catalog import Catalog
 from shoal.data.dataset import Dataset, describe
 from shoal.data.paths import PathLike
 from shoal.data.plan import Plan
 from shoal.data.reader import Reader
 from shoal.errors import JobFailedError, ShoalError, whole_number
-from shoal.job import folder as job_dir
+from shoal.job.run import Run, cut_short
 from shoal.job.spec import check_same
 from shoal.process import logs
 from shoal.process.settings import Settings
 from shoal.proto import job_pb2, master_pb2
 from shoal.proto.job_pb2 import Job
 from shoal.trainer.client.ending import final_checkpoint
+from shoal.trainer.client.handle import JobHandle
 from shoal.trainer.client.master_link import MasterLink
 
 log = logging.getLogger("shoal")
@@ -51,16 +51,14 @@ class MasterClient:
         self._wait = wait
         settings = Settings.load({"etcd": etcd, "job": job, "dir": dir})
         logs.configure("client", settings, unless_configured=True)
-        access = Access(settings)
-        self._membership = Membership(job_dir.open_store(settings), TRAINER, settings.lease_ttl)
-        self._peers = Peers(self._membership, access)
+        handle = JobHandle(settings)
+        self._membership, self._peers = handle.membership, Peers(handle.membership, handle.access)
         self._close = weakref.finalize(self, _leave, self._membership, self._peers)
-        self._membership.start()
         self._join: master_pb2.JoinRequest | None = None
         self._source: tuple[Plan, Catalog, Reader] | None = None
         self._records: Iterator[Any] = iter(())
         self._task: int | None = None  # the last one, until the master knows that it is done
-        self._epoch, self._joined = 0, False
+        self._epoch = 0
         self._bad: set[int] = set()
 
     def set_dataset(
@@ -97,7 +95,7 @@ class MasterClient:
         self._join = master_pb2.JoinRequest(spec=spec, limits=limits)
         self._master = MasterLink(self._membership, self._peers, self._join, _no_weights)
         try:
-            while not self._joined and not self._over():
+            while not self._master.joined and not self._over():
                 self._ask()
         except BaseException:
             self._join = None
@@ -145,15 +143,8 @@ class MasterClient:
         return self._membership.view.job.reason == STOPPED
 
     def _over(self) -> bool:
-        members = self._membership
-        with members.changed:
-            view, found_ended = members.view, members.found_ended
-        job = view.job
-        if job.state not in ENDS:
-            return False
-        # A master that has been started too takes such a job further.
-        cut_short = job.state == Job.FAILED or job.reason == STOPPED
-        if found_ended and cut_short and (not members.lingered or view.staying(MASTER)):
+        run = Run(self._membership)
+        if not (job := run.end_for_trainer(lambda job: not cut_short(job), launched=False)):
             return False
         if job.state == Job.FAILED:
             raise JobFailedError(job.reason)
@@ -164,12 +155,11 @@ class MasterClient:
     def _ask(self) -> bool:
         """Take the next step toward a task. False if others have all that are left."""
         try:
-            if not self._joined:
+            if not self._master.joined:
                 self._try_to_join()
             else:
                 reply = self._master.take(self._task, hurried=not self._wait)
-                self._joined = not reply.join
-                if self._joined:
+                if self._master.joined:
                     self._task = reply.task if reply.HasField("task") else None
                 if reply.HasField("task"):
                     self._membership.stop_waiting()
@@ -177,7 +167,9 @@ class MasterClient:
                     return True
                 if reply.spent:
                     return False
-            self._membership.say_waiting("other clients to finish their tasks" * self._joined)
+            self._membership.say_waiting(
+                "other clients to finish their tasks" * self._master.joined
+            )
         except CallError as error:
             self._membership.say_waiting(str(error))
             self._membership.pause()
@@ -185,29 +177,23 @@ class MasterClient:
 
     def _try_to_join(self) -> None:
         assert self._join
-        if reply := self._master.join():
-            self._joined, spec, catalog = True, self._join.spec, Catalog(reply.files)
-            if not self._source:
-                reader = Reader(spec.data, catalog, Path(reply.dir))
-                self._source = Plan(spec, reply.plan), catalog, reader
+        if (reply := self._master.join()) and not self._source:
+            spec, catalog = self._join.spec, Catalog(reply.files)
+            reader = Reader(spec.data, catalog, Path(reply.dir))
+            self._source = Plan(spec, reply.plan), catalog, reader
 
     def _read(self, task: int) -> Iterator[Any]:
         assert self._source and self._join
         plan, catalog, reader = self._source
         self._epoch, number = divmod(task, plan.tasks)
         records = reader.read(numbers := plan.task_records(self._epoch, number))
-
-        def pick(positions: range) -> list[Any]:
-            picked = records.pick(positions)
-            return list(picked.to_pylist() if reader.columns else picked)
-
         try:
-            return iter(pick(range(len(numbers))))
+            return iter(records.rows(range(len(numbers))))
         except ValueError:
             good = []
         for at in range(len(numbers)):
             try:
-                good += pick(range(at, at + 1))
+                good += records.rows(range(at, at + 1))
             except ValueError as error:
                 self._skip(int(numbers[at]), f"{catalog.name(numbers[at : at + 1])}: {error}")
         return iter(good)

@@ -11,6 +11,7 @@ from shoal.cluster.net.rpc import CallError
 from shoal.cluster.peers import Peers
 from shoal.cluster.view import View
 from shoal.errors import JobMismatchError, ShoalError
+from shoal.job.run import Run
 from shoal.proto import job_pb2
 from shoal.proto import master_pb2 as pb
 
@@ -33,6 +34,10 @@ class MasterLink:
         self._admitted = False  # so a master that refuses the token is the one at fault
         self._join = pb.JoinRequest(trainer=membership.id)
         self._join.MergeFrom(join)
+        self.joined = False  # a new master has to be joined again
+        self.holds_work = False  # as far as the master knows
+        self.serial: int | None = None  # of the hooks' state that the trainer has
+        self._forget_report()
 
     def join(self) -> pb.JoinReply | None:
         """None if the job has no plan yet."""
@@ -60,18 +65,37 @@ class MasterLink:
                     "The job's folder must be on storage that all roles see, with room to spare."
                 ) from None
             self._join.initial_folder = reply.initial_folder
-        return reply if reply.HasField("plan") else None
+        self.joined = reply.HasField("plan")
+        return reply if self.joined else None
 
-    def next(self, request: pb.NextRequest) -> pb.NextReply:
+    def begin(self, grant: pb.Grant) -> None:
+        self.report.last.CopyFrom(grant)
+        self.done = grant.start
+
+    def next(self) -> pb.NextReply:
+        """Send the report, and ask for work."""
+        request = pb.NextRequest(
+            trainer=self._membership.id, serial=self.serial, done=self.done, failure=self.failure
+        )
+        request.MergeFrom(self.report)
         timeout = _GOODBYE_SECONDS if request.leave else _POLL_SECONDS
-        request.trainer = self._membership.id
         reply: pb.NextReply = self._call("Next", request, timeout)
+        self.joined = not reply.join
+        if self.joined:
+            self.holds_work = reply.HasField("grant") or reply.HasField("call")
+            self._forget_report()
         return reply
 
     def take(self, done: int | None, *, hurried: bool) -> pb.TakeReply:
         request = pb.TakeRequest(client=self._membership.id, done=done, hurried=hurried)
         reply: pb.TakeReply = self._call("Take", request, _POLL_SECONDS)
+        self.joined = not reply.join
         return reply
+
+    def _forget_report(self) -> None:
+        self.report = pb.NextRequest()  # what the master has not heard yet
+        self.done = 0  # for the report: how far the last grant has got
+        self.failure: pb.Failure | None = None  # for the report too
 
     def _call(
         self, method: str, request: pb.JoinRequest | pb.NextRequest | pb.TakeRequest, timeout: float
@@ -85,6 +109,6 @@ class MasterLink:
 
         def wanted(view: View) -> bool:
             same = view.master is not None and view.master.id == master.id
-            return same and view.job.generation == generation and not membership.ended
+            return same and view.job.generation == generation and not Run(membership).ended
 
         return self._peers.gather([(master, call)], wanted)[0]

@@ -1,97 +1,215 @@
-"""A trainer's calls to the shards, and what their last replies said."""
+"""A trainer's lanes to the shards of one generation, and the memory that they fill."""
 
-from collections.abc import Callable, Mapping, Sequence
+import os
+from collections.abc import Sequence
 
-from shoal.cluster.membership import Membership
+import grpc
+
 from shoal.cluster.net.rpc import CallError
-from shoal.cluster.peers import Peers
+from shoal.cluster.peers import Peers, whereabouts
 from shoal.cluster.view import View
-from shoal.lane.headers import Exchange, Reply
+from shoal.lane import shared_memory
+from shoal.lane.headers import MALFORMED, Exchange, Reply
+from shoal.lane.payload import EXACT, Lent, Spans, raw, row_headers, unpack_rows
 from shoal.proto import job_pb2
-from shoal.tensors.blocks import Layout
-from shoal.tensors.rows import Rows
-from shoal.trainer.client.lanes import Lanes
+from shoal.proto.master_pb2 import Call, Grant
+from shoal.proto.pserver_pb2 import Fence
+from shoal.tensors.blocks import Layout, lazy_memory
+from shoal.tensors.rows import Rows, Values
+from shoal.trainer.client.events import Connected, Update
+from shoal.trainer.client.handle import JobHandle
+from shoal.trainer.client.lanes import Lane, StreamLane, UnixLane
+from shoal.trainer.client.routing import Routing
 from shoal.trainer.client.stopwatch import Stopwatch
+
+_OPEN_SECONDS = 10.0
 
 
 class ShardLink:
-    """After any failure it has no lanes, until `connect`."""
+    """A call that fails raises CallError, and gives up all lanes until the next `connect`.
+
+    Their memory goes with them: a shard that was only paused may still read or write there.
+    """
 
     def __init__(
         self,
-        membership: Membership,
+        handle: JobHandle,
         peers: Peers,
         spec: job_pb2.Spec,
-        transport: str,
         compression: str,
         stopwatch: Stopwatch,
-        on_weights: Callable[[Sequence[Reply]], None],
     ) -> None:
-        self._membership, self._peers, self._layout = membership, peers, Layout(spec.tensors)
+        self._membership, self._peers, self._layout = handle.membership, peers, Layout(spec.tensors)
         # Shared memory rounds nothing, and a sync job's bits must not depend on the lane.
-        self._transport = "grpc" if spec.compression else transport
-        self._compression, self._stopwatch, self._on_weights = compression, stopwatch, on_weights
-        self.lanes: Lanes | None = None
+        self._may_share = handle.settings.transport == "auto" and not spec.compression
+        self._compression, self._stopwatch = compression, stopwatch
+        self._lanes: list[Lane] = []
+        self._replies: list[Reply] = []  # since the last update was taken
+        self._term = self._barrier = 0  # of the work in hand
+        self.exact = False  # that work is a call, which must see the weights uncompressed
+        self.connected = False
         self.generation = self.step = 0
-        self.term = self.barrier = 0  # of the work in hand
-        self.exact = False  # a hook or validation must see the weights uncompressed
         self.halt = False  # a shard has asked for a barrier
-        self.means: Mapping[str, float] = {}
         self.logged: int | None = None  # set while this trainer writes the log
-        self.windows: Sequence[job_pb2.Window] = ()
-        membership.on_view = self._on_view
+        self._membership.on_view = self._close_if_replaced
 
-    def connect(self, job: job_pb2.Job) -> Lanes:
-        """Raises CallError."""
-        lanes = self.lanes = Lanes(job, self._layout, self._peers, self._compression)
-        self._on_view(self._membership.view)
+    def connect(self, job: job_pb2.Job) -> Connected:
+        self.generation, self.step, self.logged, self._replies = job.generation, 0, None, []
+        self._shards, size = list(job.shards), self._layout.size
+        pieces = self._layout.pieces(len(self._shards))
+        self._routing = Routing(pieces)
+        shared = shared_memory.create(2 * size) if self._may_share and not job.grpc_only else None
         try:
-            lanes.open("grpc" if job.grpc_only else self._transport)
+            memory = (
+                lazy_memory(2 * size) if shared is None else shared_memory.view(shared, 2 * size)
+            )
+            for shard, held in zip(self._shards, pieces, strict=True):
+                fence = Fence(shard=shard.id, generation=self.generation)
+                if shared is None or not self._open_unix_lane(shard, fence, shared):
+                    fence.compression = self._compression
+                    spans = (Spans(memory[at:], self._layout, held) for at in (0, size))
+                    self._add(StreamLane(self._peers, shard, fence, *spans))
         except CallError:
             self.drop()
             raise
-        self.generation, self.step = lanes.generation, 0
-        self.logged, self.windows = None, ()
-        return lanes
+        finally:
+            if shared is not None:
+                os.close(shared)
+        self._memory, self.connected = memory, True
+        lends = all(isinstance(lane, StreamLane) for lane in self._lanes)
+        return Connected(self.generation, memory, lends)
 
     def drop(self) -> None:
-        lanes, self.lanes = self.lanes, None
-        if lanes:
-            lanes.close()
+        lanes, self._lanes, self.connected = self._lanes, [], False
+        self._memory = memoryview(b"")
+        for lane in lanes:
+            lane.close()
 
-    def exchange(self, request: Exchange, rows: Sequence[Rows] = ()) -> list[Reply]:
-        """Raises CallError."""
-        if not self.lanes:
-            raise CallError("the shards were lost")
-        request.term, request.barrier = self.term, self.barrier
+    def work_on(self, work: Grant | Call) -> None:
+        self._term, self._barrier, self.exact = work.term, work.barrier, isinstance(work, Call)
+
+    def exchange(
+        self, request: Exchange, rows: Sequence[Rows] = (), lent: Lent | None = None
+    ) -> list[Reply]:
+        """Send a request to every shard, and wait until the weights of all have arrived."""
+        request.term, request.barrier = self._term, self._barrier
         request.logged, request.exact = self.logged, self.exact
-        self._stopwatch.computed()
+        self._begin_call()
         try:
-            replies = self.lanes.exchange(request, rows)
+            shares, slots = [*map(self._routing.split, rows)], range(len(self._lanes))
+            for slot in slots:
+                own = [share[slot] for share in shares if slot in share] if rows else ()
+                self._send(slot, request, own, lent)
+            replies = [*map(self._receive, slots)]
         except BaseException:  # an interrupt too leaves a lane in the middle of a frame
             self.drop()
             raise
         self._stopwatch.exchanged(replies)
-        first = replies[0]
-        self.step, self.means, self.windows = first.step, first.means, first.windows
-        self._on_weights(replies)
+        self._first, self.step = replies[0], replies[0].step
+        self._replies += replies
         for reply in replies:
-            if reply.halt:
-                self.halt = True
+            self.halt |= reply.halt
         return replies
 
+    def exchange_step(self, request: Exchange, rows: Sequence[Rows], lent: Lent | None) -> int:
+        """In sync mode: go on until the weights from every shard are of one step, and return it."""
+        replies = self.exchange(request, rows, lent)
+        while True:
+            # A step is applied only once it is complete everywhere. Any trainer may say that it is.
+            step = max(reply.step for reply in replies)
+            step += all(reply.step == step and reply.complete for reply in replies)
+            if all(reply.step == step for reply in replies):
+                return step
+            replies = self.exchange(Exchange(step=step))
+
+    def take_update(self) -> Update:
+        """What the exchanges since the last one have brought."""
+        changed, self._replies = [reply.changed for reply in self._replies], []
+        return Update(self.step, changed, self._first.means, self._first.windows)
+
     def look_up(self, rows: Rows) -> None:
-        """Fill in a table's rows. Raises CallError."""
-        if not self.lanes:
-            raise CallError("the shards were lost")
-        self._stopwatch.computed()
+        """Fill in the values, asking each shard that holds any of the ids."""
+        self._begin_call()
+        shares = {
+            slot: share for slot, share in self._routing.split(rows).items() if share.ids.size
+        }
         try:
-            self._stopwatch.exchanged(self.lanes.look_up(rows, exact=self.exact))
+            for slot, share in shares.items():
+                ids_only = share._replace(values=share.values[:, :0])
+                self._send(slot, Exchange(exact=self.exact), [ids_only], None)
+            replies = [self._receive(slot, share.values) for slot, share in shares.items()]
         except BaseException:
             self.drop()
             raise
+        self._stopwatch.exchanged(replies)
 
-    def _on_view(self, view: View) -> None:
-        """Called by the watcher's thread, to end a call to a shard that will never answer."""
-        if (lanes := self.lanes) and not view.serves(lanes.generation):
-            lanes.close()
+    def _open_unix_lane(self, shard: job_pb2.Member, fence: Fence, memory: int) -> bool:
+        """Trying is the test: two containers may have one host name and no memory in common."""
+        peers = self._peers
+        call = peers.call(shard, "Doorbell", fence, _OPEN_SECONDS)
+        (server,) = peers.gather([(shard, call)], lambda view: view.serves(self.generation))
+        if not server.socket:
+            return False
+        proven = Fence(proof=peers.proof(shard))
+        proven.MergeFrom(fence)
+        try:
+            self._add(UnixLane(server.socket, proven, memory))
+        except (OSError, CallError):
+            return False
+        return True
+
+    def _add(self, lane: Lane) -> None:
+        """Wait for the shard to accept it."""
+        self._lanes.append(lane)
+        self._close_if_replaced(self._membership.view)
+        try:
+            self._receive(len(self._lanes) - 1)
+        except CallError:
+            self._lanes.pop().close()
+            raise
+
+    def _close_if_replaced(self, view: View) -> None:
+        """The watcher's thread calls this too, to end a call to a shard that will never answer."""
+        lanes = self._lanes  # first, or the next generation's could be closed for this one's end
+        if not view.serves(self.generation):
+            for lane in lanes:
+                lane.close()
+
+    def _begin_call(self) -> None:
+        if not self.connected:
+            raise CallError("the shards were lost")
+        self._stopwatch.computed()
+
+    def _send(self, slot: int, request: Exchange, rows: Sequence[Rows], lent: Lent | None) -> None:
+        request.rows = row_headers(rows) if rows else ()
+        try:
+            self._lanes[slot].send(request, rows, lent)
+        except OSError as error:
+            raise CallError(f"a shard does not answer ({error})") from None
+
+    def _receive(self, slot: int, looked_up: Values | None = None) -> Reply:
+        lane = self._lanes[slot]
+        codec = EXACT if self.exact else lane.codec
+        try:
+            reply = lane.receive(codec)
+            if not reply.refusal:
+                if looked_up is not None:
+                    codec.unpack(lane.fill, [raw(looked_up)])
+                elif reply.rows:
+                    self._take_rows(slot, reply, unpack_rows(reply.rows, lane.fill, codec))
+                return reply
+            trouble = f"refuses ({reply.refusal})"
+        except grpc.RpcError as error:
+            trouble = f"does not answer ({self._peers.access.explain(self._shards[slot], error)})"
+        except MALFORMED:
+            trouble = "answers in another form (every role needs the same release of Shoal)"
+        except (OSError, EOFError, ValueError) as error:  # ValueError: the channel was closed
+            trouble = f"does not answer ({error})"
+        raise CallError(f"{whereabouts(self._shards[slot])}: the shard {trouble}")
+
+    def _take_rows(self, slot: int, reply: Reply, sent: Sequence[Rows]) -> None:
+        changed = bytearray(reply.changed)
+        for rows in sent:
+            self._routing.write(slot, rows, self._memory)
+            changed[rows.number] = 1
+        reply.changed = bytes(changed)

@@ -15,6 +15,7 @@ from shoal.errors import ShoalError
 from shoal.tensors import row_kernels
 from shoal.tensors.rows import Ids, Values
 from shoal.trainer.embedding.table import INTEGERS, Table
+from shoal.trainer.private_apis import after_backward, version_of
 
 
 class _Lookups(Table):
@@ -141,7 +142,7 @@ class _Attach(torch.autograd.Function):
         table, ids = ctx.table, ctx.ids
         if table._link:
             table._pending.append((ids, _as_array(gradient[: len(ids)]), 1.0))
-            torch.autograd.Variable._execution_engine.queue_callback(partial(_settle, table))
+            after_backward(partial(_settle, table))
         else:
             warnings.warn(
                 "A shoal table is trained only in a job, so its gradient is dropped. Train with "
@@ -157,7 +158,7 @@ def _settle(table: Table) -> None:
     if not parts:
         return
     # zero_grad(set_to_none=False) forgets the rows of a sparse gradient.
-    if weight.grad is not None and (not weight.grad._version or weight.grad.any()):
+    if weight.grad is not None and (not version_of(weight.grad) or weight.grad.any()):
         parts.insert(0, (table._gradient_ids, _as_array(weight.grad), 1.0))
     table._gradient_ids, values = parts[0][:2] if len(parts) == 1 else row_kernels.summed(parts)
     weight.grad = torch.from_numpy(values).to(weight)

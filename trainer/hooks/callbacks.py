@@ -6,16 +6,14 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from shoal.errors import ShoalError
-from shoal.trainer.callbacks.early_stopping import EarlyStopping
-from shoal.trainer.callbacks.logger import Logger
-from shoal.trainer.callbacks.model_checkpoint import ModelCheckpoint
+from shoal.errors import ShoalError, whole_number
+from shoal.job.means import means_of
+from shoal.proto.job_pb2 import Window
 from shoal.trainer.failures import blamed
 from shoal.trainer.hooks.callback import Callback
 from shoal.trainer.hooks.state import State
 
-HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
-_STOCK = (EarlyStopping, Logger, ModelCheckpoint)
+HOOKS = [name for name, item in vars(Callback).items() if name.startswith("on_") and callable(item)]
 _MOST_STATE_BYTES = 1 << 20
 
 
@@ -24,25 +22,23 @@ class Callbacks:
         listed = list(given) if isinstance(given, Iterable) else [given] if given else []
         for callback in listed:
             _check(callback)
-        # Ours run last, so that they see what the user's have logged.
-        self.all = sorted(listed, key=lambda callback: isinstance(callback, _STOCK))
-        loggers = [callback for callback in self.all if isinstance(callback, Logger)]
-        if len(loggers) > 1:
-            raise ShoalError("A job has one log. Pass one Logger.")
-        self.logger = loggers[0] if loggers else None
-        self._savers = [callback for callback in self.all if isinstance(callback, ModelCheckpoint)]
+        self.all = sorted(listed, key=lambda callback: callback.runs_last)
         self._trainer = trainer
         self._hooks = {
-            name: [_Hook(method) for c in self.all if (method := _overridden(c, name))]
+            name: [_Hook(c, method) for c in self.all if (method := _overridden(c, name))]
             for name in HOOKS
         }
+        logs = [hook.callback.on_log_interval for hook in self._hooks["on_log"]]
+        if len(logs) > 1:
+            raise ShoalError("A job has one log. Pass one Logger, or one callback with on_log.")
+        self.log_interval = whole_number("on_log_interval", logs[0], 1) if logs else 0
+        steps = {hook.callback.on_step_end_interval for hook in self._hooks["on_step_end"]} - {0}
+        self.step_intervals = sorted(
+            whole_number("on_step_end_interval", each, 1) for each in steps
+        )
         self._keyed = dict(zip(_keys(self.all), self.all, strict=True))
         self._initial = {key: json.loads(_as_json(c)) for key, c in self._keyed.items()}
         self._text = ""  # the job's state, as last loaded or made here
-
-    @property
-    def every_n_steps(self) -> list[int]:
-        return sorted({saver._steps for saver in self._savers} - {0})
 
     def has(self, name: str) -> bool:
         return bool(self._hooks.get(name))
@@ -52,16 +48,26 @@ class Callbacks:
 
     def call(self, name: str, **arguments: Any) -> None:
         """Raises Failure. `arguments` are those that follow the model, in Lightning's order."""
-        offered = {"trainer": self._trainer, "model": self._trainer.model} | arguments
         for hook in self._hooks[name]:
-            hook(offered)
+            hook(self._trainer, arguments)
 
-    def end_step(self, state: State) -> None:
-        for saver in self._savers:
-            saver._on_step_end(state)
+    def end_step(self, step: int) -> None:
+        for hook in self._hooks["on_step_end"]:
+            if (interval := hook.callback.on_step_end_interval) and step % interval == 0:
+                hook(self._trainer, {})
 
-    def keeps(self, name: str, state: State) -> bool:
-        return any(saver._wants(name, state.epoch_steps) for saver in self._savers)
+    def write_log(self, state: State, windows: Iterable[Window]) -> None:
+        for window in windows:
+            if window.step > state.logged:
+                state.logged = window.step
+                line = {"epoch": window.epoch, "step": window.step, "samples": window.records}
+                rest = {"seconds": round(window.seconds, 6), "metrics": means_of(window.metrics)}
+                self.call("on_log", line=line | rest)
+
+    def keeps(self, name: str) -> bool:
+        prefix, _, step = name.rpartition("-")
+        with blamed("keeps_checkpoint"):
+            return any(c.keeps_checkpoint(self._trainer, prefix, int(step)) for c in self.all)
 
     def load(self, text: str) -> None:
         states, self._text = self._initial | json.loads(text or "{}"), text
@@ -82,14 +88,16 @@ class Callbacks:
 class _Hook:
     """Gives a method as many arguments as it takes: by name if it uses ours, or else in order."""
 
-    def __init__(self, method: Callable[..., Any]) -> None:
+    def __init__(self, callback: Callback, method: Callable[..., Any]) -> None:
+        self.callback = callback
         self._method, self._name = method, getattr(method, "__qualname__", repr(method))
-        self.stock = str(getattr(method, "__module__", "")).startswith(__package__)
+        self.stock = str(getattr(method, "__module__", "")).startswith("shoal.")
         parameters = inspect.signature(method).parameters.values()
         self._names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
         self._takes_all = any(p.kind is p.VAR_POSITIONAL for p in parameters)
 
-    def __call__(self, offered: dict[str, Any]) -> None:
+    def __call__(self, trainer: Any, arguments: dict[str, Any]) -> None:
+        offered = {"trainer": trainer, "model": trainer.model} | arguments
         in_order = list(offered.values())
         chosen = [offered.get(name, at) for name, at in zip(self._names, in_order, strict=False)]
         with blamed(self._name):

@@ -6,6 +6,7 @@ from functools import partial
 
 from torch import nn
 
+from shoal.checkpoint import kept
 from shoal.data.permutation import derive
 from shoal.errors import ShoalError
 from shoal.job.agenda import (
@@ -20,10 +21,11 @@ from shoal.proto import job_pb2
 from shoal.proto.master_pb2 import Answer, Call, Validated
 from shoal.trainer.batches.seeds import seed_all
 from shoal.trainer.hooks.callbacks import Callbacks
+from shoal.trainer.hooks.job_view import JobView
 from shoal.trainer.hooks.state import State
 from shoal.trainer.hooks.validation import Validation, evaluating
 from shoal.trainer.model.schedule import Schedule
-from shoal.trainer.options import Recipe
+from shoal.trainer.options import Options
 
 _OUTSIDE_EPOCH = (job_pb2.FIT_START, job_pb2.TRAIN_EPOCH_START, job_pb2.FIT_END)
 _HOOK_SEEDS = 3  # the plan's own seeds take 0 to 2
@@ -33,12 +35,12 @@ class JobHooks:
     def __init__(
         self,
         state: State,
-        recipe: Recipe,
+        options: Options,
         callbacks: Callbacks,
         schedule: Schedule,
         validation: Validation | None,
     ) -> None:
-        self._state, self._recipe, self._callbacks = state, recipe, callbacks
+        self._state, self._options, self._callbacks = state, options, callbacks
         self._schedule, self._validation = schedule, validation
 
     def answer(self, call: Call) -> Answer:
@@ -49,11 +51,11 @@ class JobHooks:
         state.step, state.epoch_seconds = call.step, call.ledger.seconds
         self._schedule.move_to(state.epoch, state.step)
         state.averaged = call.hook in VALIDATION_HOOKS
-        mode = evaluating(self._recipe.model) if state.averaged else nullcontext()
-        before = _switches(self._recipe.model)
+        mode = evaluating(self._options.model) if state.averaged else nullcontext()
+        before = _switches(self._options.model)
         with mode, self._own_requests():
             answer = self._run_task(call.task) if call.HasField("task") else self._run_hook(call)
-        if call.hook != job_pb2.FIT_END and _switches(self._recipe.model) != before:
+        if call.hook != job_pb2.FIT_END and _switches(self._options.model) != before:
             raise ShoalError(
                 f"{hook_name(call.hook)} changed requires_grad or left a module in another mode, but "
                 "it runs in only one trainer. Put that back, or set it in on_train_batch_start."
@@ -79,30 +81,32 @@ class JobHooks:
         settled, state.hooks = state.hooks, hooks
         try:
             self._prepare(call, hooks)
-            seed_all(derive(self._recipe.seed, _HOOK_SEEDS, call.hook, call.step))
+            state.in_job_hook = True
+            seed_all(derive(self._options.seed, _HOOK_SEEDS, call.hook, call.step))
             with state.collecting(shown=True) as values:
                 if call.hook == job_pb2.STEP_END:
-                    callbacks.end_step(state)
+                    callbacks.end_step(call.step)
                 else:
                     callbacks.call(hook_name(call.hook))
                 if call.hook == job_pb2.TRAIN_EPOCH_END:
                     self._note_plateau(hooks)
         finally:
-            state.hooks = settled
+            state.hooks, state.in_job_hook = settled, False
         _set_metrics(hooks, values, call.step)
         if state.save:
             hooks.keep.append(kept_name(SAVED, call.step))
-        hooks.drop[:] = sorted(name for name in set(hooks.drop) if not callbacks.keeps(name, state))
+        hooks.drop[:] = sorted(name for name in set(hooks.drop) if not callbacks.keeps(name))
         hooks.callbacks = callbacks.save()
         return Answer(hooks=hooks, stop=state.stop)
 
     def _prepare(self, call: Call, hooks: job_pb2.Hooks) -> None:
-        state, validation, logger = self._state, self._validation, self._callbacks.logger
-        hooks.log_every = logger._every if logger else 0
+        state, validation = self._state, self._validation
+        hooks.log_every = self._callbacks.log_interval
         if call.hook != job_pb2.STEP_END:  # so the epoch's last window is whole, however short
-            if logger:
-                logger._write_windows(state, call.ledger.windows)
+            self._callbacks.write_log(state, call.ledger.windows)
             hooks.logged = call.step
+        if call.hook == job_pb2.FIT_START and hooks.best not in kept.steps(state.dir):
+            hooks.best = ""  # it is in another job's folder, or the user has deleted it
         # At the start too, so that bad data is found before an epoch has been spent.
         if validation and call.hook in (job_pb2.FIT_START, *VALIDATION_HOOKS):
             hooks.validation_tasks = validation.open(state.dir)
@@ -114,10 +118,10 @@ class JobHooks:
             state.save = any(result.save for result in results)
 
     def _note_plateau(self, hooks: job_pb2.Hooks) -> None:
-        state, monitor = self._state, self._schedule.monitor
-        value = state.monitored(monitor, "scheduler_monitor") if monitor else None
-        if value is not None and not state.cut_short:
-            hooks.plateau[state.epoch] = value
+        job, monitor = JobView(self._state), self._schedule.monitor
+        value = job.new_metric(monitor, "scheduler_monitor") if monitor else None
+        if value is not None and not job.epoch_cut_short:
+            hooks.plateau[self._state.epoch] = value
 
     @contextmanager
     def _own_requests(self) -> Iterator[None]:

@@ -23,7 +23,7 @@ from shoal.trainer.batches.seeds import generators_restored
 from shoal.trainer.batches.sources import source_of
 from shoal.trainer.failures import Failure
 from shoal.trainer.hooks.state import VALIDATION_PREFIX, State
-from shoal.trainer.options import Recipe
+from shoal.trainer.options import Options
 
 log = logging.getLogger("shoal")
 
@@ -43,9 +43,9 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 class Validation:
     """Run its tasks, and merge them, inside `evaluating`."""
 
-    def __init__(self, data: object, recipe: Recipe) -> None:
-        recipe.objective.require("Validation")
-        self._source, self._recipe = source_of(data), recipe
+    def __init__(self, data: object, options: Options) -> None:
+        options.objective.require("Validation")
+        self._source, self._options = source_of(data), options
         self.described = self._source.described
         self.described.shuffle = False
         self._feed: Feed | None = None
@@ -53,14 +53,14 @@ class Validation:
     def open(self, job_dir: Path) -> int:
         """Index the data, unless that has been done, and return the number of tasks."""
         if not self._feed:
-            spec = job_pb2.Spec(data=self.described, seed=self._recipe.seed)
+            spec = job_pb2.Spec(data=self.described, seed=self._options.seed)
             files = index_files(self.described, job_dir)
             try:
                 self._plan, self._catalog = Plan(spec, make_plan(spec, files)), Catalog(files)
             except ShoalError as error:
                 raise ShoalError(f"Cannot validate. {error}") from None
             self._source.open(self._catalog, job_dir)
-            self._feed = Feed(self._source, self._plan, self._catalog, self._recipe.device)
+            self._feed = Feed(self._source, self._plan, self._catalog, self._options.device)
         return self._plan.tasks
 
     def run_task(self, task: int, state: State, on_batch_end: Callable[..., None]) -> Validated:
@@ -68,7 +68,7 @@ class Validation:
         feed, result = self._feed, Validated()
         assert feed
         feed.expect(Grant(tasks=[task]))
-        self._recipe.metrics.reset()
+        self._options.metrics.reset()
         for batch in (BatchId(0, task, index) for index in range(self._plan.size(task))):
             try:
                 self._run_batch(feed, batch, state, on_batch_end, result)
@@ -76,7 +76,7 @@ class Validation:
                 raise
             except Exception as error:
                 raise feed.blame(batch, error, "validation batch") from None
-        result.states = self._recipe.metrics.pack()
+        result.states = self._options.metrics.pack()
         return result
 
     def merge(self, results: Sequence[Validated]) -> dict[str, float]:
@@ -89,7 +89,7 @@ class Validation:
         self._check_skips(total.skips)
         if not total.means:
             raise ShoalError("Every validation batch was skipped. Check decode and step_fn.")
-        computed = self._recipe.metrics.merge([result.states for result in results])
+        computed = self._options.metrics.merge([result.states for result in results])
         return means_of(total.means) | _prefixed(computed)
 
     def close(self) -> None:
@@ -104,15 +104,15 @@ class Validation:
         on_batch_end: Callable[..., None],
         result: Validated,
     ) -> None:
-        recipe, decoded = self._recipe, feed.get(batch)
+        options, decoded = self._options, feed.get(batch)
         result.skips.extend(decoded.skips)
         if not decoded.records:
             return
         with state.collecting() as values:
-            loss, for_metrics = recipe.objective.run(recipe.model, decoded.value)
+            loss, for_metrics = options.objective.run(options.model, decoded.value)
             if loss is None:
                 return
-            recipe.metrics.update(for_metrics)
+            options.metrics.update(for_metrics)
             number = self._plan.number(batch)
             on_batch_end(outputs={"loss": loss}, batch=decoded.value, batch_idx=number)
         add_to_means(result.means, _prefixed(values | {"loss": loss.item()}), decoded.records)
@@ -129,13 +129,13 @@ class Validation:
         log.warning("validation leaves out what cannot be decoded: %s", names)
 
 
-def validate_here(data: object, recipe: Recipe, state: State) -> dict[str, float]:
+def validate_here(data: object, options: Options, state: State) -> dict[str, float]:
     """Run every task in this process."""
     with (
-        closing(Validation(data, recipe)) as validation,
+        closing(Validation(data, options)) as validation,
         TemporaryDirectory() as scratch,
-        generators_restored(recipe.device),
-        evaluating(recipe.model),
+        generators_restored(options.device),
+        evaluating(options.model),
     ):
         tasks = range(validation.open(Path(scratch)))
         try:

@@ -17,12 +17,12 @@ from shoal.checkpoint.parts import WEIGHT
 from shoal.checkpoint.tables import IDS, SEED, sibling
 from shoal.checkpoint.weights import Weights
 from shoal.errors import ShoalError, whole_number
-from shoal.job.spec import group_state, state_names
 from shoal.proto import job_pb2
 from shoal.trainer.embedding.table import Contents
 from shoal.trainer.load.saved import Saved, read_saved
 from shoal.trainer.model.optimizers import Optimizers
 from shoal.trainer.model.tensors import embedding_names, named_tables, unwrapped
+from shoal.update_rules.registry import group_state, state_names
 
 log = logging.getLogger("shoal")
 

@@ -60,15 +60,16 @@ def final_average(model: nn.Module, checkpoint: Path | None) -> Iterator[None]:
     lent: list[tuple[nn.Parameter, torch.Tensor]] = []
     try:
         if checkpoint:
-            manifest, named = read_manifest(checkpoint), dict(unwrapped(model).named_parameters())
-            last, average = Weights(checkpoint, manifest), Weights(checkpoint, manifest, True)
-            if named.keys() <= last.tensors.keys() and all(
-                torch.equal(p.cpu(), torch.from_numpy(last.read(name))) for name, p in named.items()
+            named = dict(unwrapped(model).named_parameters())
+            saved = Weights(checkpoint, read_manifest(checkpoint), averaged=True)
+            if named.keys() <= saved.tensors.keys() and all(
+                torch.equal(p.cpu(), torch.from_numpy(saved.last(name)))
+                for name, p in named.items()
             ):
                 # In place, since on a GPU an RNN's weights must stay in one piece of memory.
                 lent = [(p, p.data.to("cpu", copy=True)) for p in named.values()]
                 for name, parameter in named.items():
-                    parameter.data.copy_(torch.from_numpy(average.read(name)))
+                    parameter.data.copy_(torch.from_numpy(saved.read(name)))
         yield
     finally:
         for parameter, own in lent:

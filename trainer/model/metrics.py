@@ -8,6 +8,7 @@ import safetensors.torch
 import torch
 
 from shoal.errors import ShoalError
+from shoal.trainer.private_apis import mark_updated, reduction_of
 
 _MOST_VALUES = 1000  # of one metric
 
@@ -47,8 +48,7 @@ class Metrics:
         list(self._given.items())  # a MetricCollection shares its states only when it is read
         tensors = {}
         for number, part in enumerate(self._parts()):
-            for name in part._defaults if part.update_called else ():
-                state = getattr(part, name)
+            for name, state in part.metric_state.items() if part.update_called else ():
                 for at, item in enumerate(state) if isinstance(state, list) else [("", state)]:
                     if not isinstance(item, torch.Tensor):
                         raise ShoalError(
@@ -70,10 +70,10 @@ class Metrics:
         for (place, name), items in found.items():
             part = parts[place]
             state: Any = [item.to(part.device) for item in items]
-            if not isinstance(part._defaults[name], list):
-                state = _reduced(state, part._reductions[name])
+            if not isinstance(getattr(part, name), list):
+                state = _reduced(state, reduction_of(part, name))
             setattr(part, name, state)
-            part._update_count = 1
+            mark_updated(part)
         values: dict[str, float] = {}
         for name, metric in self._named.items():
             if not any(part.update_called for part in self._parts_of(metric)):
@@ -81,7 +81,7 @@ class Metrics:
                     f"The metric {name!r} got no data in validation. Have step_fn return "
                     "(loss, predictions, targets), or update the metric itself."
                 )
-            metric._update_count = 1
+            mark_updated(metric)
             values.update(_flattened(name, metric.compute()))
         return values
 

@@ -11,11 +11,12 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from shoal.errors import ShoalError
-from shoal.job.spec import RULES, group_state, pack_options
 from shoal.proto import job_pb2
+from shoal.trainer.private_apis import has_step_hooks
+from shoal.update_rules.registry import RULES, group_state, option_names, pack_options, rule_of
 
-# AdamW comes first: it is a subclass of Adam.
-_SUPPORTED = ("AdamW", "Adam", "SGD", "Adagrad", "RMSprop", "SparseAdam")
+# By the names of torch's classes. Variants come first, since AdamW is a subclass of Adam.
+_RULES = {variant: rule for rule in RULES.values() for variant in rule.variants} | RULES
 # These choose among torch's implementations of the same update.
 _SAME_MATHS = ("foreach", "fused", "capturable")
 
@@ -41,8 +42,7 @@ class Optimizers:
 
     def describe(self) -> None:
         """Take the options as they are now for the spec's."""
-        self.groups = self._described()
-        self._watch()
+        self.groups, self._watched = self._described(), self._settings()
 
     def packed(self) -> bytes:
         """The options as they are now, for a push."""
@@ -71,39 +71,30 @@ class Optimizers:
 
     def state_of(self, parameter: torch.Tensor) -> tuple[int, dict[str, torch.Tensor]]:
         """The steps that the optimizer has already taken, and the state that it holds."""
-        optimizer = self._homes[id(parameter)][1]
+        group, optimizer = self._homes[id(parameter)]
         state = {k: v for k, v in optimizer.state.get(parameter, {}).items() if v is not None}
         # SGD counts no steps, but treats its first one differently.
         steps = int(state.pop("step", 1 if state else 0))
-        if "initial_accumulator_value" in optimizer.defaults and "sum" not in state:
-            start = optimizer.defaults["initial_accumulator_value"]
-            state["sum"] = torch.full_like(parameter, start)
+        if option := (rule := rule_of(self.groups[group])).first_state:
+            for name in rule.state.keys() - state.keys():
+                state[name] = torch.full_like(parameter, optimizer.defaults[option])
         return steps, state
 
     def set_state(
         self, parameter: torch.Tensor, steps: int, arrays: Mapping[str, NDArray[Any]]
     ) -> None:
         group, optimizer = self._homes[id(parameter)]
-        kind = self.groups[group].optimizer
+        rule = rule_of(self.groups[group])
         # Adagrad makes its state when it is created, and the others at their first step.
-        if not arrays or not (steps or kind == "Adagrad"):
+        if not arrays or not (steps or rule.first_state):
             optimizer.state.pop(parameter, None)
             return
         state = {name: torch.from_numpy(a).to(parameter) for name, a in arrays.items()}
-        count = steps if kind == "SparseAdam" else torch.tensor(float(steps))
-        counted = {} if kind == "SGD" else {"step": count}
+        count = steps if rule.torch_step == "int" else torch.tensor(float(steps))
+        counted = {} if rule.torch_step == "absent" else {"step": count}
         optimizer.state[parameter] = state | counted
 
     def check_unchanged(self) -> None:
-        # This runs at each batch, so the usual case builds nothing.
-        for optimizer, place, count, size, copy in self._copies:
-            groups = optimizer.param_groups
-            if len(groups) != count or len((group := groups[place])["params"]) != size:
-                break
-            if group["params"] is not copy.get("params") or group != copy:
-                break
-        else:
-            return
         now = self._settings()
         if now != self._watched:
             pairs = zip(now, self._watched, strict=False)
@@ -148,8 +139,7 @@ class Optimizers:
         try:
             yield
         finally:
-            self._rescheduling = False
-            self._watch()
+            self._rescheduling, self._watched = False, self._settings()
 
     def _described(self) -> list[job_pb2.Group]:
         return [
@@ -157,16 +147,6 @@ class Optimizers:
             for kind, optimizer in zip(self._kinds, self._all, strict=True)
             for group in optimizer.param_groups
         ]
-
-    def _watch(self) -> None:
-        """A group that has a tensor, which may change in place, gets no copy to be equal to."""
-        self._watched = self._settings()
-        self._copies = []
-        for optimizer in self._all:
-            for place, group in enumerate(groups := optimizer.param_groups):
-                arrays = any(hasattr(value, "shape") for value in group.values())
-                copy = {} if arrays else dict(group)
-                self._copies.append((optimizer, place, len(groups), len(group["params"]), copy))
 
     def _settings(self) -> list[dict[str, Any]]:
         return [
@@ -179,8 +159,8 @@ class Optimizers:
 
 def _kind(optimizer: object) -> str:
     name = type(optimizer).__name__
-    remedy = f"Use one of torch.optim's {', '.join(sorted(_SUPPORTED))}."
-    for kind in _SUPPORTED:
+    remedy = f"Use one of torch.optim's {', '.join(sorted(_RULES))}."
+    for kind in _RULES:
         stock = getattr(torch.optim, kind)
         if not isinstance(optimizer, stock):
             continue
@@ -188,7 +168,7 @@ def _kind(optimizer: object) -> str:
         step = inspect.unwrap(vars(optimizer).get("step", type(optimizer).step))
         if step is not inspect.unwrap(stock.step):
             raise ShoalError(f"{name} has its own step(), which the shards cannot run. {remedy}")
-        if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+        if has_step_hooks(optimizer):
             raise ShoalError(f"{name} has step hooks, which the shards cannot run. Remove them.")
         return kind
     raise ShoalError(f"The shards cannot run the optimizer {name}. {remedy}")
@@ -199,14 +179,14 @@ def _describe(kind: str, group: dict[str, Any], defaults: dict[str, Any]) -> job
     options = {key: group[key] for key in defaults if key not in _SAME_MATHS}
     if "betas" in options:
         options["beta1"], options["beta2"] = options.pop("betas")
-        options.setdefault("decoupled_weight_decay", kind == "AdamW")
-    options.setdefault("weight_decay", 0)  # SparseAdam has none
-    rule = "Adam" if kind == "AdamW" else kind
+    rule = _RULES[kind]
+    # An older torch lacks some options, and SparseAdam has no weight_decay.
+    options = dict.fromkeys(option_names(rule), 0) | dict(rule.variants.get(kind, {})) | options
     for key, value in options.items():
-        if key not in RULES[rule].options and value:
+        if key not in option_names(rule) and value:
             raise ShoalError(
                 f"The shards cannot honour {kind}'s option {key}={value!r}. Leave it out."
             )
     return job_pb2.Group(
-        optimizer=rule, options={k: float(options[k]) for k in RULES[rule].options}
+        optimizer=rule.name, options={key: float(options[key]) for key in option_names(rule)}
     )

@@ -1,22 +1,20 @@
 """The trainer's copy of the model, whose parameters are views of the lanes' memory on a CPU."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
-from typing import SupportsFloat
 
 import google_crc32c
 import numpy as np
 import torch
+from msgspec import Struct
 from torch import clear_autocast_cache, nn
 
 from shoal.checkpoint.parts import STEP, WEIGHT, Run, write_part
 from shoal.checkpoint.weights import Weights
 from shoal.errors import ShoalError
 from shoal.files import sync
-from shoal.lane.headers import Reply
 from shoal.lane.payload import Lent
 from shoal.proto import job_pb2
 from shoal.tensors.blocks import BLOCK, Layout
@@ -27,10 +25,19 @@ from shoal.trainer.model.optimizers import Optimizers
 from shoal.trainer.model.sparse import as_rows
 from shoal.trainer.model.tables import Tables
 from shoal.trainer.model.tensors import list_tensors
+from shoal.trainer.private_apis import version_of
+from shoal.update_rules.registry import rule_of
 
-_FEW_GRADIENTS = 256  # Python adds these up in less time than it takes to enter torch
 # A parameter's number, itself, its version, its address and, in an audit, its checksum.
 _Mark = tuple[int, torch.Tensor, int, int, int | None]
+
+
+class Gradients(Struct):
+    """What a push carries. Dense gradients are in the lanes' memory, unless they are lent."""
+
+    present: bytes  # a byte for each tensor: whether it has a gradient or a new value
+    rows: Sequence[Rows] = ()
+    lent: Lent | None = None
 
 
 class Replica:
@@ -46,17 +53,16 @@ class Replica:
         self._trained = [
             (n, p) for n, p in self._parameters.items() if self.tensors[n].HasField("group")
         ]
-        self._rows_only = {n for n, _ in self._trained if self._group(n).optimizer == "SparseAdam"}
+        self._rows_only = {n for n, _ in self._trained if not rule_of(self._group(n)).update}
         self._copied = {
             n: p for n, p in self._parameters.items() if not devices.computes_in_place(p.device)
         }
         self._pinned = ExitStack()
-        self.nothing = bytes(len(self.tensors))
+        self.nothing = Gradients(bytes(len(self.tensors)))
         # Views of the lanes' memory, by tensor.
         self._weights: list[torch.Tensor] = []
         self._outgoing: list[torch.Tensor] = []
-        self._sum: Callable[[], SupportsFloat] = float  # of all gradients
-        self._lent: Lent | None = None
+        self._all_outgoing = torch.empty(0)  # the trained tensors' part of those, in one piece
         self._addresses = range(0)  # of the lanes' memory
         self._marks: list[_Mark] = []
         self.audited = False  # the marks include the values
@@ -67,14 +73,14 @@ class Replica:
         sync(folder / part.file)
         return part
 
-    def bind(self, memory: memoryview, lent: Lent | None) -> None:
+    def bind(self, memory: memoryview) -> None:
         raw, size = torch.frombuffer(memory, dtype=torch.uint8), self._layout.size
-        self._lent, self._addresses = lent, range(raw.data_ptr(), raw.data_ptr() + len(raw))
+        self._addresses = range(raw.data_ptr(), raw.data_ptr() + len(raw))
         self._pinned.close()
         if gpus := [parameter.device for parameter in self._copied.values() if parameter.is_cuda]:
             devices.pin(raw, gpus[0], self._pinned)
         self._weights, self._outgoing = self._views(raw[:size]), self._views(raw[size:])
-        self._sum = _adder(raw[size : size + self._layout.trained_size].view(torch.float32))
+        self._all_outgoing = raw[size : size + self._layout.trained_size].view(torch.float32)
         for view, place in zip(self._weights, self._places, strict=True):
             view.copy_(place.get().detach())
         for number, parameter in self._parameters.items():
@@ -82,9 +88,10 @@ class Replica:
                 parameter.data = self._weights[number]
         self._mark(audited=False)
 
-    def take_weights(self, replies: Sequence[Reply]) -> None:
-        if self._copied:
-            self._copy_in(replies)
+    def take_weights(self, changed: Sequence[bytes]) -> None:
+        for number, parameter in self._copied.items():
+            if any(mask[number] for mask in changed):
+                parameter.data.copy_(self._weights[number])
         clear_autocast_cache()  # an autocast around the whole loop would keep old casts
 
     def begin_batch(self) -> None:
@@ -106,7 +113,8 @@ class Replica:
 
     def after_push(self, *, connected: bool) -> None:
         """Go on with an audit, unless a shard that failed to answer may still be writing."""
-        self._mark(audited=connected)
+        if self.audited:
+            self._mark(audited=connected)
 
     def end(self) -> None:
         try:
@@ -118,7 +126,7 @@ class Replica:
     def check_untouched(self) -> None:
         for number, parameter, version, address, checksum in self._marks:
             if (
-                parameter._version != version
+                version_of(parameter) != version
                 or parameter.data_ptr() != address
                 or (checksum is not None and _checksum(parameter) != checksum)
             ):
@@ -138,14 +146,9 @@ class Replica:
             for gradient in gradients:
                 gradient.detach().mul_(scale.to(gradient.device))
 
-    def collect(self) -> tuple[bytes, list[Rows]]:
-        """Put the batch's gradients and changed buffers in the lanes, and say which there are.
-
-        Gradients of single rows are returned instead.
-        """
-        present, sparse, lent = bytearray(self.nothing), [], self._lent
-        if lent:
-            lent.clear()
+    def collect(self, lend: bool) -> Gradients:
+        """Put the batch's gradients and changed buffers in the lanes. Raises NonFiniteError."""
+        present, sparse, lent = bytearray(self.nothing.present), [], {}
         for number, parameter in self._trained:
             if (gradient := parameter.grad) is not None:
                 if gradient.is_sparse or number in self._rows_only:
@@ -154,7 +157,7 @@ class Replica:
                         sparse.append(rows)
                         continue
                     gradient = gradient.to_dense()
-                if lent is not None and self._can_lend(gradient):
+                if lend and self._can_lend(gradient):
                     lent[number] = gradient.numpy(force=True).reshape(-1)
                 else:
                     self._outgoing[number].copy_(
@@ -162,17 +165,16 @@ class Replica:
                     )
                 present[number] = 1
         # One pass over all gradients is quickest, unless most of that memory is never used.
-        if sparse or lent or not math.isfinite(self._sum()):
-            self._find_non_finite(present)
+        if sparse or lent or not math.isfinite(self._all_outgoing.sum()):
+            self._find_non_finite(present, lent)
         for number, place in self._buffers:
             present[number] = self._collect_buffer(number, place.get().detach().cpu())
-        return bytes(present), sparse + self.tables.collect() if self.tables.described else sparse
+        return Gradients(bytes(present), sparse + self.tables.collect(), lent)
 
     def clear(self) -> None:
         for parameter in self._parameters.values():
             parameter.grad = None
-        if self.tables.described:
-            self.tables.clear()
+        self.tables.clear()
 
     def release(self) -> None:
         """Give the parameters memory of their own again."""
@@ -182,7 +184,7 @@ class Replica:
                 if number not in self._copied:
                     parameter.data = parameter.data.clone()
             self._pinned.close()
-            self._weights, self._outgoing, self._sum, self._lent = [], [], float, None
+            self._weights, self._outgoing, self._all_outgoing = [], [], torch.empty(0)
 
     def load(self, weights: Weights, *, optimizer_state: bool) -> None:
         self.tables.load(weights)
@@ -205,11 +207,6 @@ class Replica:
             )
         self._marks = [self._mark_of(number) if m[0] == number else m for m in self._marks]
 
-    def _copy_in(self, replies: Sequence[Reply]) -> None:
-        for number, parameter in self._copied.items():
-            if any(reply.changed[number] for reply in replies):
-                parameter.data.copy_(self._weights[number])
-
     def _restore_buffers(self) -> None:
         for number, place in self._buffers:
             _assign(place.get(), self._weights[number])
@@ -221,7 +218,7 @@ class Replica:
     def _mark_of(self, number: int) -> _Mark:
         parameter = self._parameters[number]
         checksum = _checksum(parameter) if self.audited else None
-        return number, parameter, parameter._version, parameter.data_ptr(), checksum
+        return number, parameter, version_of(parameter), parameter.data_ptr(), checksum
 
     def _initial_runs(self) -> Iterator[Run]:
         yield from self.tables.initial_runs()
@@ -255,9 +252,8 @@ class Replica:
             and gradient.data_ptr() not in self._addresses
         )
 
-    def _find_non_finite(self, present: bytearray) -> None:
+    def _find_non_finite(self, present: bytearray, lent: Lent) -> None:
         """Raise for the first one. A sum of large but finite gradients can overflow too."""
-        lent = self._lent or {}
         for number, _ in self._trained:
             gradient = torch.from_numpy(lent[number]) if number in lent else self._outgoing[number]
             if present[number] and not math.isfinite(gradient.sum()):
@@ -282,12 +278,6 @@ class Replica:
         else:
             out.copy_(buffer if buffer.dtype == torch.bool else buffer - before)
         return True
-
-
-def _adder(gradients: torch.Tensor) -> Callable[[], SupportsFloat]:
-    if len(gradients) <= _FEW_GRADIENTS:
-        return partial(sum, gradients.numpy().data)
-    return gradients.sum
 
 
 def _checksum(tensor: torch.Tensor) -> int:

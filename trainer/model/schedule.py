@@ -12,6 +12,7 @@ from shoal.checkpoint import folders
 from shoal.errors import ShoalError
 from shoal.trainer.failures import blamed
 from shoal.trainer.model.optimizers import Optimizers
+from shoal.trainer.private_apis import mark_stepped
 
 # The folder of each scheduler's last job, and its state and its optimizer's options at step 0.
 _origins: WeakKeyDictionary[LRScheduler, tuple[Path | None, Any]] = WeakKeyDictionary()
@@ -66,7 +67,7 @@ class Schedule:
         target = step if self._by_step else epoch
         if not self._all or (target == self._position and self.options):
             return
-        self.check_untouched()
+        self._check_counts()
         if target < self._position:
             self._rewind()
         with self._optimizers.rescheduling(), blamed("The scheduler"):
@@ -79,7 +80,12 @@ class Schedule:
         self._position, self._counts = target, self._current_counts()
         self.options = self._optimizers.packed()
 
-    def check_untouched(self) -> None:
+    def check_unchanged(self) -> None:
+        """Refuse a change that the user's code has made to an optimizer or a scheduler."""
+        self._optimizers.check_unchanged()
+        self._check_counts()
+
+    def _check_counts(self) -> None:
         """For a scheduler with a step() of its own, which the optimizers' guard does not see."""
         if self._counts and self._counts != self._current_counts():
             raise ShoalError(
@@ -96,9 +102,7 @@ class Schedule:
                 scheduler.load_state_dict(state)
                 for group, options in zip(scheduler.optimizer.param_groups, groups, strict=True):
                     group.update(options)
-                vars(scheduler.optimizer)["_opt_called"] = (
-                    True  # or torch warns that it never steps
-                )
+                mark_stepped(scheduler.optimizer)
         self._position, self.options, self._counts = 0, b"", self._current_counts()
 
 

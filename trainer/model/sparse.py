@@ -6,10 +6,10 @@ import numpy as np
 import torch
 
 from shoal.errors import ShoalError
-from shoal.job.spec import ROW_RULES
 from shoal.proto import job_pb2
 from shoal.tensors.rows import Rows
 from shoal.trainer.failures import NonFiniteError
+from shoal.update_rules.registry import moves_all_rows, rule_of, why_no_rows
 
 _TWO_OPTIMIZERS = (
     "Pass two optimizers, as in [torch.optim.SparseAdam(table.parameters()), "
@@ -18,13 +18,7 @@ _TWO_OPTIMIZERS = (
 
 
 def rows_refusal(name: str, group: job_pb2.Group, *, table: bool) -> ShoalError | None:
-    if group.optimizer not in ROW_RULES:
-        what = group.optimizer
-    elif group.options["weight_decay"]:
-        what = f"{group.optimizer} with weight_decay"
-    elif table and group.options.get("momentum"):
-        what = "SGD with momentum"
-    else:
+    if not (what := why_no_rows(group, table=table)):
         return None
     return ShoalError(
         f"{name!r} has a sparse gradient, which {what} cannot apply; SparseAdam, Adagrad and plain "
@@ -37,16 +31,15 @@ def as_rows(name: str, number: int, gradient: torch.Tensor, group: job_pb2.Group
     if gradient.is_sparse:
         if refusal := rows_refusal(name, group, table=False):
             raise refusal
-        # Momentum moves rows that the batch has not touched.
-        if gradient.dim() == 2 and gradient.sparse_dim() == 1 and not group.options.get("momentum"):
+        if gradient.dim() == 2 and gradient.sparse_dim() == 1 and not moves_all_rows(group):
             gradient = gradient.detach().coalesce().cpu()
             ids, values = gradient.indices()[0], gradient.values()
             rows = Rows(False, number, ids.contiguous().numpy(), values.contiguous().numpy())
             return check_rows(name, rows)
-    if group.optimizer == "SparseAdam":
+    if not rule_of(group).update:
         raise ShoalError(
-            f"SparseAdam needs a gradient of single rows, as an embedding with sparse=True has, "
-            f"and that of {name!r} is not one. {_TWO_OPTIMIZERS}"
+            f"{group.optimizer} needs a gradient of single rows, as an embedding with sparse=True "
+            f"has, and that of {name!r} is not one. {_TWO_OPTIMIZERS}"
         )
     return None
 

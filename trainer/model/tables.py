@@ -15,13 +15,13 @@ from shoal.checkpoint.parts import STEP, WEIGHT, Run
 from shoal.checkpoint.tables import IDS, SEED, rows_of, spans
 from shoal.checkpoint.weights import Weights
 from shoal.errors import ShoalError
-from shoal.job.spec import group_state
 from shoal.proto import job_pb2
 from shoal.tensors.rows import Ids, Rows, Values
 from shoal.trainer.embedding.table import Contents, Table
 from shoal.trainer.model.optimizers import Optimizers
 from shoal.trainer.model.sparse import check_rows, rows_refusal
 from shoal.trainer.model.tensors import named_tables
+from shoal.update_rules.registry import group_state
 
 log = logging.getLogger("shoal")
 

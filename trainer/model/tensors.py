@@ -10,6 +10,7 @@ from shoal.errors import ShoalError
 from shoal.proto import job_pb2
 from shoal.trainer.embedding.table import Table
 from shoal.trainer.model.optimizers import Optimizers
+from shoal.trainer.private_apis import uncompiled
 
 
 @dataclass(frozen=True)
@@ -26,10 +27,10 @@ class Place:
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
-    """torch.compile wraps a model, and would put "_orig_mod." before each name."""
+    """torch.compile wraps a model, which would put a prefix before each name."""
     if not isinstance(model, nn.Module):
         raise ShoalError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
-    return getattr(model, "_orig_mod", model)
+    return uncompiled(model)
 
 
 def embedding_names(model: nn.Module) -> list[str]:
@@ -62,7 +63,10 @@ def list_tensors(model: nn.Module, optimizers: Optimizers) -> list[Place]:
     known = {
         id(tensor): (module, attribute)
         for module in model.modules()
-        for attribute, tensor in (*module._parameters.items(), *module._buffers.items())
+        for attribute, tensor in (
+            *module.named_parameters(recurse=False),
+            *module.named_buffers(recurse=False),
+        )
     }
     places: dict[int, Place] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():

@@ -1,71 +1,86 @@
-"""The batch or call that a trainer has in hand, from its grant to its push."""
+"""The batch loop: it acts on each of the session's events, and pushes each batch's gradients."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
 
-from shoal.data.catalog import Catalog
 from shoal.data.plan import BatchId, Plan
 from shoal.errors import ShoalError
-from shoal.lane.headers import Push, Reply
-from shoal.lane.payload import Lent
+from shoal.lane.headers import Push
 from shoal.process.signals import Termination
-from shoal.proto import job_pb2, master_pb2
-from shoal.tensors.rows import Rows
+from shoal.proto.job_pb2 import Skip
+from shoal.proto.master_pb2 import Call, NextReply
 from shoal.trainer.batches.feed import Decoded, Feed
 from shoal.trainer.batches.sources import Source
+from shoal.trainer.client.events import Connected, Planned, Update
 from shoal.trainer.client.session import Session
 from shoal.trainer.failures import Failure, NonFiniteError, blamed, summary
-from shoal.trainer.hooks.runner import Follower
-from shoal.trainer.model.optimizers import Optimizers
-from shoal.trainer.model.replica import Replica
-from shoal.trainer.options import Recipe
+from shoal.trainer.hooks.runner import HookRunner
+from shoal.trainer.model.replica import Gradients, Replica
+from shoal.trainer.options import Options
 from shoal.trainer.run.progress import Progress
 
 log = logging.getLogger("shoal")
 
-NO_BATCH = BatchId(0, 0, 0)
 
-
-class Runner:
-    session: Session
+class BatchLoop:
     _feed: Feed
     _plan: Plan
 
     def __init__(
         self,
-        recipe: Recipe,
-        replica: Replica,
-        optimizers: Optimizers,
+        options: Options,
+        session: Session,
         source: Source,
-        follower: Follower,
-        folder: Path | None,
+        replica: Replica,
+        hooks: HookRunner,
     ) -> None:
-        self._recipe, self._folder = recipe, folder
-        self._replica, self._optimizers, self._source = replica, optimizers, source
-        self._follower, self._state = follower, follower.state
+        self._options, self._session, self._source = options, session, source
+        self._replica, self._hooks, self._state = replica, hooks, hooks.state
         self.progress: Progress | None = None
-        self.batch = NO_BATCH
+        self.batch: BatchId | None = None  # the last one begun
         self.failure: Failure | None = None  # the last one reported
         self.termination = Termination()
         self._in_hand: Decoded | None = None
-        self._misused = False
-        self._void = False  # a lookup has failed, so what is computed here counts for nothing
+        self._misused = self._lends = False
+
+    def batches(self) -> Iterator[Any]:
+        """Yield each decoded batch to the code that runs the model, which then ends it here."""
+        session, state = self._session, self._state
+        for event in session.events():
+            match event:
+                case BatchId():
+                    step, asked = session.step, (state.stop, state.save)
+                    if decoded := self._begin_batch(event):
+                        yield decoded.value
+                        if session.void:
+                            state.stop, state.save = asked
+                        self._after_batch(step)
+                case Update():
+                    self._take(event)
+                case NextReply():
+                    self._hear(event)
+                case Call():
+                    self._answer(event)
+                case Connected():
+                    self._connect(event)
+                case Planned():
+                    self._open(event)
 
     def step_batch(self, loss: torch.Tensor | None = None) -> None:
         decoded, values = self._in_hand or self._refuse_again("step"), self._state.values or {}
-        self._replica.check_untouched()
-        if self._recipe.gradient_clip_val:
-            self._replica.clip(self._recipe.gradient_clip_val)
+        replica, options = self._replica, self._options
+        replica.check_untouched()
+        if options.gradient_clip_val:
+            replica.clip(options.gradient_clip_val)
         try:
-            present, rows = (self._replica.nothing, []) if self._void else self._replica.collect()
+            gradients = replica.nothing if self._session.void else replica.collect(self._lends)
         except NonFiniteError as error:
-            if not self._recipe.skip_nonfinite:
+            if not options.skip_nonfinite:
                 raise ShoalError(
-                    f"In the batch of {self._feed.name(self.batch)}, {error}. The weights are "
+                    f"In the batch of {self._feed.name(decoded.id)}, {error}. The weights are "
                     "unharmed. Check those records and the learning rate, or pass "
                     "skip_nonfinite=True to the Trainer."
                 ) from None
@@ -73,15 +88,20 @@ class Runner:
         else:
             if loss is not None:
                 values["train_loss"] = loss.item()
-            epoch, task, index = self.batch
-            push = Push(epoch, task, index, decoded.records, present, values, b"", decoded.skips)
-            self._end_batch(decoded, push, loss, rows)
+            push = Push(*decoded.id, decoded.records, gradients.present, values, b"", decoded.skips)
+            self._end_batch(decoded, push, gradients, loss)
 
     def skip_batch(self, reason: str) -> None:
         decoded = self._in_hand or self._refuse_again("skip")
         self._replica.check_untouched()
-        skip = job_pb2.Skip(batch=self.batch.message(), reason=reason)
-        self._end_batch(decoded, self._empty_push(skip, *decoded.skips), None, ())
+        push = self._empty_push(decoded, Skip(batch=decoded.id.message(), reason=reason))
+        self._end_batch(decoded, push, self._replica.nothing, None)
+
+    def fail_batch(self, error: BaseException) -> None:
+        """Report an exception from the user's code. The batch is tried again, up to a point."""
+        assert self.batch
+        failure = error if isinstance(error, Failure) else self._feed.blame(self.batch, error)
+        self._report(failure, self.batch)
 
     def refuse_log(self) -> ShoalError:
         self._misused = True
@@ -89,11 +109,6 @@ class Runner:
             "trainer.log() was called after the batch's step() or in on_train_batch_end, when the "
             "batch is over. Call it before: in step_fn, or in on_train_batch_start."
         )
-
-    def fail_batch(self, error: BaseException) -> None:
-        """Report an exception from the user's code. The batch is tried again, up to a point."""
-        failure = error if isinstance(error, Failure) else self._feed.blame(self.batch, error)
-        self._report(failure, self.batch)
 
     @property
     def interrupted(self) -> bool:
@@ -105,105 +120,83 @@ class Runner:
             self.progress.close()
             self._feed.close()
 
-    # What the session calls.
+    # One batch.
 
-    def write_initial(self, folder: Path) -> job_pb2.Part:
-        return self._replica.write_initial(folder)
-
-    def on_plan(self, plan: Plan, joined: master_pb2.JoinReply, job_dir: Path) -> None:
-        if self._folder and self._folder != job_dir:
-            log.warning(
-                "the job's folder is %r, not the script's %r", str(job_dir), str(self._folder)
-            )
-        catalog = Catalog(joined.files)
-        self._source.open(catalog, job_dir)
-        self._plan, self._feed = plan, Feed(self._source, plan, catalog, self._recipe.device)
-        self.progress = Progress(plan, lines=not self._follower.callbacks.logger)
-        self._state.dir, self._state.epoch_steps = job_dir, plan.epoch_steps
-
-    def on_memory(self, memory: memoryview, lent: Lent | None) -> None:
-        # In sync mode on_train_batch_end runs before the push, and could change a lent gradient.
-        self._replica.bind(
-            memory, None if self._plan.sync and self._follower.ends_batches else lent
-        )
-        self._replica.tables.link(self._look_up)
-        self._void = False
-
-    def on_weights(self, replies: Sequence[Reply]) -> None:
-        self._replica.take_weights(replies)
-        self._state.means = self.session.shards.means
-
-    def on_reply(self, reply: master_pb2.NextReply) -> None:
+    def _begin_batch(self, batch: BatchId) -> Decoded | None:
+        """None if there is nothing to run: the batch has failed, or all its records are bad."""
+        self.batch, hooks, stopwatch = batch, self._hooks, self._session.stopwatch
         try:
-            self._follower.hear(reply, self.session)
-        except Failure as failure:
-            self._report(failure, None)
-        if reply.HasField("grant"):
-            self._feed.expect(reply.grant)
-        if reply.global_zero and self.progress and reply.total_steps:
-            self.progress.show(reply.step, reply.total_steps, self._state.means.get("train_loss"))
+            hooks.move_to(batch.epoch, self._session.step)
+            stopwatch.computed()
+            decoded = self._feed.get(batch)
+            stopwatch.decoded()
+            if decoded.records:
+                self._replica.begin_batch()
+                hooks.start_batch(decoded, self._plan)
+                self._in_hand = decoded
+                return decoded
+            self._push(self._empty_push(decoded), self._replica.nothing)
+        except ShoalError:
+            raise
+        except Exception as error:
+            self.fail_batch(error)
+        return None
 
-    def on_call(self, call: master_pb2.Call) -> master_pb2.Answer | None:
+    def _end_batch(
+        self, decoded: Decoded, push: Push, gradients: Gradients, loss: torch.Tensor | None
+    ) -> None:
+        self._in_hand = self._state.values = None
+        hooks = self._hooks
         try:
-            with blamed("Validation"):
-                self._replica.begin_call(audited=self._follower.runs_users_hook(call))
-                answer = self._follower.job_hooks.answer(call)
-                self._replica.end()
-                self._optimizers.check_unchanged()
-                self._follower.schedule.check_untouched()
+            if self._session.void:
+                self._replica.clear()
+            elif not hooks.ends_batches:
+                self._push(push, gradients)
+            elif self._plan.sync:  # the hook comes first, so that what it asks is part of this step
+                self._state.step += 1
+                self._state.means = self._state.means or push.metrics
+                hooks.end_batch(decoded, loss, self._plan)
+                self._replica.check_untouched()
+                self._push(push, gradients)
+            else:
+                self._push(push, gradients)
+                hooks.end_batch(decoded, loss, self._plan)
         except Failure as failure:
-            self._report(failure, None)
-            return None
+            self._report(failure, decoded.id)
+
+    def _push(self, push: Push, gradients: Gradients) -> None:
+        session, hooks = self._session, self._hooks
         self._replica.clear()
-        return answer
+        self.termination.deferred = True
+        try:
+            hooks.add_requests(push, session.step)
+            update = session.push(push, gradients.rows, gradients.lent, hooks.logged)
+            if update:
+                self._take(update)
+            self._replica.after_push(connected=update is not None)
+            hooks.after_push(session.step, update)
+        finally:
+            self.termination.resume()
 
-    def _look_up(self, rows: Rows) -> bool:
-        self._void = not self.session.look_up(rows)
-        # A batch goes on, since it may be in the user's loop.
-        if self._void and self._state.in_call:
-            raise ShoalError("The shards were lost. This hook or validation will be run again.")
-        return not self._void
+    def _after_batch(self, step: int) -> None:
+        if self._in_hand:
+            raise ShoalError(
+                "The loop went on to the next batch without calling trainer.step(). Give each "
+                "batch one step() or, to leave it out, one skip()."
+            )
+        if self._replica.audited:  # otherwise the next step() will see any change
+            self._replica.end()
+        self._hooks.schedule.check_unchanged()
+        session, state = self._session, self._state
+        if session.step != step or not self._plan.sync:
+            # What the user's code has asked for since the push.
+            stop = self._hooks.stops_after(session.step - 1)
+            if (stop or state.save) and (update := session.request(stop=stop, save=state.save)):
+                self._take(update)
+                state.save = False
 
-    def batches(self) -> Iterator[Any]:
-        session, follower, stopwatch = self.session, self._follower, self.session.stopwatch
-        state, schedule = self._state, follower.schedule
-        for batch in session.batches():
-            self.batch, step = batch, session.shards.step
-            asked = state.stop, state.save
-            try:
-                follower.move_to(batch.epoch, step)
-                stopwatch.computed()
-                decoded = self._feed.get(batch)
-                stopwatch.decoded()
-                if decoded.records:
-                    self._replica.begin_batch()
-                    state.values = {}
-                    if follower.starts_batches:
-                        follower.start_batch(decoded.value, batch, self._plan)
-            except ShoalError:
-                raise
-            except Exception as error:
-                self.fail_batch(error)
-                continue
-            if not decoded.records:
-                self._push(self._empty_push(*decoded.skips), ())
-                continue
-            self._in_hand = decoded
-            yield decoded.value
-            if self._void:
-                state.stop, state.save = asked
-            if self._in_hand:
-                raise ShoalError(
-                    "The loop went on to the next batch without calling trainer.step(). Give each "
-                    "batch one step() or, to leave it out, one skip()."
-                )
-            if self._replica.audited:  # otherwise the next step() will see any change
-                self._replica.end()
-            self._optimizers.check_unchanged()
-            schedule.check_untouched()
-            asks = state.stop or state.save or follower.stop_from is not None
-            if asks and (session.shards.step != step or not self._plan.sync):
-                follower.request(session)
+    def _empty_push(self, decoded: Decoded, *skips: Skip) -> Push:
+        return Push(*decoded.id, 0, self._replica.nothing.present, skips=skips + decoded.skips)
 
     def _refuse_again(self, verb: str) -> NoReturn:
         self._misused = True
@@ -212,46 +205,58 @@ class Runner:
             "one skip(); to sum the gradients of several, use mode='sync' with batches_per_step."
         )
 
-    def _empty_push(self, *skips: job_pb2.Skip) -> Push:
-        return Push(*self.batch, records=0, present=self._replica.nothing, skips=skips)
+    # The other events.
 
-    def _end_batch(
-        self, decoded: Decoded, push: Push, loss: torch.Tensor | None, rows: Sequence[Rows]
-    ) -> None:
-        self._in_hand = self._state.values = None
-        if self._void:
-            self._replica.clear()
-        elif not self._follower.ends_batches:
-            self._push(push, rows)
+    def _open(self, planned: Planned) -> None:
+        (plan, catalog, job_dir), folder = planned, self._options.dir
+        if folder and folder != job_dir:
+            log.warning("the job's folder is %r, not the script's %r", str(job_dir), str(folder))
+        self._source.open(catalog, job_dir)
+        self._plan, self._feed = plan, Feed(self._source, plan, catalog, self._options.device)
+        self.progress = Progress(plan, lines=not self._hooks.callbacks.log_interval)
+        self._state.dir, self._state.epoch_steps = job_dir, plan.epoch_steps
+
+    def _connect(self, connected: Connected) -> None:
+        self._replica.bind(connected.memory)
+        self._replica.tables.link(self._session.look_up)
+        self._hooks.enter_generation(self._session.job_id, connected.generation)
+        # In sync mode on_train_batch_end runs before the push, and could change a lent gradient.
+        self._lends = connected.lends and not (self._plan.sync and self._hooks.ends_batches)
+
+    def _take(self, update: Update) -> None:
+        self._replica.take_weights(update.changed)
+        self._state.means = update.means
+
+    def _hear(self, reply: NextReply) -> None:
+        try:
+            self._hooks.hear(reply)
+        except Failure as failure:
+            self._report(failure, None)
+        if reply.HasField("grant"):
+            self._feed.expect(reply.grant)
+        if reply.global_zero and self.progress and reply.total_steps:
+            self.progress.show(reply.step, reply.total_steps, self._state.means.get("train_loss"))
+
+    def _answer(self, call: Call) -> None:
+        hooks = self._hooks
+        try:
+            with blamed("Validation"):
+                self._replica.begin_call(audited=hooks.runs_users_hook(call))
+                answer = hooks.job_hooks.answer(call)
+                self._replica.end()
+                hooks.schedule.check_unchanged()
+        except Failure as failure:
+            self._report(failure, None)
         else:
-            try:
-                # In sync mode the hook comes first, so that what it asks for is part of this step.
-                if self._plan.sync:
-                    self._state.step += 1
-                    self._state.means = self._state.means or push.metrics
-                    self._follower.end_batch(loss, decoded.value, self.batch, self._plan)
-                    self._replica.check_untouched()
-                    self._push(push, rows)
-                else:
-                    self._push(push, rows)
-                    self._follower.end_batch(loss, decoded.value, self.batch, self._plan)
-            except Failure as failure:
-                self._report(failure, self.batch)
-
-    def _push(self, push: Push, rows: Sequence[Rows]) -> None:
-        self._replica.clear()
-        self.termination.deferred = True
-        self._follower.submit(push, rows, self.session)
-        if self._replica.audited:
-            self._replica.after_push(connected=self.session.shards.lanes is not None)
-        self.termination.resume()
+            self._replica.clear()
+            self._session.answer(call, answer)
 
     def _report(self, failure: Failure, batch: BatchId | None) -> None:
         self._in_hand = self._state.values = None
         self._replica.clear()
-        if self._void:
+        if self._session.void:
             return
         if not failure.final and (not self.failure or self.failure.headline != failure.headline):
             log.info("a batch raised %s; it is tried again", summary(failure.error))
         self.failure = failure
-        self.session.fail(batch, failure.report, final=failure.final)
+        self._session.fail(batch, failure.report, final=failure.final)

@@ -9,23 +9,24 @@ from shoal.errors import JobFailedError, ShoalError
 from shoal.process import lifeline, logs
 from shoal.process.exits import FAILED, FINISHED, INTERRUPTED, REFUSED
 from shoal.process.settings import Settings
+from shoal.trainer.client.handle import JobHandle
 from shoal.trainer.failures import users_traceback
-from shoal.trainer.run import handle as seats
+from shoal.trainer.run import joining
 
 
-def run_trainer(settings: Settings, script: Sequence[str]) -> int:
+def run_trainer(settings: Settings, command: Sequence[str]) -> int:
     # Registered before the script's slow imports, so that the other roles know one is coming.
-    seat = seats.on_cluster = seats.join(settings, own_job=False)
-    sys.argv = list(script)
-    sys.path.insert(0, os.path.dirname(os.path.realpath(script[0])))
+    script = joining.script = joining.Script(JobHandle(settings))
+    sys.argv = list(command)
+    sys.path.insert(0, os.path.dirname(os.path.realpath(command[0])))
     try:
         try:
-            runpy.run_path(script[0], run_name="__main__")
+            runpy.run_path(command[0], run_name="__main__")
         finally:
-            seats.close_loops()
+            joining.close_loops()
         return FINISHED
     except SystemExit as error:
-        if error.code in (None, 0) or seat.taken:
+        if error.code in (None, 0) or script.has_begun:
             raise
         if not isinstance(error.code, int):
             logs.show(str(error.code))
@@ -36,9 +37,9 @@ def run_trainer(settings: Settings, script: Sequence[str]) -> int:
         if isinstance(error, JobFailedError) and lifeline.held():
             return FAILED  # `shoal run` says why, once for all trainers
         logs.show(users_traceback(error))
-        if seat.report_crash:
-            seat.report_crash(error)
-        in_job = seat.report_crash and not isinstance(error, ShoalError)
+        if script.report_crash:
+            script.report_crash(error)
+        in_job = script.report_crash and not isinstance(error, ShoalError)
         return FAILED if in_job or isinstance(error, JobFailedError) else REFUSED
     finally:
-        seat.membership.close()
+        script.handle.membership.close()

@@ -1,4 +1,4 @@
-"""One job as a trainer lives it, from taking a seat to the final weights."""
+"""A stage: one `fit` or `batches` of a job, from joining it to the final weights."""
 
 import logging
 from collections.abc import Generator
@@ -11,107 +11,115 @@ import torch
 from shoal.checkpoint.manifest import read_manifest
 from shoal.checkpoint.weights import Weights
 from shoal.errors import JobFailedError, ShoalError
+from shoal.job.run import Run
 from shoal.job.spec import check_same
-from shoal.process import lifeline
 from shoal.process.allocator import keep_freed_memory
-from shoal.proto import job_pb2, master_pb2
+from shoal.proto import job_pb2
+from shoal.proto.master_pb2 import JoinRequest, Limits
 from shoal.trainer.batches.seeds import generators_restored
 from shoal.trainer.batches.sources import Source
 from shoal.trainer.client.ending import final_checkpoint
+from shoal.trainer.client.handle import JobHandle
 from shoal.trainer.client.session import Session
 from shoal.trainer.failures import Failure
-from shoal.trainer.hooks.runner import Follower
+from shoal.trainer.hooks.runner import HookRunner
 from shoal.trainer.model.optimizers import Optimizers
 from shoal.trainer.model.replica import Replica
-from shoal.trainer.options import Recipe
+from shoal.trainer.model.tensors import embedding_names
+from shoal.trainer.options import Options
 from shoal.trainer.result import Result, result_of
-from shoal.trainer.run.handle import Seat, take_seat
-from shoal.trainer.run.loop import NO_BATCH, Runner
+from shoal.trainer.run import joining
+from shoal.trainer.run.loop import BatchLoop
 
 log = logging.getLogger("shoal")
 
 
-class Loop:
+class Stage:
+    loop: BatchLoop  # once it has begun
     _session: Session
 
     def __init__(
         self,
-        join: master_pb2.JoinRequest,
-        recipe: Recipe,
-        replica: Replica,
-        optimizers: Optimizers,
+        options: Options,
+        limits: Limits,
         source: Source,
-        follower: Follower,
-        folder: Path | None,
+        optimizers: Optimizers,
+        hooks: HookRunner,
     ) -> None:
-        self._join, self._recipe, self._folder = join, recipe, folder
-        self._replica, self._optimizers = replica, optimizers
-        self._follower, self._state = follower, follower.state
-        self.runner = Runner(recipe, replica, optimizers, source, follower, folder)
+        self._options, self._source, self._optimizers = options, source, optimizers
+        self._hooks, self._state = hooks, hooks.state
+        self._replica = Replica(options.model, optimizers)
+        spec = job_pb2.Spec(
+            data=source.described,
+            tensors=self._replica.tensors,
+            groups=optimizers.groups,
+            batches_per_step=options.batches_per_step,
+            seed=options.seed,
+            averaging=options.averaging,
+            compression=options.compression if options.batches_per_step else "",
+            tables=self._replica.tables.described,
+        )
+        limits.MergeFrom(
+            Limits(max_staleness=options.max_staleness, max_bad_records=source.max_bad_records)
+        )
+        self._join = JoinRequest(
+            spec=spec, limits=limits, embeddings=embedding_names(options.model)
+        )
         self.result: Result | None = None
         self.checkpoint: Path | None = None  # the final one
 
     def batches(self) -> Generator[Any, None, None]:
-        with ExitStack() as cleanup:
-            seat = cleanup.enter_context(take_seat(self._folder))
-            self._enter(seat, cleanup)
+        with joining.join_job(self._options.dir) as handle, ExitStack() as cleanup:
+            self._enter(handle, cleanup)
             try:
-                yield from self.runner.batches()
+                yield from self.loop.batches()
             except GeneratorExit:
-                self._leave_early(seat)
+                self._leave_early(handle)
                 return
             except BaseException as error:
-                if isinstance(error, ShoalError) and self.runner.batch is not NO_BATCH:
-                    self._session.fail(self.runner.batch, str(error), final=True)
+                if isinstance(error, ShoalError) and self.loop.batch:
+                    self._session.fail(self.loop.batch, str(error), final=True)
                 self._session.leave()
                 raise
-            self._finish(seat)
+            self._finish(handle)
 
-    def _enter(self, seat: Seat, cleanup: ExitStack) -> None:
+    def _enter(self, handle: JobHandle, cleanup: ExitStack) -> None:
         keep_freed_memory(1 << 30)
-        threads, spec = seat.settings.threads, self._join.spec
+        options, threads, spec = self._options, handle.settings.threads, self._join.spec
         if spec.batches_per_step:
             threads = spec.threads = threads or 1  # bits depend on it
         if threads:
             cleanup.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)
-        cleanup.enter_context(generators_restored(self._recipe.device))
-        cleanup.enter_context(self._optimizers.guarded())
-        cleanup.enter_context(self.runner.termination)
-        cleanup.callback(self._release)
-        cleanup.callback(self._follower.close)
-        self._session = self.runner.session = Session(
-            seat.membership,
-            seat.settings.transport,
-            self._join,
-            self.runner,
-            seat.access,
-            compression=self._recipe.compression,
-            check=seat.check,
-            launched=seat.own_job or lifeline.held(),
+        self._session = Session(
+            handle, self._join, self._replica.write_initial, options.compression
         )
-        cleanup.callback(self._session.close)
-        cleanup.callback(self.runner.close)
+        self.loop = BatchLoop(options, self._session, self._source, self._replica, self._hooks)
+        cleanup.enter_context(generators_restored(options.device))
+        cleanup.enter_context(self._optimizers.guarded())
+        cleanup.enter_context(self.loop.termination)
+        for close in (self._release, self._hooks.close, self._session.close, self.loop.close):
+            cleanup.callback(close)
         self._replica.clear()
 
     def _release(self) -> None:
         self._replica.release()
         self._replica.tables.release(trained=self._state.step > 0)
 
-    def _leave_early(self, seat: Seat) -> None:
+    def _leave_early(self, handle: JobHandle) -> None:
         """The user's loop ended by `break` or an exception; a generator cannot tell which."""
-        session, batch = self._session, self.runner.batch
-        if self._state.save and not self.runner.interrupted:
+        session, batch = self._session, self.loop.batch
+        if self._state.save and not self.loop.interrupted:
             session.request(stop=False, save=True)
         session.leave()
-        if self.runner.termination.requested:
+        if self.loop.termination.requested:
             return
-        if not self.runner.interrupted:
-            if seat.own_job:
+        if not self.loop.interrupted:
+            if handle.launcher:
                 session.stop()
-                self._finish(seat)
+                self._finish(handle)
             return
-        if seat.own_job:
+        if handle.launcher:
             log.warning(
                 "the loop was left in the middle of a batch, so the job is saved but not finished; "
                 "a `break` after step() finishes it"
@@ -121,40 +129,42 @@ class Loop:
             if isinstance(error, ShoalError):
                 session.fail(batch, str(error), final=True)
             else:
-                self.runner.fail_batch(error)
+                self.loop.fail_batch(error)
             session.leave()
             session.close()
 
-        seat.report_crash = report_crash
+        if joining.script:
+            joining.script.report_crash = report_crash
 
-    def _finish(self, seat: Seat) -> None:
-        job, membership = self._session.end, seat.membership
+    def _finish(self, handle: JobHandle) -> None:
+        job, membership = self._session.end, handle.membership
+        found_ended = Run(membership).awaited
         assert job
         self._session.close()
         self._release()
-        zero = seat.is_oldest() if membership.found_ended else job.global_zero == membership.id
+        zero = handle.is_oldest() if found_ended else job.global_zero == membership.id
         self._state.global_zero = zero
         membership.announce_leaving()
         if job.state == job_pb2.Job.FAILED:
-            if (failure := self.runner.failure) and job.reason.startswith(failure.headline):
+            if (failure := self.loop.failure) and job.reason.startswith(failure.headline):
                 cause = None if isinstance(failure.error, ShoalError) else failure.error
                 raise JobFailedError(failure.headline) from cause
             raise JobFailedError(job.reason)
         manifest = read_manifest(checkpoint := final_checkpoint(job))
         check_same(manifest.spec, self._join.spec)
         # Only a script that runs its own jobs can start another, which goes on from this state.
-        self._replica.load(Weights(checkpoint, manifest), optimizer_state=seat.own_job)
+        self._replica.load(Weights(checkpoint, manifest), optimizer_state=bool(handle.launcher))
         result = result_of(job, manifest)
         try:
-            self._follower.finish(job, manifest.ledger)
+            self._hooks.finish(job, manifest.ledger)
         except Failure as failure:
             raise JobFailedError(failure.headline) from failure.error
         self.result, self.checkpoint = result, checkpoint
         if zero:
-            if self.runner.progress:
-                self.runner.progress.finish(result.steps, result.metrics.get("train_loss"))
-                self.runner.progress.close()
+            if self.loop.progress:
+                self.loop.progress.finish(result.steps, result.metrics.get("train_loss"))
+                self.loop.progress.close()
             if result.skipped:
                 log.warning("%d skips are listed in skipped.jsonl", len(result.skipped))
-            already = "had already finished" if membership.found_ended else "finished"
+            already = "had already finished" if found_ended else "finished"
             log.info("the job %s at step %d: %s", already, result.steps, result.model_path)

@@ -2,8 +2,8 @@ import pytest
 
 from shoal.data.plan import Plan
 from shoal.master.decisions import common_ledger
-from shoal.master.queues.async_queue import TaskQueue
-from shoal.master.queues.sync_queue import StepQueue
+from shoal.master.queues.async_queue import AsyncQueue
+from shoal.master.queues.sync_queue import SyncQueue
 from shoal.proto import job_pb2
 from shoal.proto.job_pb2 import Ledger
 
@@ -16,8 +16,8 @@ class Table:
     def __init__(self, ledgers=(Ledger(),), width=0, limit=1000):  # noqa: B008
         spec = job_pb2.Spec(data=job_pb2.Data(batch_size=1), batches_per_step=width)
         plan = Plan(spec, job_pb2.Plan(records=40, task_batches=10, run_records=1))
-        self.queue = (StepQueue if width else TaskQueue)(plan, ledgers)
-        self.queue.limit = limit
+        self.queue = (SyncQueue if width else AsyncQueue)(plan, ledgers)
+        self.queue.bound(limit, None)
         self._last = {}
 
     def ask(self, trainer, done=None, now=0):
@@ -69,7 +69,7 @@ def test_a_stalled_task_goes_on_at_the_lowest_index_that_a_shard_lacks():
 
 def test_a_barrier_grants_only_what_makes_the_ledgers_equal():
     table = Table([Ledger(epoch=1), Ledger(watermark=1, open={1: 9, 2: 10, 3: 10})])
-    table.queue.held = True
+    table.queue.hold(True)
     assert (table.queue.step, table.queue.level) == (39, False)
     assert [table.ask("a"), table.ask("a")] == [(0, [1], 9, 10), None]
     assert (table.queue.step, table.queue.level, table.queue.busy) == (40, True, set())
@@ -77,7 +77,7 @@ def test_a_barrier_grants_only_what_makes_the_ledgers_equal():
 
 def test_max_staleness_bounds_the_lead_over_the_slowest_live_holder():
     table = Table()
-    table.queue.max_staleness = 2
+    table.queue.bound(1000, 2)
     table.ask("slow")
     assert [table.ask("fast") for _ in range(3)] == [(0, [2], 0, 1), (0, [2], 1, 3), None]
     table.ask("slow")

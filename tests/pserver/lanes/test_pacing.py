@@ -2,13 +2,13 @@ import threading
 from contextlib import ExitStack
 
 from shoal.pserver.lanes import pacing as turns
-from shoal.pserver.lanes.pacing import PUSH, REPLY, Turns
+from shoal.pserver.lanes.pacing import PUSH, REPLY, Pacing
 from tests.support.waiting import wait_until
 
 
 def test_turns_come_in_order_and_the_directions_do_not_wait_for_each_other(monkeypatch):
     monkeypatch.setattr(turns, "_LONGEST_SECONDS", 1000)
-    link, order, threads = Turns(), [], []
+    link, order, threads = Pacing(), [], []
 
     def reply(number, pace):
         with link.take(pace, REPLY):
@@ -31,7 +31,7 @@ def test_turns_come_in_order_and_the_directions_do_not_wait_for_each_other(monke
 
 
 def test_a_paused_trainer_loses_its_turn():
-    link = Turns()
+    link = Pacing()
     with link.lane() as paused, link.lane() as other:
         paused.rate = 100.0
         with link.take(paused, REPLY):

@@ -9,7 +9,7 @@ from torch.optim import SGD, Adam, RMSprop
 from shoal.checkpoint.parts import WEIGHT
 from shoal.proto import job_pb2
 from shoal.pserver.dense.blocks import Blocks
-from shoal.pserver.optim.options import OptionTables
+from shoal.pserver.optim.options import PackedOptions
 from shoal.tensors.blocks import lazy_memory
 from shoal.trainer.model.optimizers import Optimizers
 from shoal.trainer.model.replica import Replica
@@ -28,11 +28,11 @@ def state_after(rule, gradients, eps=1e-8):
     optimizer = RULES[rule](model.parameters(), eps)
     optimizers = Optimizers(optimizer)
     spec = job_pb2.Spec(tensors=Replica(model, optimizers).tensors, groups=optimizers.groups)
-    blocks, options = Blocks(spec, 0, 1), OptionTables(spec.groups).of(b"")
-    outlet = blocks.outlet(lazy_memory(blocks.layout.size))
+    blocks, options = Blocks(spec, 0, 1), PackedOptions(spec.groups).of(b"")
+    buffer = blocks.new_buffer(lazy_memory(blocks.layout.size))
     blocks.fields[0][WEIGHT][:] = 1
     for gradient in np.array(gradients, "f")[:, None]:
-        blocks.update(blocks.mask(b"\1"), gradient, 1.0, options, outlet)
+        blocks.update(blocks.mask(b"\1"), gradient, 1.0, options, buffer)
         model[0].grad = torch.from_numpy(gradient)
         optimizer.step()
     state = {name: values.item() for name, values in blocks.fields[0].items()}

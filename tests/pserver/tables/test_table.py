@@ -11,8 +11,8 @@ from shoal.errors import ShoalError
 from shoal.process import memory
 from shoal.process.settings import Settings
 from shoal.proto import job_pb2
-from shoal.pserver.optim.options import OptionTables
-from shoal.pserver.tables.table import Table
+from shoal.pserver.optim.options import PackedOptions
+from shoal.pserver.tables.table import ShardTable
 from shoal.tensors.rows import Rows, buckets_of
 from tests.simulation.model import SGD
 
@@ -20,11 +20,11 @@ SPEC = job_pb2.Spec(
     tables=[job_pb2.Table(name="t", dim=3, group=0)],
     groups=[job_pb2.Group(optimizer="SGD", options=SGD)],
 )
-OPTIONS = OptionTables(SPEC.groups)._table
+OPTIONS = PackedOptions(SPEC.groups).of(b"")
 
 
 def new_table(slot=0, slots=1):
-    return Table(SPEC, SPEC.tables[0], buckets_of(slot, slots))
+    return ShardTable(SPEC, SPEC.tables[0], buckets_of(slot, slots))
 
 
 def add(table, ids, values):

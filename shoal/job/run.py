@@ -1,0 +1,95 @@
+"""Whether the job is over. Every role, the launcher and the commands ask here.
+
+A run is one start-to-end of a job's processes. The master raises its number in the job's record
+when it takes an ended job further. So an end with the number that a process found ended at its
+start is the last run's, and any other end is its own.
+"""
+
+import logging
+import time
+from collections.abc import Callable
+
+from shoal.cluster.view import ENDS, MASTER, STOPPED, TRAINER, View
+from shoal.cluster.watcher import Watcher
+from shoal.process.exits import FAILED, FINISHED, LEFT
+from shoal.proto.job_pb2 import Job
+
+log = logging.getLogger("shoal")
+
+# A process that finds the job ended is either late or the first of a new run, and nothing in the
+# store can say which. The role that it needs for a new run has this long to turn up.
+GATHER_SECONDS = 5.0
+
+
+def run_number(job: Job) -> int:
+    """Of the run that is under way, or else of the next."""
+    return job.run + (job.state in ENDS or not job.run)
+
+
+def cut_short(job: Job) -> bool:
+    """Whether an ended job has more to do within the limits that it had."""
+    return job.state == Job.FAILED or job.reason == STOPPED
+
+
+class Run:
+    """The run that a process belongs to."""
+
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher = watcher
+
+    @property
+    def ended(self) -> bool:
+        job = self._watcher.view.job
+        return job.state in ENDS and not self._precedes(job)
+
+    @property
+    def awaited(self) -> bool:
+        """Whether the last run had ended before this process looked, and none has begun since."""
+        return self._precedes(self._watcher.view.job)
+
+    @property
+    def over(self) -> bool:
+        """Whether a master or shard has nothing more to wait for."""
+        view = self._watcher.view
+        if self._precedes(view.job):
+            return self._lacks(view, TRAINER)
+        return view.job.state in ENDS
+
+    def end_for_trainer(self, satisfies: Callable[[Job], bool], *, launched: bool) -> Job | None:
+        """The job's last record, if a trainer has nothing more to wait for.
+
+        `satisfies` says whether an earlier run has done all that this trainer asks for. A trainer
+        that is `launched` knows that a master is coming.
+        """
+        view = self._watcher.view
+        job = view.job
+        if not self._precedes(job):
+            return job if job.state in ENDS else None
+        if job.state == Job.FINISHED and satisfies(job):
+            return job
+        return job if cut_short(job) and not launched and self._lacks(view, MASTER) else None
+
+    def exit_status(self) -> int:
+        """Of a master or shard that has stopped serving."""
+        job = self._watcher.view.job
+        if not self.over:
+            log.info("leaves the job")
+            return LEFT
+        earlier = " before this process started" if self.awaited else ""
+        again = ". To go on with it, start all its roles together" if earlier else ""
+        if job.state == Job.FINISHED:
+            log.info("the job finished at step %d%s%s", job.step, earlier, again)
+            return FINISHED
+        log.error("the job failed%s: %s", earlier, job.reason.partition("\n")[0])
+        return FAILED
+
+    def _precedes(self, job: Job) -> bool:
+        if not (first := self._watcher.first_look) or first.job.state not in ENDS:
+            return False
+        # By the id too, since a store that has lost its data counts anew.
+        return (job.id, job.run) == (first.job.id, first.job.run)
+
+    def _lacks(self, view: View, role: str) -> bool:
+        first = self._watcher.first_look
+        waited = first is not None and time.monotonic() > first.time + GATHER_SECONDS
+        return waited and not view.staying(role)

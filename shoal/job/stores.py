@@ -1,0 +1,71 @@
+"""Finds and opens the store of a job: etcd, or a SQLite file in its folder."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+from shoal.cluster.net.tls import Certificates
+from shoal.cluster.store.etcd import CredentialsError, EtcdStore
+from shoal.cluster.store.interface import Store, StoreError
+from shoal.cluster.store.sqlite import SqliteStore
+from shoal.errors import ShoalError
+from shoal.files import replacing
+from shoal.job.folder import prepare_folder
+from shoal.process.settings import HTTPS, Settings
+
+_STORE_FILE = "store.sqlite"
+_WHERE_FILE = "job.json"
+
+
+def note_store(job_dir: Path, settings: Settings) -> None:
+    """Let commands that are given only --dir find the job's store."""
+    text = json.dumps({"etcd": settings.etcd, "job": settings.job}).encode()
+    path = job_dir / _WHERE_FILE
+    if not path.exists() or path.read_bytes() != text:
+        with replacing(path) as file:
+            file.write(text)
+
+
+def find_store(settings: Settings) -> Store:
+    """The store of a job that must exist already."""
+    if (folder := settings.dir) and not settings.etcd:
+        if (folder / _WHERE_FILE).exists():
+            where = json.loads((folder / _WHERE_FILE).read_bytes())
+            settings = replace(settings, etcd=where["etcd"], job=where["job"])
+        if not settings.etcd and not (folder / _STORE_FILE).exists():
+            raise ShoalError(f"{str(folder)!r} holds no job. Check --dir.")
+    return open_store(settings)
+
+
+def open_store(settings: Settings) -> Store:
+    # Short enough to try another endpoint within one lease.
+    timeout = min(5.0, max(1.0, settings.lease_ttl / 4))
+    if settings.etcd and settings.job:
+        return _open_etcd(settings, settings.etcd.split(","), settings.job, timeout)
+    if settings.dir and not settings.etcd:
+        prepare_folder(settings.dir)
+        return SqliteStore(settings.dir / _STORE_FILE, timeout)
+    raise ShoalError("Name the job: pass --etcd URL and --job NAME or, on one host, --dir DIR.")
+
+
+def _open_etcd(settings: Settings, endpoints: list[str], job: str, timeout: float) -> Store:
+    files, certificates = (settings.etcd_ca, settings.etcd_cert, settings.etcd_key), None
+    if endpoints[0].startswith(HTTPS):
+        certificates = Certificates("etcd", *files)
+        certificates.check_client()
+    elif any(files):
+        raise ShoalError("etcd's certificates would not be used. Begin --etcd with https://.")
+    if bool(settings.etcd_user) != bool(settings.etcd_password):
+        raise ShoalError(
+            "Give both --etcd-user and a password, in SHOAL_ETCD_PASSWORD or --etcd-password-file."
+        )
+    login = (settings.etcd_user, settings.etcd_password) if settings.etcd_user else None
+    store = EtcdStore(endpoints, job, timeout, certificates, login)
+    try:
+        store.read()
+    except CredentialsError as error:
+        store.close()
+        raise ShoalError(f"{error}.") from None
+    except StoreError:
+        pass  # it may start later than this process
+    return store
