@@ -1,4 +1,4 @@
-"""Tables as people save them give the same records, or a message that names the option to set."""
+"""CSV files as people save them give the same records, or a message that names the option to set."""
 
 import csv
 import gzip
@@ -67,7 +67,7 @@ SAVED = {
 
 @pytest.mark.parametrize("block", [7, 1 << 20])
 @pytest.mark.parametrize("how", SAVED)
-def test_a_table_saved_in_any_way(how, block, monkeypatch):
+def test_a_file_saved_in_any_way(how, block, monkeypatch):
     monkeypatch.setattr(scan, "READ_BYTES", block)
     assert repr(read("t.csv", SAVED[how])) == repr(ROWS)
 
@@ -103,6 +103,9 @@ def test_a_column_has_one_type_however_late_that_shows():
             [{"a": "NA", "b": 7}, {"a": "", "b": 1}],
         ),
         ("a;b\n1,234;1\n", {}, [{"a": 1.234, "b": 1}]),
+        ("a;b\n1,234;1\n1.234;2\n", {}, [{"a": 1.234, "b": 1}, {"a": 1234.0, "b": 2}]),
+        ('a,b\n"1,234",1\n1.234,2\n', {}, [{"a": 1234.0, "b": 1}, {"a": 1.234, "b": 2}]),
+        ("a;b\n1,234;0.5\n1.234;2\n", {}, [{"a": 1234.0, "b": 0.5}, {"a": 1.234, "b": 2.0}]),
         ("a;b\n1.234;0,5\n", {}, [{"a": 1234, "b": 0.5}]),
         ("a;b\n1.234;1\n", {"decimal": "."}, [{"a": 1.234, "b": 1}]),
         ('a,b\n"1,234",1\n', {"decimal": "."}, [{"a": 1234, "b": 1}]),

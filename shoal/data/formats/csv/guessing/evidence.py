@@ -76,12 +76,13 @@ def conclude_columns(
     usual, columns = "," if delimiter == ";" else ".", []
     for seen in evidence:
         possible = seen.marks & {decimal} if decimal else seen.marks
-        if len(possible) == 2 and (sign := next(iter(seen.signs - {"e"}), None)):
-            if sign == usual and (usual in shown or not shown):
+        if len(possible) == 2 and (signs := seen.signs - {"e"}):
+            if usual in signs and (usual in shown or not shown):
                 possible = {usual}
-            elif len(shown) == 1 and (sign in shown or usual in shown):
+            elif len(shown) == 1 and (signs & shown or usual in shown):
                 possible = shown
             else:
+                (sign,) = signs  # a column that has both is settled above
                 raise file.refusal(
                     f"has numbers such as {seen.example!r} in the column {seen.name!r}, where {sign!r} "
                     "may mark decimals or thousands",
