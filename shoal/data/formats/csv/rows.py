@@ -71,7 +71,7 @@ class RowReader:
         quoted = escaped or (self._quoting and b'"' in block)
         if quoted or not is_utf8(block) or (self._width == 1 and _BLANK.search(block)):
             return None
-        names, count = list(map(str, range(self._width))), len(block.splitlines())
+        names, count = list(map(str, range(self._width))), _count_lines(block)
         with suppress(pa.ArrowInvalid):
             parsed = pyarrow.csv.read_csv(
                 pa.BufferReader(block),
@@ -134,3 +134,9 @@ class RowReader:
                 what = f"from line {self._line} on an open quote or a row"
                 raise self._file.too_large(what, "max_record_bytes", self._longest)
             yield line
+
+
+def _count_lines(block: bytes) -> int:
+    """As `len(block.splitlines())`, without the cost of making each line."""
+    ends = block.count(b"\n") + (block.count(b"\r") - block.count(b"\r\n") if b"\r" in block else 0)
+    return ends + (not block.endswith((b"\n", b"\r")))
