@@ -62,7 +62,7 @@ def convert(
     option: Options = None,
     max_bad_records: Annotated[int, typer.Option(min=0, help="How many to leave out.")] = 0,
 ) -> None:
-    """Write lines or records as RecordIO or TFRecord, and tables as Parquet or tf.train.Example."""
+    """Write records as RecordIO or TFRecord, and tabular data as Parquet or tf.train.Example."""
     from shoal.data.convert import check_target, write_parts
 
     with refusing("data convert"):
