@@ -5,7 +5,8 @@ from numpy.typing import NDArray
 
 from shoal.pserver.optim.kernels import GROUP, HOME, LANE, LENGTH, TENSOR, Ints, Mask, words
 from shoal.tensors.row_kernels import kernel
-from shoal.update_rules.rule import Floats, f32, lerp
+from shoal.update_rules.arithmetic import lerp
+from shoal.update_rules.rule import Floats, f32
 
 
 @kernel

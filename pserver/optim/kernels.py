@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from shoal.pserver.optim.prefetch import AHEAD, prefetch_row
 from shoal.tensors.row_kernels import inline, kernel
 from shoal.tensors.rows import Ids, Values
+from shoal.update_rules.arithmetic import flushed, least_square, lerp
 from shoal.update_rules.registry import RULES
-from shoal.update_rules.rule import HELPERS, MAXIMIZE, MOST_STATE, Floats, Options, Rule, State, f32
+from shoal.update_rules.rule import MAXIMIZE, MOST_STATE, Floats, Options, Rule, State, f32
 
 Ints = NDArray[np.int64]
 Mask = NDArray[np.uint8]
@@ -23,18 +24,10 @@ Mask = NDArray[np.uint8]
 TENSOR, GROUP, LANE, HOME, LENGTH, STATE = range(6)
 COLUMNS = STATE + MOST_STATE
 
-
-def _let_kernels_call(function: Callable[..., Any] | None, inline: str) -> None:
-    if function:
-        register_jitable(error_model="numpy", inline=inline)(function)
-
-
-for _helper in HELPERS:
-    _let_kernels_call(_helper, "always")
-for _rule in RULES.values():
-    _let_kernels_call(_rule.update, "never")
-    _let_kernels_call(_rule.update_row, "always")
-    _let_kernels_call(_rule.row_rate, "always")
+_CALLED = [f for rule in RULES.values() for f in (rule.update, rule.update_row, rule.row_rate) if f]
+# LLVM inlines them, since numba's inline="always" loses track of variables that a branch sets.
+for _function in (flushed, least_square, lerp, *_CALLED):
+    register_jitable(error_model="numpy", forceinline=True)(_function)
 
 
 @inline
@@ -96,12 +89,8 @@ def row_kernel(rule: Rule) -> Callable[..., None]:
         state: State,
     ) -> None:
         """A row is at the same start in the weights and in each state. Their ends may cut it."""
-        rate, n, width = (
-            row_rate(o, step),
-            f32(-divisor if o[MAXIMIZE] else divisor),
-            gradients.shape[1],
-        )
-        first, second, third = state
+        rate, n = row_rate(o, step), f32(-divisor if o[MAXIMIZE] else divisor)
+        (first, second, third), width = state, gradients.shape[1]
         for row in range(starts.size):
             if row + AHEAD < starts.size:
                 prefetch_row(weights, starts[row + AHEAD], width)
@@ -111,9 +100,8 @@ def row_kernel(rule: Rule) -> Callable[..., None]:
             low, high = max(0, start), min(weights.size, start + width)
             if low < high:
                 own = first[low:high], second[low:high], third[low:high]
-                update_row(
-                    weights[low:high], gradients[row, low - start : high - start], own, o, rate, n
-                )
+                g = gradients[row, low - start : high - start]
+                update_row(weights[low:high], g, own, o, rate, n)
 
     return _compiled(update_rows, rule, update_row)
 
@@ -125,6 +113,6 @@ def padded(state: list[Floats]) -> tuple[Floats, ...]:
 
 def _compiled(loop: Callable[..., None], rule: Rule, inner: Any) -> Callable[..., None]:
     # numba files its cache by this name, and by itself would not see that a rule has been edited.
-    sources = (inspect.getsource(inspect.getmodule(part) or part) for part in (inner, Rule))
+    sources = (inspect.getsource(inspect.getmodule(part) or part) for part in (inner, lerp, Rule))
     loop.__qualname__ = f"{loop.__name__}_{rule.name}_{zlib.crc32(''.join(sources).encode()):x}"
     return kernel(loop)

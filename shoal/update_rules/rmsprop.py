@@ -2,20 +2,8 @@
 
 import numpy as np
 
-from shoal.update_rules.rule import (
-    LEAST_MEAN,
-    LR,
-    OWN,
-    WEIGHT_DECAY,
-    Floats,
-    Options,
-    Rule,
-    State,
-    f32,
-    flushed,
-    least_square,
-    lerp,
-)
+from shoal.update_rules.arithmetic import LEAST_MEAN, flushed, least_square, lerp
+from shoal.update_rules.rule import LR, OWN, WEIGHT_DECAY, Floats, Options, Rule, State, f32
 
 ALPHA, EPS, MOMENTUM = range(OWN, OWN + 3)
 

@@ -1,4 +1,4 @@
-"""What describes an optimizer, and the arithmetic that kernels share.
+"""What describes an optimizer.
 
 Kernels are plain functions here, so that only shards import numba: `pserver/optim` compiles them.
 They follow torch.optim's order of operations. There is no fast-math, so an element's bits do not
@@ -22,9 +22,6 @@ MOST_STATE = 3
 COMMON_OPTIONS = ("lr", "weight_decay", "maximize")
 LR, WEIGHT_DECAY, MAXIMIZE, OWN = range(4)  # a rule's own options are at OWN and after it
 
-_LEAST_NORMAL = np.finfo(f32).tiny
-LEAST_MEAN = f32(1e-30)  # so that its product with a learning rate is not subnormal either
-
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Rule:
@@ -44,21 +41,3 @@ class Rule:
     variants: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     first_state: str | None = None  # the option that its state starts at, if that is not 0
     torch_step: Literal["tensor", "int", "absent"] = "tensor"  # how torch's class counts its steps
-
-
-def lerp(average: f32, value: f32, weight: f32) -> f32:
-    gap = value - average
-    return average + weight * gap if weight < 0.5 else value - gap * (f32(1) - weight)
-
-
-def flushed(value: f32, least: f32) -> f32:
-    """Decaying state would stay subnormal for ever, which can triple the time of a step."""
-    return f32(0) if abs(value) < least else value
-
-
-def least_square(eps: f32) -> f32:
-    """A subnormal square can be dropped only if its root is lost beside eps."""
-    return _LEAST_NORMAL if eps >= 1e-10 else f32(0)
-
-
-HELPERS = (lerp, flushed, least_square)  # the only functions of ours that a kernel may call

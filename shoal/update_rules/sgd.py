@@ -1,17 +1,7 @@
 """torch.optim.SGD."""
 
-from shoal.update_rules.rule import (
-    LEAST_MEAN,
-    LR,
-    OWN,
-    WEIGHT_DECAY,
-    Floats,
-    Options,
-    Rule,
-    State,
-    f32,
-    flushed,
-)
+from shoal.update_rules.arithmetic import LEAST_MEAN, flushed
+from shoal.update_rules.rule import LR, OWN, WEIGHT_DECAY, Floats, Options, Rule, State, f32
 
 MOMENTUM, DAMPENING, NESTEROV = range(OWN, OWN + 3)
 
