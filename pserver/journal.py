@@ -13,11 +13,7 @@ from shoal.proto import job_pb2
 
 class Journal:
     def __init__(self, epoch_steps: int, stored: job_pb2.Ledger, now: float) -> None:
-        self._epoch_steps, self._hooks, self._log_every = (
-            epoch_steps,
-            stored.hooks,
-            stored.hooks.log_every,
-        )
+        self._epoch_steps, self._hooks = epoch_steps, stored.hooks
         self._sums = {name: [mean.sum, mean.weight] for name, mean in stored.metrics.items()}
         self._stop, self._save = stored.stop, stored.save
         self._windows = list(stored.windows)  # one for each line that no trainer has written yet
@@ -33,7 +29,7 @@ class Journal:
             self._stop |= push.stop
             self._save |= push.save
             add_to_sums(self._sums, push.metrics, push.records)
-        if not self._log_every:
+        if not self._hooks.log_every:
             return
         seconds, self._since = now - self._since, now
         self._epoch_seconds = seconds + (self._epoch_seconds if before else 0.0)
@@ -54,9 +50,7 @@ class Journal:
         if request.logged is not None:
             self._forget(request.logged)
         if first_shard and self._sums:
-            reply.means = {
-                name: total / weight for name, (total, weight) in self._sums.items() if weight
-            }
+            reply.means = {name: total / n for name, (total, n) in self._sums.items() if n}
         if first_shard and request.logged is not None:
             # One that is still growing could change on its way.
             reply.windows = tuple(self._windows[:-1] if self._is_growing() else self._windows)
@@ -65,8 +59,7 @@ class Journal:
         """A newer state of the hooks has answered what trainers asked for."""
         self._since = now
         if hooks.serial > self._hooks.serial:
-            self._hooks, self._log_every = hooks, hooks.log_every
-            self._stop = self._save = False
+            self._hooks, self._stop, self._save = hooks, False, False
             self._forget(hooks.logged)
 
     def message(self) -> job_pb2.Ledger:
@@ -85,7 +78,7 @@ class Journal:
             self._windows = [window for window in self._windows if window.step > logged]
 
     def _is_growing(self) -> bool:
-        if not self._windows or not self._log_every:
+        if not self._windows or not self._hooks.log_every:
             return False
         # Counted within the epoch, whose end gives 0 too.
-        return self._windows[-1].step % self._epoch_steps % self._log_every > 0
+        return self._windows[-1].step % self._epoch_steps % self._hooks.log_every > 0

@@ -20,10 +20,8 @@ def compile_dense() -> None:
     """A shard does this at its start, before a lease depends on its being prompt."""
     tensors = [Tensor(shape=[1], dtype="float32", group=group) for group in range(len(_GROUPS))]
     blocks = Blocks(Spec(tensors=tensors, groups=_GROUPS), 0, 1)
-    buffer, nothing = (
-        blocks.new_buffer(lazy_memory(blocks.layout.size)),
-        blocks.mask(bytes(len(tensors))),
-    )
+    buffer = blocks.new_buffer(lazy_memory(blocks.layout.size))
+    nothing = blocks.mask(bytes(len(tensors)))
     blocks.update(nothing, buffer.weights, 1.0, PackedOptions(_GROUPS).of(b""), buffer)
     blocks.accumulate(nothing, buffer.weights, 1.0, nothing, buffer.weights)
     blocks.refresh(buffer)

@@ -1,9 +1,9 @@
 """The shard's gRPC service."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from typing import TypeVar
 
-import grpc
+from grpc import ServicerContext, StatusCode
 
 from shoal.checkpoint.manifest import DamagedError
 from shoal.errors import ShoalError
@@ -11,50 +11,42 @@ from shoal.proto import pserver_pb2 as pb
 from shoal.proto import pserver_pb2_grpc
 from shoal.pserver.shard import RefusedError, Shard
 
+T = TypeVar("T")
+
 
 class ShardService(pserver_pb2_grpc.ShardServicer):
     def __init__(self, shard: Shard, unix_socket: str) -> None:
         self._shard, self._unix_socket = shard, unix_socket
 
-    def Load(self, request: pb.LoadRequest, context: grpc.ServicerContext) -> pb.LedgerReply:
-        with _as_status(context):
-            return self._shard.load(request)
+    def Load(self, request: pb.LoadRequest, context: ServicerContext) -> pb.LedgerReply:
+        return _answer(self._shard.load, request, context)
 
-    def ReadLedger(
-        self, request: pb.LedgerRequest, context: grpc.ServicerContext
-    ) -> pb.LedgerReply:
-        with _as_status(context):
-            return self._shard.read_ledger(request)
+    def ReadLedger(self, request: pb.LedgerRequest, context: ServicerContext) -> pb.LedgerReply:
+        return _answer(self._shard.read_ledger, request, context)
 
-    def Seal(self, request: pb.SealRequest, context: grpc.ServicerContext) -> pb.LedgerReply:
-        with _as_status(context):
-            return self._shard.seal(request)
+    def Seal(self, request: pb.SealRequest, context: ServicerContext) -> pb.LedgerReply:
+        return _answer(self._shard.seal, request, context)
 
-    def Save(self, request: pb.SaveRequest, context: grpc.ServicerContext) -> pb.SaveReply:
-        with _as_status(context):
-            return self._shard.save(request)
+    def Save(self, request: pb.SaveRequest, context: ServicerContext) -> pb.SaveReply:
+        return _answer(self._shard.save, request, context)
 
-    def Flush(self, request: pb.SaveRequest, context: grpc.ServicerContext) -> pb.FlushReply:
-        with _as_status(context):
-            return self._shard.flush(request)
+    def Flush(self, request: pb.SaveRequest, context: ServicerContext) -> pb.FlushReply:
+        return _answer(self._shard.flush, request, context)
 
-    def Measure(self, request: pb.Fence, context: grpc.ServicerContext) -> pb.MeasureReply:
-        with _as_status(context):
-            return self._shard.measure(request)
+    def Measure(self, request: pb.Fence, context: ServicerContext) -> pb.MeasureReply:
+        return _answer(self._shard.measure, request, context)
 
-    def Doorbell(self, request: pb.Fence, context: grpc.ServicerContext) -> pb.DoorbellReply:
-        with _as_status(context):
-            self._shard.share(request)
-            return pb.DoorbellReply(socket=self._unix_socket)
+    def Doorbell(self, request: pb.Fence, context: ServicerContext) -> pb.DoorbellReply:
+        _answer(self._shard.share, request, context)
+        return pb.DoorbellReply(socket=self._unix_socket)
 
 
-@contextmanager
-def _as_status(context: grpc.ServicerContext) -> Iterator[None]:
+def _answer(method: Callable[..., T], request: object, context: ServicerContext) -> T:
     try:
-        yield
+        return method(request)
     except RefusedError as error:
-        context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+        context.abort(StatusCode.FAILED_PRECONDITION, str(error))
     except DamagedError as error:
-        context.abort(grpc.StatusCode.DATA_LOSS, str(error))
+        context.abort(StatusCode.DATA_LOSS, str(error))
     except (OSError, MemoryError, ShoalError) as error:
-        context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error) or "out of memory")
+        context.abort(StatusCode.RESOURCE_EXHAUSTED, str(error) or "out of memory")

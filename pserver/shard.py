@@ -16,7 +16,6 @@ from shoal.lane.payload import MOST_ROW_BYTES
 from shoal.proto import pserver_pb2 as pb
 from shoal.pserver.dense.blocks import WeightBuffer, floats
 from shoal.pserver.lanes.pacing import Pacing
-from shoal.pserver.staging import Staging
 from shoal.pserver.state import ShardState
 from shoal.tensors.blocks import Layout, Piece, lazy_memory
 from shoal.tensors.rows import Rows, Values
@@ -72,14 +71,11 @@ class Shard:
             self._changed.notify_all()
             # Loading twice would undo what trainers have been told is applied.
             if not self._state:
+                checkpoint = Path(request.checkpoint)
                 with self._using_disk():
-                    state = ShardState(
-                        Path(request.checkpoint), slot, slots, self._max_memory(slots)
-                    )
-                    log.info(
-                        "holds slot %d of %d from step %d", slot + 1, slots, state.ledger.steps
-                    )
+                    state = ShardState(checkpoint, slot, slots, self._max_memory(slots))
                 self._state = state
+                log.info("holds slot %d of %d from step %d", slot + 1, slots, state.ledger.steps)
             return _ledger_reply(self._state)
 
     def read_ledger(self, request: pb.LedgerRequest) -> pb.LedgerReply:
@@ -126,10 +122,8 @@ class Shard:
         """`memory` is the weights and then the gradients, each of the layout's size."""
         with self._lock:
             blocks = self._admit(fence.generation, self._term).blocks
-            size = blocks.layout.size
-            return LaneState(
-                fence.generation, blocks.new_buffer(memory[:size]), floats(memory[size:])
-            )
+            weights, gradients = memory[: blocks.layout.size], memory[blocks.layout.size :]
+            return LaneState(fence.generation, blocks.new_buffer(weights), floats(gradients))
 
     @property
     def is_async(self) -> bool:
@@ -144,9 +138,8 @@ class Shard:
         """For Prometheus, and without the lock too."""
         state, busy = self._state, self._busy_seconds
         yield Figure("shard_busy_seconds_total", "Spent on pushes, pulls and lookups.", busy)
-        yield Figure(
-            "shard_slot", "From 1, or 0 before it has one.", state.slot + 1 if state else 0
-        )
+        slot = state.slot + 1 if state else 0
+        yield Figure("shard_slot", "From 1, or 0 before it has one.", slot)
         if state:
             yield Figure("shard_step", "The steps in its ledger.", state.ledger.steps)
             for size in state.tables.sizes():
@@ -181,7 +174,7 @@ class Shard:
             if (push := request.push) and not state.fits(push, rows):
                 raise RefusedError("the push is for a model with other tensors")
             if staging:
-                waited = self._sync_exchange(state, staging, lane, request, rows)
+                waited = self._sync_exchange(state, lane, request, rows)
             elif push and ledger.is_next(push):
                 state.apply_push(push, lane.gradients, rows, lane.buffer)
             elif push and not ledger.has(push):
@@ -197,15 +190,11 @@ class Shard:
             return reply, changed_rows
 
     def _sync_exchange(
-        self,
-        state: ShardState,
-        staging: Staging,
-        lane: LaneState,
-        request: Exchange,
-        rows: Sequence[Rows],
+        self, state: ShardState, lane: LaneState, request: Exchange, rows: Sequence[Rows]
     ) -> float:
         """Return the seconds that it waited for other trainers."""
-        ledger, step, push = state.ledger, request.step, request.push
+        ledger, staging, step, push = state.ledger, state.staging, request.step, request.push
+        assert staging
         _catch_up(state, step, lane.buffer)
         if push and not ledger.has(push):
             if (push.epoch, push.task, push.index) not in staging.batches:

@@ -51,9 +51,8 @@ class Staging:
         if push.task in self._arrived:
             return
         blocks = self._blocks
-        self._arrived[push.task] = Arrived(
-            push, blocks.buffer_values(push.present, gradients), rows
-        )
+        buffers = blocks.buffer_values(push.present, gradients)
+        self._arrived[push.task] = Arrived(push, buffers, rows)
         if push.task != self.batches[self._summed].task:
             aside = self._spare.pop() if self._spare else self._new_memory()
             blocks.accumulate(blocks.mask(push.present), gradients, 1.0, self._no_tensors(), aside)

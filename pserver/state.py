@@ -40,8 +40,7 @@ class ShardState:
         self.tables.load(parts)
         self._average: Average | None = None
         if spec.HasField("averaging"):
-            self._average = Average(manifest, self.blocks, plan.epoch_steps)
-            self._average.load(parts)
+            self._average = Average(manifest, parts, self.blocks, plan.epoch_steps)
         self.ledger = Ledger(plan, manifest.ledger)
         self.journal = Journal(plan.epoch_steps, manifest.ledger, time.monotonic())
         batches = plan.batches_of(self.ledger.steps)
@@ -110,7 +109,7 @@ class ShardState:
 
     def write(self, folder: Path) -> job_pb2.Part:
         runs = chain(
-            self.blocks.runs(), self.tables.runs(), self._average.runs() if self._average else ()
+            self.blocks.runs(), self.tables.runs(), self._average.runs if self._average else ()
         )
         part = write_part(folder, self.slot, runs)
         part.tables.extend(self.tables.sizes())

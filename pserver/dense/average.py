@@ -6,7 +6,7 @@ import numpy as np
 
 from shoal.checkpoint.average import AVERAGE, CURRENT, PREVIOUS, average_fields, average_of
 from shoal.checkpoint.parts import Parts, Run
-from shoal.proto import job_pb2
+from shoal.proto.job_pb2 import Manifest
 from shoal.pserver.dense import kernels
 from shoal.pserver.dense.blocks import Blocks
 from shoal.update_rules.rule import Floats
@@ -15,27 +15,21 @@ _LEAST_WINDOW = 10_000  # Paddle's
 
 
 class Average:
-    def __init__(self, manifest: job_pb2.Manifest, blocks: Blocks, epoch_steps: int) -> None:
+    def __init__(self, manifest: Manifest, parts: Parts, blocks: Blocks, epoch_steps: int) -> None:
         self._options, self._epoch_steps = manifest.spec.averaging, epoch_steps
         self.counts = manifest.ledger.averaged
         self._weights = blocks.trained()
-        pieces, tensors = blocks.pieces, manifest.spec.tensors
-        self._places = {r: (tensors[pieces[r].tensor].name, pieces[r].start) for r in self._weights}
         dtypes = average_fields(self._options)
         self._fields = {
             number: {field: np.zeros(weights.size, dtype) for field, dtype in dtypes.items()}
             for number, weights in self._weights.items()
         }
-
-    def load(self, parts: Parts) -> None:
-        for number, (name, start) in self._places.items():
-            for field, values in self._fields[number].items():
-                parts.read(name, field, start, values)
-
-    def runs(self) -> Iterator[Run]:
-        for number, (name, start) in self._places.items():
-            for field, values in self._fields[number].items():
-                yield Run(name, field, start, values)
+        self.runs: list[Run] = []  # what a checkpoint holds
+        for number, fields in self._fields.items():
+            name = manifest.spec.tensors[(piece := blocks.pieces[number]).tensor].name
+            for field, values in fields.items():
+                parts.read(name, field, piece.start, values)
+                self.runs.append(Run(name, field, piece.start, values))
 
     def add_step(self, step: int) -> None:
         """Take in the weights after the job's `step`th step."""
@@ -61,8 +55,6 @@ class Average:
 
     def _window(self, step: int) -> int:
         """The steps that the current sum must have before it becomes the previous one."""
-        least = (
-            _LEAST_WINDOW if step <= self._epoch_steps else min(_LEAST_WINDOW, self._epoch_steps)
-        )
+        least = min(_LEAST_WINDOW, self._epoch_steps) if step > self._epoch_steps else _LEAST_WINDOW
         wanted = max(least, int(step * self._options.average_window))
         return min(wanted, self._options.max_average_window)

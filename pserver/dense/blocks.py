@@ -32,15 +32,12 @@ class WeightBuffer:
 
     def __init__(self, memory: memoryview, pieces: int, tensors: int) -> None:
         self.weights = floats(memory)
-        self._seen_bytes, self._sent_bytes = bytearray(b"\xff" * 8 * pieces), bytearray(tensors)
+        self.seen_bytes, self._sent_bytes = bytearray(b"\xff" * 8 * pieces), bytearray(tensors)
         # Each piece's step count when it was last sent, or -1.
-        self.seen: Ints = np.frombuffer(self._seen_bytes, np.int64)
+        self.seen: Ints = np.frombuffer(self.seen_bytes, np.int64)
         # The tensors sent since the last reply.
         self.sent: Mask = np.frombuffer(self._sent_bytes, np.uint8)
         self._nothing = bytearray(tensors)
-
-    def has_seen(self, steps_bytes: bytearray) -> bool:
-        return self._seen_bytes == steps_bytes
 
     def take_sent(self) -> bytes:
         sent, self._sent_bytes[:] = bytes(self._sent_bytes), self._nothing
@@ -81,13 +78,9 @@ class Blocks:
                 place += words[number]
             self.fields.append(fields)
         self._kernels = [(piece_kernel(r), np.array(own)) for r, own in by_rule.items() if r.update]
-        # Not a cached method: its reference cycle would keep a past generation's memory alive.
-        buffers = [
-            (number, p.tensor)
-            for number, p in enumerate(self.pieces)
-            if spec.tensors[p.tensor].buffer
-        ]
+        buffers = {n: p.tensor for n, p in enumerate(self.pieces) if spec.tensors[p.tensor].buffer}
         self.has_buffers = bool(buffers)
+        # Not a cached method: its reference cycle would keep a past generation's memory alive.
         self._select = lru_cache(maxsize=16)(partial(_selection, buffers))
 
     def load(self, parts: Parts) -> None:
@@ -116,15 +109,10 @@ class Blocks:
         return self._select(present)[0]
 
     def update(
-        self,
-        present: Mask,
-        gradients: Floats,
-        divisor: float,
-        options: Options,
-        buffer: WeightBuffer,
+        self, present: Mask, gradients: Floats, divisor: float, options: Options, out: WeightBuffer
     ) -> None:
         held = self.steps, self._weights, self._state
-        lane = buffer.seen, buffer.weights, buffer.sent
+        lane = out.seen, out.weights, out.sent
         for update, numbers in self._kernels:
             update(numbers, self._places, present, options, *held, gradients, divisor, *lane)
 
@@ -161,7 +149,7 @@ class Blocks:
         return WeightBuffer(memory, len(self.pieces), len(self._tensors))
 
     def is_current(self, buffer: WeightBuffer) -> bool:
-        return buffer.has_seen(self._steps_bytes)
+        return buffer.seen_bytes == self._steps_bytes
 
     def refresh(self, buffer: WeightBuffer) -> None:
         kernels.refresh(
@@ -182,8 +170,7 @@ class Blocks:
         return raw.view(self.layout.dtypes[piece.tensor])
 
 
-def _selection(buffers: list[tuple[int, int]], present: bytes) -> tuple[Mask, list[int]]:
+def _selection(buffers: dict[int, int], present: bytes) -> tuple[Mask, list[int]]:
     """The mask as an array, and the pieces of the model's buffers in it."""
-    return np.frombuffer(present, np.uint8).copy(), [
-        number for number, tensor in buffers if present[tensor]
-    ]
+    numbers = [number for number, tensor in buffers.items() if present[tensor]]
+    return np.frombuffer(present, np.uint8).copy(), numbers

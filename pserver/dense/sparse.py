@@ -45,15 +45,11 @@ class SparseUpdates:
         return in_order and bool(rule_of(self._spec.groups[tensor.group]).update_row)
 
     def update(self, gradient: Rows, divisor: float, options: Options) -> None:
-        blocks, number, width = (
-            self._blocks,
-            self._numbers[gradient.number],
-            gradient.values.shape[1],
-        )
+        blocks, number = self._blocks, self._numbers[gradient.number]
         weights, *state = blocks.fields[number].values()
         log, step = self._logs.get(number), int(blocks.steps[number])
         if not log or log.step != step:  # a dense update has come between
-            log = self._logs[number] = _Log(width, step)
+            log = self._logs[number] = _Log(gradient.values.shape[1], step)
         blocks.steps[number] = log.step = step + 1
         group, starts = self._spec.tensors[gradient.number].group, self._starts(gradient)
         update = row_kernel(rule_of(self._spec.groups[group]))
@@ -61,7 +57,7 @@ class SparseUpdates:
         log.updates.append(gradient.ids)
         log.rows += len(gradient.ids)
         # Beyond that, the whole piece is as cheap to send.
-        while log.rows * width > weights.size or len(log.updates) > _MOST_LOGGED_STEPS:
+        while log.rows * log.width > weights.size or len(log.updates) > _MOST_LOGGED_STEPS:
             log.rows -= len(log.updates.popleft())
 
     def add_to(self, total: Floats, gradient: Rows) -> None:

@@ -12,8 +12,7 @@ from shoal.update_rules.rule import Options
 class PackedOptions:
     def __init__(self, groups: Sequence[job_pb2.Group]) -> None:
         self._fixed = self._packed = pack_options(groups)
-        self._options = np.empty((len(groups), OPTION_COLUMNS))
-        self._unpack()
+        self._options = _unpack(self._fixed)
 
     def fits(self, packed: bytes) -> bool:
         if packed == self._packed:
@@ -21,11 +20,11 @@ class PackedOptions:
         return len(packed) == len(self._fixed) and bool(np.isfinite(np.frombuffer(packed)).all())
 
     def of(self, packed: bytes) -> Options:
-        """Those that a push carries, or else the spec's. Valid until the next call."""
+        """Those that a push carries, or else the spec's."""
         if (packed := packed or self._fixed) != self._packed:
-            self._packed = packed
-            self._unpack()
+            self._packed, self._options = packed, _unpack(packed)
         return self._options
 
-    def _unpack(self) -> None:
-        self._options[:] = np.frombuffer(self._packed, "<f8").reshape(-1, OPTION_COLUMNS)
+
+def _unpack(packed: bytes) -> Options:
+    return np.frombuffer(packed, "<f8").reshape(-1, OPTION_COLUMNS).copy()
