@@ -61,6 +61,11 @@ class Situation:
     busy: bool = False  # a grant is out
     level: bool = True
 
+    @property
+    def reached(self) -> bool:
+        """Whether a barrier has nothing more to wait for."""
+        return not self.busy and (self.level or not self.trainers)
+
 
 def barrier(now: Situation) -> Barrier | None:
     checkpoints = {
@@ -73,19 +78,8 @@ def barrier(now: Situation) -> Barrier | None:
         Barrier.INTERVAL: now.interval_over,
     }
     reasons = ({} if now.backing_off else checkpoints) | {Barrier.HOOKS: now.hooks_due}
-    return next(
-        (
-            r
-            for r, holds in reasons.items()
-            if holds and (now.level or now.trainers or r in _IMPATIENT)
-        ),
-        None,
-    )
-
-
-def reached(now: Situation) -> bool:
-    """Whether the barrier has nothing more to wait for."""
-    return not now.busy and (now.level or not now.trainers)
+    can_level = now.level or now.trainers
+    return next((r for r, due in reasons.items() if due and (can_level or r in _IMPATIENT)), None)
 
 
 def next_action(now: Situation) -> Action:
@@ -103,7 +97,7 @@ def next_action(now: Situation) -> Action:
         return Action.SEAL
     if now.ledgers_due:
         return Action.RECLAIM
-    if not (reason := barrier(now)) or not reached(now):
+    if not (reason := barrier(now)) or not now.reached:
         return Action.WAIT
     if reason is Barrier.HOOKS:
         return Action.WAIT if now.sealed else Action.SEAL

@@ -23,23 +23,13 @@ class HookCalls:
         self._offered = now
 
     def is_for(self, hook: Hook.ValueType, hooks: Hooks, sealed: Ledger) -> bool:
-        return (self.call.hook, self.call.serial, self.call.step) == (
-            hook,
-            hooks.serial,
-            sealed.steps,
-        )
+        call = self.call
+        return (call.hook, call.serial, call.step) == (hook, hooks.serial, sealed.steps)
 
     def take(self, trainer: str, global_zero: bool, now: float) -> Call | None:
-        held = {task for task, _ in self._held.values()}
-        if len(self._results) < self._tasks:
-            task = next(
-                (t for t in range(self._tasks) if t not in self._results and t not in held), None
-            )
-            if task is None:
-                return None
-        elif global_zero and not self.answer and None not in held:
-            task = None
-        else:
+        had = self._results.keys() | {task for task, _ in self._held.values()}
+        task = next((task for task in range(self._tasks) if task not in had), None)
+        if task is None and not (global_zero and self._hook_is_ready()):
             return None
         self._held[trainer] = task, now
         call = Call()
@@ -72,9 +62,11 @@ class HookCalls:
 
     def unclaimed(self, now: float, patience: float) -> bool:
         """Whether global zero has left the hook waiting too long. The wait then starts anew."""
-        waiting = len(self._results) == self._tasks and not self.answer
-        taken = any(task is None for task, _ in self._held.values())
-        if waiting and not taken and self._offered + patience <= now:
+        if late := self._hook_is_ready() and self._offered + patience <= now:
             self._offered = now
-            return True
-        return False
+        return late
+
+    def _hook_is_ready(self) -> bool:
+        """Whether all of its validation is in, and no trainer has it or has answered it."""
+        taken = any(task is None for task, _ in self._held.values())
+        return len(self._results) == self._tasks and not taken and not self.answer

@@ -1,6 +1,5 @@
 """A master's process: it stands by, and leads whenever it wins the election."""
 
-import logging
 from pathlib import Path
 
 from shoal.cluster.membership import Membership
@@ -16,10 +15,9 @@ from shoal.job.stores import open_store
 from shoal.master.reporting.figures import master_figures
 from shoal.master.service import MasterService
 from shoal.master.term import Term
+from shoal.process.logs import log
 from shoal.process.settings import Settings
 from shoal.proto import master_pb2_grpc
-
-log = logging.getLogger("shoal")
 
 
 def run_master(settings: Settings) -> int:

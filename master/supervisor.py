@@ -2,7 +2,6 @@
 
 import logging
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import grpc
@@ -13,28 +12,19 @@ from shoal.cluster.peers import Peers
 from shoal.cluster.view import MASTER, PSERVER, STOPPED, TRAINER
 from shoal.errors import ShoalError
 from shoal.job.record import Record
+from shoal.master import decisions
 from shoal.master.background import TICK_SECONDS, Background
 from shoal.master.checkpoints.commits import Commits
 from shoal.master.checkpoints.files import CheckpointFiles
-from shoal.master.decisions import (
-    Action,
-    Barrier,
-    Situation,
-    action_during_io,
-    barrier,
-    common_ledger,
-    next_action,
-    reached,
-)
-from shoal.master.ledgers import Ledgers
+from shoal.master.decisions import Action, Barrier, Situation
 from shoal.master.reporting.events import Events
 from shoal.master.shards import Shards
 from shoal.master.training import Training
 from shoal.process.exits import GRACE_SECONDS
+from shoal.process.logs import log
 from shoal.process.settings import Settings
-from shoal.proto.job_pb2 import Job
-
-log = logging.getLogger("shoal")
+from shoal.proto.job_pb2 import Hooks, Job
+from shoal.proto.pserver_pb2 import LedgerReply
 
 _RETRY_SECONDS = 1.0
 _MOST_BACK_OFF_SECONDS = 30.0
@@ -53,10 +43,9 @@ class Supervisor:
     ) -> None:
         self._membership, self._settings = membership, settings
         self._record, self._files, self._training = record, files, training
-        shards, self._background = Shards(peers, record), Background(membership, self._meanwhile)
-        self._ledgers = Ledgers(membership, shards, training, self._background)
-        self._commits = Commits(membership, record, files, shards, training, self._background)
-        self._events, self._event_writer = Events(Path(record.job.dir)), ThreadPoolExecutor(1)
+        self._shards, self._events = Shards(peers, record), Events(Path(record.job.dir))
+        self._background = background = Background(membership, self._meanwhile)
+        self._commits = Commits(membership, record, files, self._shards, training, background)
         self._inherited = record.job.generation  # from the last term
         self._saved_at = time.monotonic()
         self._back_off = self._retry_at = 0.0
@@ -66,16 +55,20 @@ class Supervisor:
 
     def run(self) -> None:
         """Return when the job has finished or this master resigns. A ShoalError fails the job."""
-        with self._event_writer:
-            while not self._resigned and self._record.job.state != Job.FINISHED:
-                self._act(*self._decide())
+        while not self._resigned and self._record.job.state != Job.FINISHED:
+            action, reason = self._decide()
+            with self._membership.changed:
+                points = self._training.take_points(time.monotonic())
+            if points:  # first, so that whoever sees the job end finds them all
+                self._background.run(self._events.write, points)
+            self._act(action, reason)
 
     def _decide(self) -> tuple[Action, Barrier | None]:
         with self._membership.changed:
             situation = self._situation()
             if self._training.failure:
                 raise ShoalError(self._training.failure)
-            action, reason = next_action(situation), barrier(situation)
+            action, reason = decisions.next_action(situation), decisions.barrier(situation)
             self._hold(reason is not None)
             if action is Action.WAIT:
                 self._membership.changed.wait(TICK_SECONDS)
@@ -83,11 +76,11 @@ class Supervisor:
 
     def _meanwhile(self) -> None:
         with self._membership.changed:
-            action = action_during_io(self._situation())
+            action = decisions.action_during_io(self._situation())
         self._act(action, None)
 
     def _act(self, action: Action, reason: Barrier | None) -> None:
-        self._report()
+        self._keep_record_current()
         try:
             match action:
                 case Action.RECOVER:
@@ -142,21 +135,17 @@ class Supervisor:
             if self._training.hold(held):
                 self._membership.changed.notify_all()
 
-    def _report(self) -> None:
-        """Keep the job's record and its event files current."""
+    def _keep_record_current(self) -> None:
         training, record, now = self._training, self._record, time.monotonic()
         with self._membership.changed:
-            zero = training.global_zero() if training.has_hooks else record.job.global_zero
-            position, points = training.position, training.take_points(now)
+            zero = training.roster.global_zero() if training.has_hooks else record.job.global_zero
             if (overdue := training.chase_calls(now, self._settings.task_timeout)) is not None:
                 self._membership.changed.notify_all()
-        if points:
-            self._event_writer.submit(self._events.write, points)
         if (self._wanted_shards(), zero) != (record.job.pservers, record.job.global_zero):
             record.write(pservers=self._wanted_shards(), global_zero=zero)
         if overdue:
             self._note_hold_up(overdue)
-        elif self._held_up_at and position not in (None, self._held_up_at):
+        elif self._held_up_at and training.position not in (None, self._held_up_at):
             self._held_up_at = None
             record.write(reason="")
 
@@ -167,7 +156,8 @@ class Supervisor:
         if len(shards) < job.pservers:
             return
         generation = max(job.generation, *(m.generation for m in view.members.values())) + 1
-        self._ledgers.forget()
+        with self._membership.changing():
+            self._training.unload()
         gone = [shard.id for shard in job.shards if shard.id not in view.members]
         record.write(
             **record.pointer(str(name), manifest.ledger),
@@ -182,9 +172,10 @@ class Supervisor:
         log.log(level, "%sgeneration %d starts from step %d", lost, generation, name.step)
 
     def _load(self) -> None:
-        job = self._record.job
+        """Have the shards load, unless they have, and go on from what they hold."""
+        job, shards = self._record.job, self._shards
         try:
-            self._ledgers.load(job.generation, self._files.folder(job.checkpoint))
+            replies = self._background.run(shards.load, self._files.folder(job.checkpoint))
         except CallError as error:
             if error.code == grpc.StatusCode.RESOURCE_EXHAUSTED:
                 raise ShoalError(f"The job cannot start: {error}.") from None
@@ -192,24 +183,29 @@ class Supervisor:
                 raise
             self._commits.reject(job.checkpoint, str(error))
             return
-        step, noted = self._training.step, {}
+        ledgers = [reply.ledger for reply in replies]
+        hooks = max((ledger.hooks for ledger in ledgers), key=lambda hooks: hooks.serial)
+        # The last master may have died with a change on only some shards.
+        if any(ledger.hooks.serial != hooks.serial for ledger in ledgers):
+            ledgers = [reply.ledger for reply in shards.seal(0, hooks)]
+        with self._membership.changing():
+            self._training.load(job.generation, shards.barrier, ledgers, time.monotonic())
+            step, noted = self._training.step, {}
         if job.generation == self._inherited:
             noted, self._inherited = self._record.recovery("a master began a new term", step), 0
         self._record.write(state=Job.RUNNING, reason="", **noted)
-        self._event_writer.submit(self._events.restart, step)
+        self._background.run(self._events.restart, step)
         self._saved_at = time.monotonic()
 
     def _reclaim(self) -> None:
-        training, staged = self._training, None
+        training, patience, staged = self._training, self._settings.task_timeout, None
         with self._membership.changed:
             gone = training.begin_reclaim()
         try:
-            staged = set.intersection(*(set(reply.staged) for reply in self._ledgers.read()))
+            staged = set.intersection(*(set(reply.staged) for reply in self._read_ledgers()))
         finally:
             with self._membership.changing():
-                reclaimed = training.reclaim(
-                    gone, staged, time.monotonic(), self._settings.task_timeout
-                )
+                reclaimed = training.reclaim(gone, staged, time.monotonic(), patience)
             for warning in reclaimed.warnings:
                 log.warning("%s", warning)
         if lost := reclaimed.lost:
@@ -218,17 +214,33 @@ class Supervisor:
         if reclaimed.hold_up:
             self._note_hold_up(reclaimed.hold_up)
 
+    def _read_ledgers(self) -> list[LedgerReply]:
+        replies = self._shards.ledgers(self._training.step)
+        with self._membership.changing():
+            self._training.observe([reply.ledger for reply in replies])
+        return replies
+
     def _seal(self) -> None:
+        """Void every grant, and give the shards the state of the hooks. Training must be held."""
+        training, shards = self._training, self._shards
         with self._membership.changed:
-            hooks = self._training.hooks_to_seal(time.monotonic())
-        self._ledgers.seal(hooks)
+            hooks: Hooks | None = training.hooks_to_seal(time.monotonic())
+        while hooks:
+            try:
+                replies = shards.seal(training.step, hooks)
+            except CallError:
+                with self._membership.changing():
+                    training.unload()  # only the shards know what they have
+                raise
+            with self._membership.changing():
+                hooks = training.note_seal(shards.barrier, replies)
 
     def _checkpoint(self, reason: Barrier) -> None:
-        ledger = common_ledger([reply.ledger for reply in self._ledgers.read()])
+        ledger = decisions.common_ledger([reply.ledger for reply in self._read_ledgers()])
         with self._membership.changed:
             now = self._situation()
         # The ledgers may have shown a batch that some shard lacks, or a request to stop.
-        if barrier(now) is not reason or not reached(now) or (ledger is None and now.level):
+        if decisions.barrier(now) is not reason or not now.reached or (not ledger and now.level):
             return
         if self._commits.commit(reason, ledger, lambda: self._hold(reason is not Barrier.INTERVAL)):
             self._saved_at, self._back_off = time.monotonic(), 0.0

@@ -1,6 +1,5 @@
 """One term of a master: from its election to a job that has a plan and a first checkpoint."""
 
-import logging
 import secrets
 from collections.abc import Callable
 from pathlib import Path
@@ -25,10 +24,9 @@ from shoal.master.roster import Members, Roster
 from shoal.master.service import MasterService
 from shoal.master.supervisor import Supervisor
 from shoal.master.training import Training
+from shoal.process.logs import log
 from shoal.process.settings import Settings
 from shoal.proto.job_pb2 import Job, Ledger, Manifest
-
-log = logging.getLogger("shoal")
 
 _MOST_REASON_CHARACTERS = 20_000
 
@@ -122,8 +120,7 @@ class Term:
 
     def _index(self, roster: Roster, stored: Manifest | None) -> Manifest:
         """What all of the job's checkpoints have in common."""
-        with self._membership.changed:
-            spec, limits = roster.spec, roster.all_limits()
+        spec = roster.spec
         assert spec
         self._record.write(records_only=spec.record_epochs > 0)
         if spec.data.files and not self._record.job.shards:
@@ -133,10 +130,10 @@ class Term:
             check_unchanged(stored.files, files)
             return Manifest(spec=spec, plan=stored.plan, files=files)
         if files:
-            most_bad = max(each.max_bad_records for each in limits)
-            self._background.run(
-                lambda: Reader(spec.data, Catalog(files), self._dir).check_bad(most_bad)
-            )
+            with self._membership.changed:
+                most_bad = max(limits.max_bad_records for limits in roster.all_limits())
+            reader = self._background.run(Reader, spec.data, Catalog(files), self._dir)
+            self._background.run(reader.check_bad, most_bad)
         return Manifest(spec=spec, plan=make_plan(spec, files), files=files)
 
     def _initialize(self, roster: Roster, manifest: Manifest) -> None:

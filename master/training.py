@@ -8,6 +8,8 @@ from collections import Counter
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
+from google.protobuf.message import Message
+
 from shoal.data.catalog import Catalog
 from shoal.data.plan import BatchId, Plan
 from shoal.job.agenda import MOST_RESULT_BYTES, TOO_MANY_RESULT_BYTES, Agenda, goal, hook_name
@@ -21,9 +23,11 @@ from shoal.master.roster import Roster
 from shoal.master.skips import check_skips
 from shoal.proto import master_pb2 as pb
 from shoal.proto.job_pb2 import NO_HOOK, Hook, Hooks, Job, Ledger, Manifest, Report
+from shoal.proto.pserver_pb2 import LedgerReply
 
 # A batch or call fails the job once it has raised, or its trainer has died in it, this many times.
 MOST_TRIES = 4
+_RETURNED = "its tasks go back to the queue"
 
 
 @dataclass(slots=True)
@@ -40,6 +44,10 @@ class _Loaded:
     kept: int = -1  # the serial of the last hooks whose checkpoint has been kept
     calls: HookCalls | None = None
 
+    def halt(self) -> None:
+        self.halted = True
+        self.queue.halt()
+
 
 @dataclass
 class Reclaimed:
@@ -50,8 +58,9 @@ class Reclaimed:
 
 class Training:
     def __init__(self, job: Job, roster: Roster, manifest: Manifest) -> None:
-        self._term, self._dir, self._roster, self._manifest = job.term, job.dir, roster, manifest
+        self.roster, self._term, self._dir, self._manifest = roster, job.term, job.dir, manifest
         self._plan, self._catalog = Plan(manifest.spec, manifest.plan), Catalog(manifest.files)
+        self.sync = self._plan.sync
         self._agenda: Agenda | None = None  # once a trainer has been welcomed
         self._max_bad_records = 0
         self._max_staleness: int | None = None
@@ -59,7 +68,7 @@ class Training:
         self._monitor = Monitor()
         self._tries: Counter[Hashable] = Counter()
         self._bad_records_reported = False
-        self._failure = ""
+        self.failure = ""  # why the job must fail at once
 
     # What trainers ask.
 
@@ -75,7 +84,7 @@ class Training:
         return pb.JoinReply(plan=manifest.plan, files=manifest.files, dir=self._dir)
 
     def knows(self, trainer: str) -> bool:
-        return self._agenda is not None and self._roster.limits_of(trainer) is not None
+        return self._agenda is not None and self.roster.limits_of(trainer) is not None
 
     def hear(self, request: pb.NextRequest, now: float) -> bool:
         """Take in a trainer's report, and say whether it wants work."""
@@ -86,12 +95,12 @@ class Training:
             loaded.queue.report(trainer, last if current else None, request.done, now)
             self._monitor.hear(trainer, request.timing, request.metrics if current else {}, now)
             if request.halt and current and last.barrier == loaded.barrier:
-                self._halt(loaded)
+                loaded.halt()
         self._bad_records_reported |= request.bad_records
         if failed := request.HasField("failure"):
             failure, call = request.failure, calls and calls.held_by(trainer)
             tried = BatchId.of(failure.batch) if failure.HasField("batch") else call
-            alone = request.leave and self._roster.is_alone(trainer)
+            alone = request.leave and self.roster.is_alone(trainer)
             if (tried and self._count_try(tried)) or failure.final or alone:
                 self._fail(failure.message)
         if calls:
@@ -104,10 +113,8 @@ class Training:
 
     def is_routine(self, request: pb.NextRequest) -> bool:
         """Whether a report that leaves its trainer no work leaves none to anyone else either."""
-        loaded, news = (
-            self._loaded,
-            request.halt or request.bad_records or request.HasField("answer"),
-        )
+        loaded = self._loaded
+        news = request.halt or request.bad_records or request.HasField("answer")
         if not loaded or news or self._max_staleness is not None:
             return False
         return request.generation == loaded.generation and bool(loaded.queue.busy)
@@ -115,14 +122,15 @@ class Training:
     def take(self, request: pb.NextRequest, now: float) -> pb.Grant | pb.Call | None:
         """Work for a trainer that has nothing in hand."""
         trainer, loaded = request.trainer, self._loaded
-        if not loaded or request.generation != loaded.generation or not self.knows(trainer):
+        if not loaded or request.generation != loaded.generation:
             return None
-        if self._failure or self.wanted_origin():
+        limits = self.roster.limits_of(trainer)
+        if not limits or not self._agenda or self.failure or self.wanted_origin():
             return None
         if calls := self._calls(now):
-            zero = trainer == self._roster.global_zero()
-            return calls.take(trainer, zero, now) if self._agrees(trainer) else None
-        assert self._agenda
+            zero = trainer == self.roster.global_zero()
+            agrees = _hooks_wanted(limits) == self._agenda.wanted
+            return calls.take(trainer, zero, now) if agrees else None
         queue, step = loaded.queue, loaded.queue.step
         limit = step if self._keep_due() else self._agenda.limit(loaded.hooks, step)
         queue.bound(limit, self._max_staleness)
@@ -133,13 +141,12 @@ class Training:
         return grant
 
     def reply(self, request: pb.NextRequest, work: pb.Grant | pb.Call | None) -> pb.NextReply:
-        zero = request.trainer == self._roster.global_zero()
+        zero = request.trainer == self.roster.global_zero()
         reply = pb.NextReply(step=self.step, total_steps=self._last_step, global_zero=zero)
         if work and (loaded := self._loaded):
             work.generation, work.term, work.barrier = loaded.generation, self._term, loaded.barrier
-            reply.MergeFrom(
-                pb.NextReply(call=work) if isinstance(work, pb.Call) else pb.NextReply(grant=work)
-            )
+            carrier: Message = reply.call if isinstance(work, pb.Call) else reply.grant
+            carrier.CopyFrom(work)
             if not request.HasField("serial") or request.serial != loaded.hooks.serial:
                 reply.hooks.CopyFrom(loaded.hooks)
         return reply
@@ -148,23 +155,21 @@ class Training:
 
     def load(self, generation: int, barrier: int, ledgers: Sequence[Ledger], now: float) -> None:
         """Go on from these ledgers, which must have the same hooks."""
-        queue = (SyncQueue if self._plan.sync else AsyncQueue)(self._plan, ledgers)
-        self._loaded = _Loaded(
-            generation, barrier, queue, ledgers[0].hooks, _asks_for_barrier(ledgers)
-        )
+        queue = (SyncQueue if self.sync else AsyncQueue)(self._plan, ledgers)
+        self._loaded = _Loaded(generation, barrier, queue, ledgers[0].hooks, _has_request(ledgers))
         self._monitor.restart(queue.step, now)
 
-    def unload(self, now: float) -> None:
+    def unload(self) -> None:
         """Grant nothing until the shards have been asked anew what they have."""
         self._loaded = None
-        self._monitor.restart(0, now)
+        self._monitor.restart(0, 0.0)
 
     def observe(self, ledgers: Sequence[Ledger]) -> None:
         """Raises ShoalError if they list more skips than the user allows."""
         loaded = self._require_loaded()
         loaded.queue.observe(ledgers)
-        if _asks_for_barrier(ledgers):
-            self._halt(loaded)
+        if _has_request(ledgers):
+            loaded.halt()
         if self._agenda:
             check_skips(ledgers[0], self._catalog, self._max_bad_records, self._last_step)
 
@@ -175,18 +180,16 @@ class Training:
             return self._agenda.after_hook(loaded.hooks, calls.answer)
         return loaded.hooks
 
-    def note_seal(self, barrier: int, ledgers: Sequence[Ledger], full: str) -> Hooks | None:
+    def note_seal(self, barrier: int, replies: Sequence[LedgerReply]) -> Hooks | None:
         """If trainers' requests have come meanwhile, this returns the hooks to seal with instead."""
-        loaded, common, asks = (
-            self._require_loaded(),
-            common_ledger(ledgers),
-            _asks_for_barrier(ledgers),
-        )
+        loaded, ledgers = self._require_loaded(), [reply.ledger for reply in replies]
+        common, asks = common_ledger(ledgers), _has_request(ledgers)
         if common and asks and self._agenda:
             return self._agenda.after_requests(common)
         loaded.queue.observe(ledgers)
         loaded.barrier, loaded.hooks, loaded.halted = barrier, ledgers[0].hooks, asks
-        loaded.sealed, loaded.full = common, full
+        loaded.sealed = common
+        loaded.full = next((reply.full for reply in replies if reply.full), "")
         return None
 
     # What the supervisor does.
@@ -198,12 +201,11 @@ class Training:
         if not loaded:
             return known
         queue, halted = loaded.queue, bool(agenda) and loaded.halted
+        absent = self.roster.gone() or queue.stalled(now, patience)
         return replace(
             known,
             loaded=True,
-            ledgers_due=bool(
-                self._roster.gone() or queue.stalled(now, patience) or self._bad_records_reported
-            ),
+            ledgers_due=bool(absent) or self._bad_records_reported,
             keep_due=self._keep_due(),
             hooks_due=halted or bool(self._due()),
             sealed=loaded.sealed is not None and not halted,
@@ -222,7 +224,7 @@ class Training:
     def begin_reclaim(self) -> list[str]:
         """The trainers that were dead before the ledgers are read, so that those show their last."""
         self._bad_records_reported = False
-        return self._roster.gone()
+        return self.roster.gone()
 
     def reclaim(
         self, gone: Sequence[str], staged: Collection[int] | None, now: float, patience: float
@@ -237,9 +239,7 @@ class Training:
             batch = queue.suspect(trainer, staged or ())
             queue.release(trainer)
             where = f" in the batch of {self._name(batch)}" if batch else ""
-            reclaimed.warnings.append(
-                f"{trainer} makes no progress{where}; its tasks go back to the queue"
-            )
+            reclaimed.warnings.append(f"{trainer} makes no progress{where}; {_RETURNED}")
             reclaimed.hold_up = reclaimed.hold_up or _stuck(trainer, where)
         return reclaimed
 
@@ -255,7 +255,7 @@ class Training:
                 waiting = _stuck(trainer, " in validation")
                 self._release(trainer, now)
         if calls.unclaimed(now, patience):
-            self._roster.demote_global_zero()
+            self.roster.demote_global_zero()
             return waiting or ""
         return waiting
 
@@ -269,16 +269,10 @@ class Training:
     def take_points(self, now: float) -> list[Point]:
         if not (loaded := self._loaded) or not self._agenda:
             return []
-        standing = loaded.queue.held and not loaded.queue.busy
-        return self._monitor.take_points(
-            self.step, self._last_step, loaded.hooks, now, standing=standing
-        )
+        standing, total = loaded.queue.held and not loaded.queue.busy, self._last_step
+        return self._monitor.take_points(self.step, total, loaded.hooks, now, standing=standing)
 
     # What anyone may read.
-
-    @property
-    def sync(self) -> bool:
-        return self._plan.sync
 
     @property
     def step(self) -> int:
@@ -290,11 +284,6 @@ class Training:
         return (self.step, self._loaded.hooks.serial) if self._loaded else None
 
     @property
-    def failure(self) -> str:
-        """Why the job must fail at once."""
-        return self._failure
-
-    @property
     def full(self) -> str:
         return self._require_loaded().full
 
@@ -302,12 +291,9 @@ class Training:
     def has_hooks(self) -> bool:
         return bool(self._agenda and self._agenda.wanted)
 
-    def global_zero(self, *, joined_only: bool = False) -> str:
-        return self._roster.global_zero(joined_only=joined_only)
-
     def wanted_origin(self) -> str:
         """The ckpt_path that the job has yet to go back to, if any."""
-        origin = self._roster.origin()
+        origin = self.roster.origin()
         return origin if origin != self._manifest.origin else ""
 
     def end_reason(self, ledger: Ledger) -> str:
@@ -342,33 +328,20 @@ class Training:
         assert self._loaded
         return self._loaded
 
-    def _agrees(self, trainer: str) -> bool:
-        """Whether the trainer has the job's validation and hooks."""
-        limits, agenda = self._roster.limits_of(trainer), self._agenda
-        return bool(
-            limits and agenda and Agenda.of(limits, agenda.epoch_steps).wanted == agenda.wanted
-        )
-
     def _due(self) -> Hook.ValueType:
-        """The job has the hooks of the trainer that would run them."""
+        """The job has the validation and hooks of the trainer that would run them."""
         if not self._agenda or not self._loaded:
             return NO_HOOK
-        zero = self._roster.global_zero()
-        if (limits := self._roster.limits_of(zero)) and not self._agrees(zero):
-            self._agenda = replace(
-                Agenda.of(limits, self._plan.epoch_steps), goal=self._agenda.goal
-            )
+        limits = self.roster.limits_of(self.roster.global_zero())
+        if limits and _hooks_wanted(limits) != self._agenda.wanted:
+            self._agenda = replace(self._agenda, wanted=_hooks_wanted(limits))
         return self._agenda.due(self._loaded.hooks, self.step)
 
     def _keep_due(self) -> bool:
         # Training goes on only once it is kept, so a later step tells a new master that it was.
         loaded = self._require_loaded()
-        hooks = loaded.hooks
-        return (
-            bool(hooks.keep or hooks.drop)
-            and loaded.kept != hooks.serial
-            and self.step == hooks.step
-        )
+        wanted = bool(loaded.hooks.keep or loaded.hooks.drop) and loaded.kept != loaded.hooks.serial
+        return wanted and self.step == loaded.hooks.step
 
     def _calls(self, now: float) -> HookCalls | None:
         """Those that are due now."""
@@ -379,16 +352,12 @@ class Training:
             loaded.calls = HookCalls(loaded.generation, hook, loaded.hooks, loaded.sealed, now)
         return loaded.calls
 
-    def _halt(self, loaded: _Loaded) -> None:
-        loaded.halted = True
-        loaded.queue.halt()
-
     def _bury(self, trainer: str, staged: Collection[int] | None, now: float) -> str:
         """Forget a dead trainer, and say what becomes of its work, if it had any."""
-        self._roster.remove(trainer)
+        self.roster.remove(trainer)
         self._monitor.forget(trainer)
         queue, calls = self._require_loaded().queue, self._calls(now)
-        outcome = "its tasks go back to the queue" if trainer in queue.busy else ""
+        outcome = _RETURNED if trainer in queue.busy else ""
         if calls and (call := calls.held_by(trainer)):
             what = "validation" if call[1] is not None else hook_name(calls.call.hook)
             outcome = f"another trainer takes over its {what}"
@@ -417,13 +386,17 @@ class Training:
         return self._tries[work] >= MOST_TRIES
 
     def _fail(self, reason: str) -> None:
-        self._failure = self._failure or reason
+        self.failure = self.failure or reason
 
     def _name(self, batch: BatchId) -> str:
         return self._catalog.name(self._plan.batch_records(batch))
 
 
-def _asks_for_barrier(ledgers: Sequence[Ledger]) -> bool:
+def _hooks_wanted(limits: pb.Limits) -> pb.Agenda | None:
+    return limits.agenda if limits.HasField("agenda") else None
+
+
+def _has_request(ledgers: Sequence[Ledger]) -> bool:
     return any(ledger.stop or ledger.save for ledger in ledgers)
 
 

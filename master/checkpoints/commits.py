@@ -1,6 +1,5 @@
 """Moves the job's pointer: to a new checkpoint, to the one that a user chose, and to its end."""
 
-import logging
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -18,9 +17,8 @@ from shoal.master.checkpoints.origin import read_origin
 from shoal.master.decisions import Barrier
 from shoal.master.shards import Shards
 from shoal.master.training import Training
+from shoal.process.logs import log
 from shoal.proto.job_pb2 import Job, Ledger
-
-log = logging.getLogger("shoal")
 
 
 class Commits:
@@ -43,14 +41,13 @@ class Commits:
 
         False if that must be tried again.
         """
-        record, files, training, name = self._record, self._files, self._training, None
+        record, files, training = self._record, self._files, self._training
         with self._changing():
             like = training.manifest()
-        if ledger is None:
+        name = ledger and self._beside(files.take, record.job, self._shards, like, ledger, on_saved)
+        if not ledger:
             log.warning("a dead trainer's last batch is on only some shards, so none can be saved")
-        elif not (
-            name := self._beside(files.take, record.job, self._shards, like, ledger, on_saved)
-        ):
+        elif not name:
             return False
         if reason in (Barrier.FINISH, Barrier.STOP):
             self.finish(name, (ledger and training.end_reason(ledger)) or STOPPED)
@@ -58,9 +55,8 @@ class Commits:
         changes = self._pointer(name, ledger) if name and ledger else {}
         if reason is Barrier.RELEASE:
             step = changes.get("step", record.job.step)
-            self._release_shards(
-                **changes, **record.recovery("a shard left, or the job was resized", step)
-            )
+            changes |= record.recovery("a shard left, or the job was resized", step)
+            self._release_shards(**changes)
         else:
             record.write(**changes)
         if name and ledger:
@@ -89,7 +85,7 @@ class Commits:
             self.reject(str(name), str(error))
             return
         with self._changing():
-            global_zero = self._training.global_zero(joined_only=True)
+            global_zero = self._training.roster.global_zero(joined_only=True)
         record.write(**at_end, state=Job.FINISHED, reason=why, global_zero=global_zero)
         self._files.prune(name)  # there is no job left to look after
 
@@ -115,12 +111,11 @@ class Commits:
     def _release_shards(self, **changes: Any) -> None:
         """End the generation. The next one starts from the newest checkpoint."""
         with self._changing():
-            self._training.unload(time.monotonic())
+            self._training.unload()
         self._record.write(**changes, state=Job.RECOVERING, shards=[])
 
     def _pointer(self, name: Name, ledger: Ledger) -> dict[str, Any]:
         with self._changing():
             report = self._training.report(time.monotonic())
-        return self._record.pointer(
-            str(name), ledger, report if report and report.timing.batches else None
-        )
+        measured = report if report and report.timing.batches else None
+        return self._record.pointer(str(name), ledger, measured)

@@ -1,6 +1,5 @@
 """The checkpoints that one master's term finds, writes and prunes."""
 
-import logging
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -15,9 +14,8 @@ from shoal.errors import ShoalError
 from shoal.files import link
 from shoal.master.decisions import common_ledger
 from shoal.master.shards import Shards
-from shoal.proto import job_pb2
-
-log = logging.getLogger("shoal")
+from shoal.process.logs import log
+from shoal.proto.job_pb2 import Hooks, Job, Ledger, Manifest, Part
 
 
 class CheckpointFiles:
@@ -37,11 +35,10 @@ class CheckpointFiles:
     def highest(self) -> tuple[int, int]:
         """The highest term and generation that have written here."""
         names = folders.attempts(self._dir)
-        return max((n.term for n in names), default=0), max(
-            (n.generation for n in names), default=0
-        )
+        terms, generations = [name.term for name in names], [name.generation for name in names]
+        return max(terms, default=0), max(generations, default=0)
 
-    def newest(self) -> tuple[Name, job_pb2.Manifest] | None:
+    def newest(self) -> tuple[Name, Manifest] | None:
         """The newest that is not known to be damaged. None if the job has never had one."""
         names = folders.whole(self._dir)
         for name in names:
@@ -58,7 +55,7 @@ class CheckpointFiles:
             )
         return None
 
-    def require(self) -> tuple[Name, job_pb2.Manifest]:
+    def require(self) -> tuple[Name, Manifest]:
         if newest := self.newest():
             return newest
         raise ShoalError(f"The checkpoints in {str(self._dir)!r} have been deleted.")
@@ -67,19 +64,14 @@ class CheckpointFiles:
         log.warning("%s; going back to an earlier checkpoint", why)
         self._damaged |= {other for other in folders.attempts(self._dir) if str(other) == name}
 
-    def begin(self, job: job_pb2.Job, step: int) -> Name:
+    def begin(self, job: Job, step: int) -> Name:
         self._attempt += 1
         name = Name(job.term, self._attempt, job.generation, step)
         self.folder(name).mkdir(parents=True)
         return name
 
     def take(
-        self,
-        job: job_pb2.Job,
-        shards: Shards,
-        like: job_pb2.Manifest,
-        ledger: job_pb2.Ledger,
-        on_saved: Callable[[], None],
+        self, job: Job, shards: Shards, like: Manifest, ledger: Ledger, on_saved: Callable[[], None]
     ) -> Name | None:
         """Save the shards at this ledger. None if a trainer given up for dead pushed in between."""
         if ledger.steps == job.step and (name := self._reuse(job, like, ledger)):
@@ -101,12 +93,7 @@ class CheckpointFiles:
         return name
 
     def copy(
-        self,
-        job: job_pb2.Job,
-        source: Path,
-        like: job_pb2.Manifest,
-        ledger: job_pb2.Ledger,
-        parts: Sequence[job_pb2.Part],
+        self, job: Job, source: Path, like: Manifest, ledger: Ledger, parts: Sequence[Part]
     ) -> Name:
         """Make a new checkpoint of another's parts."""
         name = self.begin(job, ledger.steps)
@@ -119,7 +106,7 @@ class CheckpointFiles:
             raise
         return name
 
-    def keep(self, committed: Name, hooks: job_pb2.Hooks) -> None:
+    def keep(self, committed: Name, hooks: Hooks) -> None:
         """Carry out what a hook has decided. It may have been done before, in whole or in part."""
         for name in hooks.keep:
             if kept.step_of(name) == committed.step:
@@ -133,14 +120,8 @@ class CheckpointFiles:
             if older < committed and older.step in unwanted:
                 self.discard(older)
 
-    def complete(
-        self,
-        name: Name,
-        like: job_pb2.Manifest,
-        ledger: job_pb2.Ledger,
-        parts: Sequence[job_pb2.Part],
-    ) -> None:
-        manifest = job_pb2.Manifest(ledger=ledger, parts=parts)
+    def complete(self, name: Name, like: Manifest, ledger: Ledger, parts: Sequence[Part]) -> None:
+        manifest = Manifest(ledger=ledger, parts=parts)
         manifest.MergeFrom(like)
         write_manifest(self.folder(name), manifest)
 
@@ -154,9 +135,7 @@ class CheckpointFiles:
         except OSError as error:
             log.warning("cannot remove old checkpoints: %s", error)
 
-    def _reuse(
-        self, job: job_pb2.Job, like: job_pb2.Manifest, ledger: job_pb2.Ledger
-    ) -> Name | None:
+    def _reuse(self, job: Job, like: Manifest, ledger: Ledger) -> Name | None:
         """The shards hold what the last checkpoint does, so at most the hooks' state is new."""
         folder = self.folder(job.checkpoint)
         try:

@@ -32,12 +32,9 @@ class AsyncQueue(Queue):
         # For max_staleness: the batches that each trainer has run, and the slowest holder's.
         self._clocks: dict[str, int] = {}
         self._slowest = 0
-        touched = max(
-            plan.tasks
-            if ledger.epoch > self.epoch
-            else max([ledger.watermark - 1, *ledger.open]) + 1
-            for ledger in ledgers
-        )
+        touched = max(max([ledger.watermark - 1, *ledger.open]) + 1 for ledger in ledgers)
+        if any(ledger.epoch > self.epoch for ledger in ledgers):
+            touched = plan.tasks
         while self._unopened < touched:
             self._open_next()
         self.observe(ledgers)
@@ -59,14 +56,10 @@ class AsyncQueue(Queue):
         upcoming = [other for other in own if other != number][: _TASKS_EACH - 1]
         for held in (number, *upcoming):
             self._open[held].holder = trainer
-        self._note_granted(task, task.done + count)
+        self._note_granted(task, stop := task.done + count)
         self._heard[trainer] = now
         self._grants[trainer] = Grant(
-            epoch=self.epoch,
-            tasks=[number],
-            start=task.done,
-            stop=task.done + count,
-            upcoming=upcoming,
+            epoch=self.epoch, tasks=[number], start=task.done, stop=stop, upcoming=upcoming
         )
         return self._grants[trainer]
 
@@ -89,12 +82,10 @@ class AsyncQueue(Queue):
         self._turn_epoch()
 
     def suspect(self, trainer: str, staged: Collection[int]) -> BatchId | None:
-        grant = self._grants.get(trainer)
-        if grant and grant.epoch == self.epoch and (task := self._open.get(grant.tasks[0])):
-            return (
-                BatchId(self.epoch, grant.tasks[0], task.done) if task.done < grant.stop else None
-            )
-        return None
+        if not (grant := self._grants.get(trainer)) or grant.epoch != self.epoch:
+            return None
+        task = self._open.get(number := grant.tasks[0])
+        return BatchId(self.epoch, number, task.done) if task and task.done < grant.stop else None
 
     def release(self, trainer: str) -> None:
         super().release(trainer)

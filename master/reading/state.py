@@ -38,11 +38,8 @@ class Reading:
             return pb.TakeReply(task=task)
         # Waiting is for taking over from the dead, and one thread may drive them all.
         places = {(live[other].host, live[other].pid) for other in (client, *queue.held)}
-        return (
-            pb.TakeReply(spent=True)
-            if queue.held and (request.hurried or len(places) == 1)
-            else None
-        )
+        spent = queue.held and (request.hurried or len(places) == 1)
+        return pb.TakeReply(spent=True) if spent else None
 
     def take_lost(self) -> list[str]:
         """The dead clients whose tasks have gone back to the queue since the last call."""
@@ -56,9 +53,8 @@ class Reading:
     def ledger(self) -> Ledger:
         plan = self._plan
         epoch, task = divmod(self._queue.watermark, plan.tasks)
-        return Ledger(
-            epoch=epoch, watermark=task, steps=epoch * plan.epoch_records + task * plan.task_batches
-        )
+        records = epoch * plan.epoch_records + task * plan.task_batches
+        return Ledger(epoch=epoch, watermark=task, steps=records)
 
     def status(self, now: float) -> pb.StatusReply:
         ledger = self.ledger()

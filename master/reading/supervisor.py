@@ -1,6 +1,5 @@
 """Saves the progress of a job that only hands out records, as checkpoints without parts."""
 
-import logging
 from collections.abc import Callable
 
 from shoal.cluster.membership import Membership
@@ -8,9 +7,8 @@ from shoal.cluster.view import STOPPED
 from shoal.job.record import Record
 from shoal.master.checkpoints.files import CheckpointFiles
 from shoal.master.reading.state import Reading
+from shoal.process.logs import log
 from shoal.proto.job_pb2 import Job
-
-log = logging.getLogger("shoal")
 
 _SAVE_SECONDS = 1.0  # about what a master's death repeats
 

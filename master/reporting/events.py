@@ -1,6 +1,5 @@
 """The job's TensorBoard event files."""
 
-import logging
 import os
 import re
 import time
@@ -9,9 +8,8 @@ from pathlib import Path
 
 from shoal.data.formats.tfrecord import write_tfrecord
 from shoal.master.reporting.monitor import Point
+from shoal.process.logs import log
 from shoal.proto.events_pb2 import Event
-
-log = logging.getLogger("shoal")
 
 _RUNS = ("train", "validation")
 _NAME = "events.out.tfevents.{:010d}.shoal"  # TensorBoard reads them in order of name

@@ -1,7 +1,10 @@
 import gc
 import subprocess
 import sys
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +15,15 @@ from shoal.lane.headers import Exchange, Push
 from shoal.proto import job_pb2
 from shoal.proto import pserver_pb2 as pb
 from shoal.pserver.shard import RefusedError, Shard
+from shoal.pserver.state import ShardState
 from shoal.tensors.blocks import Layout, lazy_memory
 from shoal.tensors.rows import Rows
+from tests.simulation import table
 from tests.simulation.model import Model, make_spec
+from tests.support.waiting import wait_until
+
+FENCE = pb.Fence(shard="id", generation=1, term=1)
+PATIENCE = 60  # it only turns a hang into a failure
 
 
 class Rig:
@@ -86,12 +95,67 @@ def test_old_terms_and_generations_and_strangers_are_refused():
 def test_a_repeated_save_leaves_the_part_as_it_is():
     rig, folder = Rig(), Path("next")
     folder.mkdir()
-    request = pb.SaveRequest(fence=pb.Fence(shard="id", generation=1, term=1), folder=str(folder))
+    request = pb.SaveRequest(fence=FENCE, folder=str(folder))
     saved = (part := folder / rig.shard.save(request).part.file).read_bytes()
     rig.push(0, 0)
     with pytest.raises(RefusedError, match="already"):
         rig.shard.save(request)
     assert part.read_bytes() == saved
+
+
+@contextmanager
+def stuck_in_save(rig, monkeypatch, error=None):
+    """Gives the save's future, and a function that makes a call on another thread."""
+    write, stuck, free = ShardState.write, threading.Event(), threading.Event()
+
+    def slow_write(state, folder):
+        stuck.set()
+        free.wait()
+        if error:
+            raise error
+        return write(state, folder)
+
+    monkeypatch.setattr(ShardState, "write", slow_write)
+    Path("next").mkdir()
+    with ThreadPoolExecutor() as pool:
+        try:
+            save = pool.submit(rig.shard.save, pb.SaveRequest(fence=FENCE, folder="next"))
+            wait_until(stuck.is_set, "the save")
+            yield save, pool.submit
+        finally:
+            free.set()
+
+
+def wait_until_blocked(rig, call):
+    wait_until(lambda: rig.shard._changed._waiters or call.done(), "the call to reach the shard")
+    assert not call.done()
+
+
+def test_a_shard_answers_what_changes_nothing_while_its_save_is_stuck(monkeypatch):
+    spec = make_spec(records=6, batch_size=1, batches_per_step=0)
+    table.add_table(spec)
+    rig = Rig(spec=spec)
+    ids = Rows(True, 0, np.arange(3), np.empty((3, 0), np.float32))
+    with stuck_in_save(rig, monkeypatch) as (_, call):
+        layout, _ = call(rig.shard.share, FENCE).result(PATIENCE)
+        lane = call(rig.shard.open_lane, FENCE, lazy_memory(2 * layout.size)).result(PATIENCE)
+        assert call(rig.shard.look_up, lane, ids).result(PATIENCE)[1].shape == (3, table.DIM)
+        assert call(rig.shard.measure, FENCE).result(PATIENCE).tables[0].name == table.NAME
+
+
+def test_a_push_waits_for_a_save_and_is_not_in_it(monkeypatch):
+    rig = Rig()
+    with stuck_in_save(rig, monkeypatch) as (save, call):
+        wait_until_blocked(rig, push := call(rig.push, 0, 0))
+    assert (save.result().ledger.steps, push.result().step) == (0, 1)
+
+
+def test_a_new_generation_waits_for_a_save_and_goes_on_if_it_fails(monkeypatch):
+    rig = Rig()
+    rig.push(0, 0)
+    with stuck_in_save(rig, monkeypatch, OSError("full")) as (save, call):
+        wait_until_blocked(rig, load := call(rig.load, generation=2))
+    assert (type(save.exception()), load.result().steps) == (OSError, 0)
 
 
 def test_a_sync_step_is_summed_in_task_order_and_waits_for_its_commit():

@@ -1,7 +1,6 @@
 import pytest
 
 from shoal.data.plan import Plan
-from shoal.master.decisions import common_ledger
 from shoal.master.queues.async_queue import AsyncQueue
 from shoal.master.queues.sync_queue import SyncQueue
 from shoal.proto import job_pb2
@@ -98,14 +97,3 @@ def test_sync_tasks_are_dealt_over_the_live_trainers_and_the_rest_stand_by():
     assert (table.queue.suspect("b", [0]), table.queue.suspect("b", [1])) == ((0, 1, 4), None)
     table.queue.release("b")
     assert [table.ask("a", done=4), table.ask("c")] == [(0, [0], 4, 10), (0, [1], 4, 10)]
-
-
-def test_a_checkpoint_needs_equal_ledgers_and_lists_every_shards_skips():
-    skip = job_pb2.Skip(batch=job_pb2.Batch(index=1), reason="why")
-    assert common_ledger([Ledger(open={0: 2}, steps=2), Ledger(open={0: 1, 1: 1}, steps=2)]) is None
-    ledgers = [
-        Ledger(open={0: 2}),
-        Ledger(open={0: 2}, skips=[skip]),
-        Ledger(open={0: 2}, skips=[skip]),
-    ]
-    assert list(common_ledger(ledgers).skips) == [skip]

@@ -1,8 +1,8 @@
 import threading
 from contextlib import ExitStack
 
-from shoal.pserver.lanes import pacing as turns
-from shoal.pserver.lanes.pacing import PUSH, REPLY, Pacing
+from shoal.pserver import pacing as turns
+from shoal.pserver.pacing import PUSH, REPLY, Pacing
 from tests.support.waiting import wait_until
 
 
