@@ -1,6 +1,5 @@
 """What a shard does with each request, whichever way the request came."""
 
-import logging
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -13,15 +12,14 @@ from shoal.cluster.net.prometheus import Figure
 from shoal.files import sync
 from shoal.lane.headers import Exchange, Reply
 from shoal.lane.payload import MOST_ROW_BYTES
+from shoal.process.logs import log
 from shoal.proto import pserver_pb2 as pb
 from shoal.pserver.dense.blocks import WeightBuffer, floats
-from shoal.pserver.lanes.pacing import Pacing
+from shoal.pserver.pacing import Pacing
 from shoal.pserver.state import ShardState
 from shoal.tensors.blocks import Layout, Piece, lazy_memory
 from shoal.tensors.rows import Rows, Values
 from shoal.update_rules.rule import Floats
-
-log = logging.getLogger("shoal")
 
 # A waiting trainer goes back to the master this often, in case it must take over a dead one's tasks.
 _WAIT_SECONDS = 0.25

@@ -1,6 +1,5 @@
 """All that a shard holds in one generation, and how a step changes it."""
 
-import logging
 import os
 import time
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ from shoal.checkpoint.parts import Parts, write_part
 from shoal.data.plan import Plan
 from shoal.lane.headers import Push
 from shoal.process.exits import CRASHED
+from shoal.process.logs import log
 from shoal.proto import job_pb2
 from shoal.pserver.dense.average import Average
 from shoal.pserver.dense.blocks import Blocks, WeightBuffer
@@ -123,7 +123,7 @@ class ShardState:
                     self.sparse.update(gradient, divisor, options)
         except Exception:
             # Rows take memory, which may run out. Half a step can be neither kept nor undone.
-            logging.getLogger("shoal").exception("cannot apply a step, and exits")
+            log.exception("cannot apply a step, and exits")
             os._exit(CRASHED)
 
     def _end_step(self, pushes: Sequence[Push]) -> None:

@@ -8,45 +8,27 @@ from typing import TYPE_CHECKING
 # gRPC's core logs each lost connection, which here is routine and reported in plain words.
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
-from shoal.errors import JobFailedError, JobMismatchError, ShoalError
+from shoal.errors import JobFailedError as JobFailedError
+from shoal.errors import JobMismatchError as JobMismatchError
+from shoal.errors import ShoalError as ShoalError
 from shoal.moved import MovedModules
 
 if TYPE_CHECKING:
-    from shoal.data.dataset import Dataset
-    from shoal.data.formats.example import ExampleDecoder
-    from shoal.trainer.batches.table_decoder import TableDecoder
-    from shoal.trainer.callbacks.early_stopping import EarlyStopping
-    from shoal.trainer.callbacks.logger import Logger
-    from shoal.trainer.callbacks.model_checkpoint import ModelCheckpoint
-    from shoal.trainer.client.master_client import MasterClient
-    from shoal.trainer.embedding.hashing import hash_ids
-    from shoal.trainer.embedding.modules import Embedding, EmbeddingBag
-    from shoal.trainer.hooks.callback import Callback
-    from shoal.trainer.load.loading import load
-    from shoal.trainer.model.averaging import ModelAverage
-    from shoal.trainer.result import Result
-    from shoal.trainer.trainer import Trainer
-
-__all__ = [
-    "Callback",
-    "Dataset",
-    "EarlyStopping",
-    "Embedding",
-    "EmbeddingBag",
-    "ExampleDecoder",
-    "JobFailedError",
-    "JobMismatchError",
-    "Logger",
-    "MasterClient",
-    "ModelAverage",
-    "ModelCheckpoint",
-    "Result",
-    "ShoalError",
-    "TableDecoder",
-    "Trainer",
-    "hash_ids",
-    "load",
-]
+    from shoal.data.dataset import Dataset as Dataset
+    from shoal.data.formats.example import ExampleDecoder as ExampleDecoder
+    from shoal.trainer.batches.table_decoder import TableDecoder as TableDecoder
+    from shoal.trainer.callbacks.early_stopping import EarlyStopping as EarlyStopping
+    from shoal.trainer.callbacks.logger import Logger as Logger
+    from shoal.trainer.callbacks.model_checkpoint import ModelCheckpoint as ModelCheckpoint
+    from shoal.trainer.client.master_client import MasterClient as MasterClient
+    from shoal.trainer.embedding.hashing import hash_ids as hash_ids
+    from shoal.trainer.embedding.modules import Embedding as Embedding
+    from shoal.trainer.embedding.modules import EmbeddingBag as EmbeddingBag
+    from shoal.trainer.hooks.callback import Callback as Callback
+    from shoal.trainer.load.loading import load as load
+    from shoal.trainer.model.averaging import ModelAverage as ModelAverage
+    from shoal.trainer.result import Result as Result
+    from shoal.trainer.trainer import Trainer as Trainer
 
 # Imported on first use, so that masters and shards never load torch.
 _HOMES = {
@@ -70,6 +52,7 @@ _HOMES = {
 sys.meta_path.append(MovedModules())
 
 if not TYPE_CHECKING:
+    __all__ = sorted(["JobFailedError", "JobMismatchError", "ShoalError", *_HOMES])
 
     def __getattr__(name: str) -> object:
         if name not in _HOMES:

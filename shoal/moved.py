@@ -22,6 +22,5 @@ class MovedModules(MetaPathFinder, Loader):
         return ModuleSpec(name, self) if name in MOVED else None
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module)["__getattr__"] = importlib.import_module(
-            MOVED[module.__name__]
-        ).__getattribute__
+        home = importlib.import_module(MOVED[module.__name__])
+        vars(module)["__getattr__"] = home.__getattribute__

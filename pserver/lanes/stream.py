@@ -10,8 +10,8 @@ from shoal.lane import frames
 from shoal.lane.headers import decode_exchange, encode
 from shoal.lane.payload import COMPRESSIONS, EXACT, Codec, Spans
 from shoal.proto import pserver_pb2 as pb
-from shoal.pserver.lanes.pacing import LEAST_BYTES, PUSH, REPLY
 from shoal.pserver.lanes.requests import OPENED, REFUSALS, answer, refusal
+from shoal.pserver.pacing import LEAST_BYTES, PUSH, REPLY
 from shoal.pserver.shard import RefusedError, Shard
 from shoal.tensors.blocks import lazy_memory
 

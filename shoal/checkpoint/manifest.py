@@ -2,6 +2,8 @@
 
 import json
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,14 @@ class DamagedError(ShoalError):
         super().__init__(f"{str(path)!r} is damaged: {why}")
 
 
+@contextmanager
+def present(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise DamagedError(path, "it is missing") from None
+
+
 def write_manifest(folder: Path, manifest: job_pb2.Manifest) -> None:
     """The parts must have been synced."""
     fields = json.loads(encode(manifest)) | {"format_version": FORMAT_VERSION}
@@ -33,12 +43,10 @@ def write_manifest(folder: Path, manifest: job_pb2.Manifest) -> None:
 def read_manifest(folder: Path) -> job_pb2.Manifest:
     path = folder / MANIFEST
     try:
-        text = path.read_bytes()
-        fields = json.loads(text)
+        with present(path):
+            fields = json.loads(text := path.read_bytes())
         if fields.pop("crc32") != _checksum(fields):
             raise DamagedError(path, "its checksum is wrong")
-    except FileNotFoundError:
-        raise DamagedError(path, "it is missing") from None
     except (ValueError, KeyError, AttributeError, TypeError):
         raise DamagedError(path, "it is not a manifest") from None
     if fields["format_version"] > FORMAT_VERSION:

@@ -2,15 +2,14 @@
 
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.checkpoint.manifest import DamagedError
+from shoal.checkpoint.manifest import DamagedError, present
 from shoal.checkpoint.tensor_file import Chunked, Stored, read_header, write_tensors
 from shoal.proto import job_pb2
 
@@ -47,18 +46,16 @@ class Parts:
         for part in manifest.parts:
             path = folder / Path(part.file).name
             _verify(path, part)
-            with present(path):
-                for key, stored in read_header(path).items():
-                    field, start, name = key.split(":", 2)
-                    self._runs[name, field][int(start)] = stored
+            for key, stored in read_header(path).items():
+                field, start, name = key.split(":", 2)
+                self._runs[name, field][int(start)] = stored
 
     def read(self, name: str, field: str, start: int, out: NDArray[Any]) -> None:
         """Fill `out` from element `start` on. State that was not stored is zero, and is left."""
         for first, stored in self._runs.get((name, field), {}).items():
             low, high = max(first, start), min(first + stored.shape[0], start + out.size)
             if low < high:
-                with present(stored.path):
-                    stored.read(low - first, out[low - start : high - start])
+                stored.read(low - first, out[low - start : high - start])
 
     def tensor(
         self, tensor: job_pb2.Tensor, field: str = WEIGHT, dtype: str | None = None
@@ -82,14 +79,6 @@ class Parts:
             self.read(name, STEP, start, count)
             most = max(most, int(count[0]))
         return most
-
-
-@contextmanager
-def present(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except FileNotFoundError:
-        raise DamagedError(path, "it is missing") from None
 
 
 def _verify(path: Path, part: job_pb2.Part) -> None:

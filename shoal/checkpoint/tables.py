@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.checkpoint.parts import WEIGHT, Parts, present
+from shoal.checkpoint.parts import WEIGHT, Parts
 from shoal.checkpoint.tensor_file import Chunked, Stored
 from shoal.data.permutation import scramble
 from shoal.proto import job_pb2
@@ -47,7 +47,7 @@ class StoredTable:
     def __init__(self, parts: Parts, table: job_pb2.Table) -> None:
         self.dim, self.steps = table.dim, parts.steps(table.name)
         self._segments = parts.segments(table.name)
-        self.seed = int(_read(self._segments[0][SEED], slice(0, 1))[0])
+        self.seed = int(self._segments[0][SEED].rows(slice(0, 1))[0])
         self.rows = sum(segment[IDS].shape[0] for segment in self._segments)
 
     def chunks(self, fields: list[str], buckets: range = range(BUCKETS)) -> Iterator[Segment]:
@@ -55,7 +55,7 @@ class StoredTable:
         for segment in self._segments:
             start, stop = (_first_row(segment[IDS], end) for end in (buckets.start, buckets.stop))
             for span in spans(start, stop, self.dim):
-                yield {field: _read(segment[field], span) for field in fields if field in segment}
+                yield {field: segment[field].rows(span) for field in fields if field in segment}
 
     def column(self, field: str) -> Iterator[NDArray[Any]]:
         return (chunk[field] for chunk in self.chunks([field]))
@@ -63,7 +63,7 @@ class StoredTable:
     def mapped(self) -> list[Segment]:
         """These stay readable when the checkpoint is pruned."""
         return [
-            {field: _map(stored) for field, stored in segment.items()}
+            {field: stored.mapped() for field, stored in segment.items()}
             for segment in self._segments
             if segment[IDS].shape[0]
         ]
@@ -71,20 +71,6 @@ class StoredTable:
 
 def _first_row(ids: Stored, bucket: int) -> int:
     def bucket_at(row: int) -> int:
-        return int(keys(_read(ids, slice(row, row + 1)))[0]) >> BUCKET_SHIFT
+        return int(keys(ids.rows(slice(row, row + 1)))[0]) >> BUCKET_SHIFT
 
     return bisect_left(range(ids.shape[0]), bucket, key=bucket_at)
-
-
-def _read(stored: Stored, span: slice) -> NDArray[Any]:
-    out = np.empty((span.stop - span.start, *stored.shape[1:]), stored.dtype)
-    with present(stored.path):
-        stored.read(span.start * out[0].size, out)
-    return out
-
-
-def _map(stored: Stored) -> NDArray[Any]:
-    with present(stored.path):
-        return np.asarray(
-            np.memmap(stored.path, stored.dtype, "r", stored.offset, tuple(stored.shape))
-        )

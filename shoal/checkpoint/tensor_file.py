@@ -15,6 +15,8 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from shoal.checkpoint.manifest import present
+
 DTYPES = {
     "float64": "F64",
     "float32": "F32",
@@ -43,7 +45,7 @@ class Chunked(NamedTuple):
 
 
 class Stored(NamedTuple):
-    """A tensor in a file."""
+    """A tensor in a checkpoint's file. Reading raises DamagedError once that has been pruned."""
 
     path: Path
     offset: int
@@ -52,14 +54,23 @@ class Stored(NamedTuple):
 
     def read(self, start: int, out: NDArray[Any]) -> None:
         """Fill a contiguous array of the same dtype, from an element of the flattened tensor on."""
-        with self.path.open("rb") as file:
+        with present(self.path), self.path.open("rb") as file:
             file.seek(self.offset + start * out.itemsize)
             file.readinto(out.reshape(-1).view(np.uint8).data)
+
+    def rows(self, span: slice) -> NDArray[Any]:
+        out = np.empty((span.stop - span.start, *self.shape[1:]), self.dtype)
+        self.read(span.start * out[0].size, out)
+        return out
+
+    def mapped(self) -> NDArray[Any]:
+        with present(self.path):
+            return np.asarray(np.memmap(self.path, self.dtype, "r", self.offset, tuple(self.shape)))
 
 
 def read_header(path: Path) -> dict[str, Stored]:
     """The file must be known to be sound. Tensors of other dtypes than DTYPES are left out."""
-    with path.open("rb") as file:
+    with present(path), path.open("rb") as file:
         (length,) = struct.unpack("<Q", file.read(8))
         header = json.loads(file.read(length))
     names = {code: name for name, code in DTYPES.items()}

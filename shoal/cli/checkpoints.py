@@ -38,9 +38,7 @@ def checkpoints(
         print(f"{'step':>10} {'epoch':>6} {'bytes':>15}  {'':<12} path")
         for row in rows:
             notes = ", ".join(note for note in ("latest", "kept", "best", "damaged") if row[note])
-            print(
-                f"{row['step']:>10} {row['epoch']:>6} {row['bytes']:>15,}  {notes:<12} {row['path']}"
-            )
+            print("{step:>10} {epoch:>6} {bytes:>15,}  {0:<12} {path}".format(notes, **row))
 
 
 def export(

@@ -1,6 +1,5 @@
 """The commands that ask something of a job."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
@@ -12,23 +11,22 @@ from shoal.errors import ShoalError
 from shoal.job.stopping import StopRequest
 from shoal.job.stores import find_store
 from shoal.process.exits import FAILED, FINISHED
+from shoal.process.logs import log
 from shoal.process.settings import Settings
 from shoal.proto.job_pb2 import Job, Scale
 
 
 def scale(settings: Settings) -> int:
     """Change a running job's number of shards. It goes on with the old ones until there are enough."""
-    if settings.pservers is None:
+    if (count := settings.pservers) is None:
         raise ShoalError("Say how many shards the job should have: --pservers N.")
     with watching(settings) as watcher:
         job = watcher.view.job
         if job.state in ENDS or not job.id:
             raise ShoalError("The job is not running. Start it with the --pservers that you want.")
-        request = Scale(pservers=settings.pservers, pservers_flag=job.pservers_flag)
+        request = Scale(pservers=count, pservers_flag=job.pservers_flag)
         watcher.store.write(SCALE_KEY, encode(request))
-    print(
-        f"The job moves to {settings.pservers} shard{'s' * (settings.pservers > 1)} once that many run."
-    )
+    print(f"The job moves to {count} shard{'s' * (count > 1)} once that many run.")
     return FINISHED
 
 
@@ -46,7 +44,7 @@ def stop(settings: Settings) -> int:
         StopRequest(watcher, settings.lease_ttl).keep_until(ended)
         job = watcher.view.job
     if job.state == Job.FAILED:
-        logging.getLogger("shoal").error("the job failed: %s", job.reason)
+        log.error("the job failed: %s", job.reason)
         return FAILED
     print(f"The job has ended at step {job.step}.")
     return FINISHED

@@ -20,12 +20,9 @@ app = typer.Typer(help="Look at a dataset, or convert it.", no_args_is_help=True
 
 Files = Annotated[list[str], typer.Argument(help="Paths, globs, folders or URLs.")]
 Format = Annotated[str | None, typer.Option(help="Of the files. Default: what they show.")]
-Options = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--option", metavar="NAME=VALUE", help="One of format_options; JSON or plain text."
-    ),
-]
+_OPTION = typer.Option(metavar="NAME=VALUE", help="One of format_options; JSON or plain text.")
+Options = Annotated[list[str] | None, _OPTION]
+_AS_JSON = {"True": "true", "False": "false", "\\t": '"\\t"'}
 _MOST_SHOWN_BAD, _MOST_SHOWN_CHARACTERS = 5, 300
 
 
@@ -71,9 +68,8 @@ def convert(
             dataset.reader.check_bad(max_bad_records)
             written = write_parts(dataset, to, out, parts)
     left_out = f", without {dataset.records - written} bad ones" * (written < dataset.records)
-    print(
-        f"Wrote {written:,} records as {parts} part{'s' * (parts > 1)} in {str(out)!r}{left_out}."
-    )
+    where = f"{parts} part{'s' * (parts > 1)} in {str(out)!r}"
+    print(f"Wrote {written:,} records as {where}{left_out}.")
 
 
 @contextmanager
@@ -83,9 +79,8 @@ def _opened(
     from shoal.data.dataset import Dataset
     from shoal.data.local import LocalDataset
 
-    dataset = Dataset(
-        files, format=format, batch_size=1, format_options=dict(map(_option, options or ()))
-    )
+    parsed = dict(map(_option, options or ()))
+    dataset = Dataset(files, format=format, batch_size=1, format_options=parsed)
     try:
         if scratch:
             scratch.mkdir(parents=True, exist_ok=True)
@@ -100,9 +95,7 @@ def _option(text: str) -> tuple[str, Any]:
     if not equals:
         raise ShoalError(f"--option needs NAME=VALUE, such as header=false, not {text!r}.")
     try:
-        return name, json.loads(
-            {"True": "true", "False": "false", "\\t": '"\\t"'}.get(value, value)
-        )
+        return name, json.loads(_AS_JSON.get(value, value))
     except ValueError:
         return name, value
 

@@ -70,6 +70,5 @@ def _option(name: str) -> Any:
     text = f"{setting.metadata['help']}{default} Variable: {variable(name)}."
     if setting.type is bool:
         return Annotated[bool | None, typer.Option(flag(name), help=text)]
-    return Annotated[
-        str | None, typer.Option(flag(name), metavar=setting.metadata["metavar"], help=text)
-    ]
+    metavar = setting.metadata["metavar"]
+    return Annotated[str | None, typer.Option(flag(name), metavar=metavar, help=text)]

@@ -1,32 +1,28 @@
 """The commands that run a job's processes. Each imports only its own role."""
 
-import logging
 import signal
 from collections.abc import Callable
 
 from shoal.errors import ShoalError
 from shoal.launch.local import Launcher
 from shoal.process.exits import CRASHED, INTERRUPTED, LEFT
+from shoal.process.logs import log
 from shoal.process.settings import Settings
-
-log = logging.getLogger("shoal")
 
 
 def run(settings: Settings, script: list[str]) -> int:
     """Run a whole job on this machine, and restart any of its processes that dies."""
 
     def leave(number: int, _: object) -> None:
-        log.info(
-            "ending the job's processes; run again with --dir %r to go on",
-            str(launcher.settings.dir),
-        )
+        log.info("ending the job's processes; run again with --dir %r to go on", folder)
         raise SystemExit(INTERRUPTED if number == signal.SIGINT else LEFT)
 
     launcher = Launcher(settings, script)
+    folder = str(launcher.settings.dir)
     signal.signal(signal.SIGTERM, leave)
     signal.signal(signal.SIGINT, leave)
     with launcher:
-        log.info("the job's folder is %r", str(launcher.settings.dir))
+        log.info("the job's folder is %r", folder)
         status = launcher.supervise()
     if launcher.failure:
         log.error("the job failed: %s", launcher.failure)

@@ -3,24 +3,28 @@
 import json
 import sys
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
+from pathlib import Path
 from typing import Any
 
 import grpc
 
+from shoal.checkpoint import folders
+from shoal.checkpoint.manifest import read_manifest
 from shoal.cli.control import watching
 from shoal.cli.status_text import as_text
-from shoal.cli.table_sizes import table_sizes
 from shoal.cluster.net import addresses, rpc
 from shoal.cluster.net.access import Access
 from shoal.cluster.peers import Peers
-from shoal.cluster.view import ENDS
+from shoal.cluster.view import ENDS, View
 from shoal.cluster.watcher import Watcher
 from shoal.errors import ShoalError
+from shoal.job.status import ASK_SECONDS
 from shoal.job.status import status as status_of
 from shoal.process import logs
 from shoal.process.exits import FAILED, FINISHED
 from shoal.process.settings import Settings
+from shoal.proto.pserver_pb2 import Fence
 
 _WATCH_SECONDS = 1.0
 _HEALTH_SECONDS = 3.0
@@ -64,7 +68,28 @@ def _reports(watcher: Watcher, peers: Peers, watch: bool) -> Iterator[dict[str, 
         watcher.start()
     while True:
         view = watcher.view
-        yield status_of(view, peers) | {"tables": table_sizes(view, peers)}
+        yield status_of(view, peers) | {"tables": _table_sizes(view, peers)}
         if not watch or view.job.state in ENDS:
             return
         watcher.wait_for(lambda: watcher.view.job.state in ENDS, _WATCH_SECONDS)
+
+
+def _table_sizes(view: View, peers: Peers) -> list[dict[str, Any]]:
+    """The rows and bytes on each shard: from the shards or, failing that, from the last checkpoint."""
+    job, sizes = view.job, None
+    if job.state not in ENDS and view.serves(job.generation):
+        calls = []
+        for shard in job.shards:
+            fence = Fence(shard=shard.id, generation=job.generation)
+            calls.append((shard, peers.call(shard, "Measure", fence, ASK_SECONDS)))
+        with suppress(rpc.CallError):
+            sizes = [reply.tables for reply in peers.gather(calls)]
+    if sizes is None and job.checkpoint:
+        with suppress(ShoalError, OSError):  # this host may not see the job's folder
+            manifest = read_manifest(folders.folder(Path(job.dir), job.checkpoint))
+            sizes = [part.tables for part in manifest.parts]
+    return [
+        {"table": size.name, "shard": slot + 1, "rows": size.rows, "bytes": size.bytes}
+        for slot, held in enumerate(sizes or ())
+        for size in held
+    ]

@@ -30,11 +30,7 @@ def _rows(report: dict[str, Any]) -> Iterator[tuple[str, object]]:
     yield "epoch", str(report["epoch"])
     yield "step", f"{step} of {total} ({100 * step // total}%)" if total else str(step)
     yield "time left", None if left is None else _span(left)
-    metrics = report["metrics"].items()
-    yield (
-        "metrics",
-        ", ".join(f"{_name(n)} {'NaN' if v is None else f'{v:.5g}'}" for n, v in metrics),
-    )
+    yield "metrics", ", ".join(_metric(name, value) for name, value in report["metrics"].items())
     if spent := report["batch_seconds"]:
         whole = sum(spent.values()) or 1.0
         shares = ", ".join(f"{phase} {seconds / whole:.0%}" for phase, seconds in spent.items())
@@ -71,5 +67,6 @@ def _span(seconds: float) -> str:
     return str(timedelta(seconds=round(min(seconds, 1e12))))
 
 
-def _name(name: str) -> str:
-    return name if name.isidentifier() else json.dumps(name, ensure_ascii=False)
+def _metric(name: str, value: float | None) -> str:
+    name = name if name.isidentifier() else json.dumps(name, ensure_ascii=False)
+    return f"{name} NaN" if value is None else f"{name} {value:.5g}"

@@ -11,9 +11,8 @@ from shoal.cluster.store.interface import Store, StoreError
 from shoal.cluster.store.messages import encode
 from shoal.cluster.view import MEMBER_PREFIX, View
 from shoal.cluster.watcher import RETRY_SECONDS, Notice, Watcher
+from shoal.process.logs import log
 from shoal.proto.job_pb2 import Member
-
-log = logging.getLogger("shoal")
 
 
 class Membership(Watcher):

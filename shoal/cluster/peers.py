@@ -9,7 +9,7 @@ import grpc
 from google.protobuf.message import Message
 
 from shoal.cluster.net import rpc
-from shoal.cluster.net.access import Access, Metadata
+from shoal.cluster.net.access import ADDRESSEE, PROOF, Access
 from shoal.cluster.view import MASTER, View
 from shoal.cluster.watcher import Watcher
 from shoal.proto import job_pb2, master_pb2_grpc, pserver_pb2_grpc
@@ -45,8 +45,8 @@ class Peers:
     def proof(self, member: job_pb2.Member) -> str:
         return self.access.proof(member, self._watcher.view.job.dir)
 
-    def metadata(self, member: job_pb2.Member) -> Metadata:
-        return self.access.metadata(member, self._watcher.view.job.dir)
+    def metadata(self, member: job_pb2.Member) -> tuple[tuple[str, str], ...]:
+        return (ADDRESSEE, member.id), (PROOF, self.proof(member))
 
     def gather(
         self,

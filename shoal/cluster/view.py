@@ -7,8 +7,7 @@ from google.protobuf.message import Message
 
 from shoal.cluster.store.interface import Snapshot
 from shoal.cluster.store.messages import decode
-from shoal.proto import job_pb2
-from shoal.proto.job_pb2 import Job, Member
+from shoal.proto.job_pb2 import Job, Member, Scale
 
 JOB_KEY = "job"
 MASTER_KEY = "master"  # the elected master's id, under its lease
@@ -38,10 +37,9 @@ class View:
         ]
         registered.sort(key=lambda pair: pair[0].since or pair[1])
         self.members: dict[str, Member] = {member.id: member for member, _ in registered}
-        self.job: Job = _decode(entries[JOB_KEY].value, Job) if JOB_KEY in entries else Job()
-        self.scale: job_pb2.Scale | None = (
-            _decode(entries[SCALE_KEY].value, job_pb2.Scale) if SCALE_KEY in entries else None
-        )
+        job, scale = entries.get(JOB_KEY), entries.get(SCALE_KEY)
+        self.job: Job = _decode(job.value, Job) if job else Job()
+        self.scale: Scale | None = _decode(scale.value, Scale) if scale else None
         self.stop = STOP_KEY in entries
         elected = entries[MASTER_KEY].value.decode() if MASTER_KEY in entries else ""
         self.master = self.members.get(elected)
@@ -49,6 +47,9 @@ class View:
     def revision(self, key: str) -> int:
         entry = self.snapshot.entries.get(key)
         return entry.revision if entry else 0
+
+    def lease(self, member: Member) -> int:
+        return self.snapshot.entries[MEMBER_PREFIX + member.id].lease
 
     def staying(self, role: str) -> list[Member]:
         """A role's members that have not been told to leave, oldest first."""

@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 from shoal.cluster.store.interface import Snapshot, Store, StoreError
 from shoal.cluster.view import View
+from shoal.process.logs import log
 from shoal.proto.job_pb2 import Job
-
-log = logging.getLogger("shoal")
 
 RETRY_SECONDS = 0.2
 _WATCH_SECONDS = 10.0

@@ -56,9 +56,8 @@ class Plan:
         """The number of batches in a task."""
         if task < self._whole_tasks:
             return self.task_batches
-        return max(
-            0, min(self.task_batches, ceil_div(self.batches - self._first(task), self.width))
-        )
+        left = ceil_div(self.batches - self._first(task), self.width)
+        return max(0, min(self.task_batches, left))
 
     def step_of(self, batch: BatchId) -> int:
         """The number of steps before this batch's, when steps run in order."""

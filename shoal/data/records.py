@@ -1,25 +1,13 @@
 """A task's records in memory, and the form in which `decode` gets some of them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 Positions = range | Sequence[int]
+Reasons = Mapping[int, str]  # why each record that indexing has found bad is so, by position
 
 
-class Records(Protocol):
-    bad: Mapping[int, str]  # why, by position: those that indexing has found
-
-    def pick(self, positions: Positions) -> Any:
-        """A list, or a RecordBatch if they have columns. Raises ValueError if one of them is bad."""
-
-    def rows(self, positions: Positions) -> list[Any]:
-        """As `pick`, but always a list of plain Python records."""
-
-    def show(self, position: int) -> str:
-        """The start of one, for a message. It may be empty."""
-
-
-def _refuse_bad(bad: Mapping[int, str], positions: Positions) -> None:
+def _refuse_bad(bad: Reasons, positions: Positions) -> None:
     for position in positions if bad else ():
         if position in bad:
             raise ValueError(bad[position])
@@ -28,12 +16,11 @@ def _refuse_bad(bad: Mapping[int, str], positions: Positions) -> None:
 class RecordList:
     """Parsed anew each time, since `decode` may change what it gets."""
 
-    def __init__(
-        self, records: Sequence[Any], parse: Callable[[Any], Any], bad: Mapping[int, str]
-    ) -> None:
+    def __init__(self, records: Sequence[Any], parse: Callable[[Any], Any], bad: Reasons) -> None:
         self.raw, self._parse, self.bad = records, parse, bad
 
     def pick(self, positions: Positions) -> list[Any]:
+        """Raises ValueError if one of them is bad."""
         _refuse_bad(self.bad, positions)
         if isinstance(positions, range):
             raw = self.raw[positions.start : positions.stop]
@@ -44,12 +31,15 @@ class RecordList:
     rows = pick
 
     def show(self, position: int) -> str:
+        """The start of one, for a message. It may be empty."""
         record = self.raw[position]
         return repr(record[:80])[1:] if isinstance(record, bytes) and record else ""
 
 
 class RecordColumns:
-    def __init__(self, batch: Any, bad: Mapping[int, str]) -> None:
+    """As RecordList, but `pick` gives a RecordBatch, and only `rows` plain Python records."""
+
+    def __init__(self, batch: Any, bad: Reasons) -> None:
         self._batch, self.bad = batch, bad
 
     def pick(self, positions: Positions) -> Any:
@@ -63,3 +53,6 @@ class RecordColumns:
 
     def show(self, position: int) -> str:
         return "" if position in self.bad else str(self.rows(range(position, position + 1))[0])[:80]
+
+
+Records = RecordList | RecordColumns

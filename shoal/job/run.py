@@ -5,16 +5,14 @@ when it takes an ended job further. So an end with the number that a process fou
 start is the last run's, and any other end is its own.
 """
 
-import logging
 import time
 from collections.abc import Callable
 
 from shoal.cluster.view import ENDS, MASTER, STOPPED, TRAINER, View
 from shoal.cluster.watcher import Watcher
 from shoal.process.exits import FAILED, FINISHED, LEFT
+from shoal.process.logs import log
 from shoal.proto.job_pb2 import Job
-
-log = logging.getLogger("shoal")
 
 # A process that finds the job ended is either late or the first of a new run, and nothing in the
 # store can say which. The role that it needs for a new run has this long to turn up.

@@ -32,9 +32,9 @@ class Child:
 
 
 def describe_exit(code: int) -> str:
-    return (
-        f"exited with status {code}" if code >= 0 else f"was killed by {signal.Signals(-code).name}"
-    )
+    if code < 0:
+        return f"was killed by {signal.Signals(-code).name}"
+    return f"exited with status {code}"
 
 
 class Spawner:

@@ -1,7 +1,6 @@
 """Runs a job's roles on this host, and restarts those that die."""
 
 import hashlib
-import logging
 import os
 import secrets
 import socket
@@ -16,16 +15,7 @@ from shoal.cluster.net.access import Access, new_token
 from shoal.cluster.peers import Peers
 from shoal.cluster.store.interface import StoreError
 from shoal.cluster.store.messages import encode
-from shoal.cluster.view import (
-    ENDS,
-    JOB_KEY,
-    MASTER,
-    MEMBER_PREFIX,
-    PSERVER,
-    SCALE_KEY,
-    STOP_KEY,
-    TRAINER,
-)
+from shoal.cluster.view import ENDS, JOB_KEY, MASTER, PSERVER, SCALE_KEY, STOP_KEY, TRAINER
 from shoal.cluster.watcher import Watcher
 from shoal.errors import ShoalError
 from shoal.job.folder import claim_folder, new_folder, prepare_folder
@@ -35,10 +25,9 @@ from shoal.job.stopping import StopRequest
 from shoal.job.stores import open_store
 from shoal.launch.children import Child, Spawner, describe_exit, end
 from shoal.process.exits import FAILED, GRACE_SECONDS, LEFT, REFUSED
+from shoal.process.logs import log
 from shoal.process.settings import Settings
 from shoal.proto.job_pb2 import Job
-
-log = logging.getLogger("shoal")
 
 # More than a batch's tries, so that a batch that kills its trainer is named first.
 _MOST_DEATHS = 6
@@ -105,8 +94,7 @@ class Launcher:
         """Keep the roles filled until the job is over, and return the status to exit with."""
         watcher = self._watcher
         while not self._closing and not self.failure:
-            exited = [c for c in self._children if c.process and c.process.returncode is not None]
-            if exited:
+            if exited := self._exited():
                 with suppress(StoreError):
                     watcher.refresh()  # they may have seen the job's end before we did
             with watcher.changed:
@@ -143,7 +131,7 @@ class Launcher:
         view = self._watcher.view
         for member in view.members.values():
             if member.host == socket.gethostname() and dead(member.pid):
-                self._watcher.store.revoke(view.snapshot.entries[MEMBER_PREFIX + member.id].lease)
+                self._watcher.store.revoke(view.lease(member))
 
     def _resize(self) -> None:
         view = self._watcher.view
@@ -226,16 +214,14 @@ class Launcher:
         failed = view.job.state == Job.FAILED
         self._saw_end |= {member.pid for member in view.members.values() if member.leaving}
         for child in trainers:
-            if not child.process or (child.process.pid in self._saw_end and not failed):
+            if not (process := child.process) or (process.pid in self._saw_end and not failed):
                 continue
             overdue = since_end - (1.0 if failed else _STRAGGLER_SECONDS)
             if overdue > _TRAINER_GRACE_SECONDS:
-                child.process.kill()
+                process.kill()
             elif overdue > 0 and not child.dismissed:
                 if not failed:
-                    log.warning(
-                        "the job is over; ending the trainer with pid %d", child.process.pid
-                    )
+                    log.warning("the job is over; ending the trainer with pid %d", process.pid)
                 self._dismiss(child)
 
     def _dismiss(self, child: Child) -> None:
@@ -254,11 +240,10 @@ class Launcher:
 
     def _end_children(self) -> None:
         """Trainers go first, so that the master and shards can take a last checkpoint."""
+        trainers = [child for child in self._children if child.role == TRAINER]
         servers = [child for child in self._children if child.role != TRAINER]
         try:
-            end(
-                [child for child in self._children if child.role == TRAINER], _TRAINER_GRACE_SECONDS
-            )
+            end(trainers, _TRAINER_GRACE_SECONDS)
             with suppress(StoreError):
                 self._revoke(self._is_dead_child)
         except BaseException:
@@ -273,15 +258,14 @@ class Launcher:
             job.CopyFrom(view.job)
             if self.failure and job.dir == str(self._dir) and job.state not in ENDS:
                 job.state, job.reason = Job.FAILED, self.failure
-                self._watcher.store.write(
-                    JOB_KEY, encode(job), expect={JOB_KEY: view.revision(JOB_KEY)}
-                )
+                expect = {JOB_KEY: view.revision(JOB_KEY)}
+                self._watcher.store.write(JOB_KEY, encode(job), expect=expect)
+
+    def _exited(self) -> list[Child]:
+        return [c for c in self._children if c.process and c.process.returncode is not None]
 
     def _is_dead_child(self, pid: int) -> bool:
-        processes = (child.process for child in self._children if child.process)
-        return pid in self._dead or any(
-            p.pid == pid and p.returncode is not None for p in processes
-        )
+        return pid in self._dead or any(c.process and c.process.pid == pid for c in self._exited())
 
 
 def _alive(pid: int) -> bool:

@@ -5,6 +5,7 @@ import os
 import platform
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_TUNING = {"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "GLIBC_TUNABLES"}
 
 
 def keep_freed_memory(most: int, *, one_arena: bool = False) -> None:
@@ -13,12 +14,7 @@ def keep_freed_memory(most: int, *, one_arena: bool = False) -> None:
     Each thread's arena keeps its own, unless `one_arena` is asked for before threads start.
     A user who has tuned malloc is left alone.
     """
-    tuned = {
-        "MALLOC_TRIM_THRESHOLD_",
-        "MALLOC_MMAP_THRESHOLD_",
-        "GLIBC_TUNABLES",
-    } & os.environ.keys()
-    if platform.libc_ver()[0] == "glibc" and not tuned:
+    if platform.libc_ver()[0] == "glibc" and _TUNING.isdisjoint(os.environ):
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, min(most // 8, 32 << 20))  # glibc accepts no more
         mallopt(_M_TRIM_THRESHOLD, most)

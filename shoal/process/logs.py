@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import sys
+from contextlib import suppress
 from datetime import UTC, datetime
 
 from shoal.process.settings import Settings
@@ -29,11 +30,9 @@ class _Stderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         message, time = self.format(record), datetime.fromtimestamp(record.created, UTC)
         if self.json:
-            when = {"time": time.isoformat(timespec="milliseconds")}
+            when, level = time.isoformat(timespec="milliseconds"), record.levelname.lower()
             who = {"job": self._job, "role": self._role, "pid": os.getpid()}
-            _write(
-                json.dumps(when | {"level": record.levelname.lower(), **who, "message": message})
-            )
+            _write(json.dumps({"time": when, "level": level, **who, "message": message}))
         else:
             _write(f"{time.astimezone():%X} {self._role}[{os.getpid()}]: {plain(message)}")
 
@@ -59,8 +58,6 @@ def show(text: str, level: int = logging.ERROR) -> None:
 
 
 def _write(text: str) -> None:
-    try:
+    with suppress(OSError, ValueError):  # a closed pipe must not end the job
         sys.stderr.write(text + "\n")
         sys.stderr.flush()
-    except (OSError, ValueError):
-        return  # a closed pipe must not end the job

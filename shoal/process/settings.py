@@ -18,6 +18,7 @@ from shoal.errors import ShoalError
 
 HTTPS = "https://"
 _SECRETS = ("token", "etcd_password")
+_LEVELS = ("debug", "info", "warning", "error")
 _MOST_SECRET_BYTES = 4096
 
 
@@ -29,11 +30,9 @@ def _count(text: str) -> int:
 
 def _seconds(least: float) -> Callable[[str], float]:
     def parse(text: str) -> float:
-        try:
+        with suppress(ValueError):
             if least <= float(text) < math.inf:
                 return float(text)
-        except ValueError:
-            pass
         raise ValueError(f"a number of seconds, at least {least:g}")
 
     return parse
@@ -147,10 +146,7 @@ class Settings:
         None, _size, "SIZE", "A shard's most memory. Default: 85% of what its container allows."
     )
     log_level: str | None = _setting(
-        None,
-        _choice("debug", "info", "warning", "error"),
-        "LEVEL",
-        "debug, info, warning or error.",
+        None, _choice(*_LEVELS), "LEVEL", "debug, info, warning or error."
     )
     log_format: str = _setting("text", _choice("text", "json"), "text|json", "Of the log's lines.")
     json: bool = _setting(False, _switch, "", "Print JSON.")
@@ -167,7 +163,7 @@ class Settings:
     def load(cls, flags: Mapping[str, object] = {}, config: str | None = None) -> "Settings":
         config = config or os.environ.get("SHOAL_CONFIG")
         in_file = _read_config(config) if config else {}
-        values, named = {}, set()
+        values = {}
         for name, setting in FLAGS.items():
             sources = (
                 (flags.get(name), flag(name)),
@@ -177,23 +173,18 @@ class Settings:
             for value, source in sources:
                 if value is not None:
                     values[name] = _parse(setting.metadata["parse"], str(value), source)
-                    named |= {name} if source == flag(name) else set()
                     break
         for name in _SECRETS:
-            given, file = (
-                os.environ.get(variable(name), "").strip(),
-                values.pop(f"{name}_file", None),
-            )
-            from_file = file and (f"{name}_file" in named or not given)
+            given = os.environ.get(variable(name), "").strip()
+            file = values.pop(f"{name}_file", None)
+            from_file = file and (flags.get(f"{name}_file") is not None or not given)
             values[name] = read_secret(file) if from_file else given
         return cls(**values)
 
     def environment(self) -> dict[str, str]:
         """The variables that give a child process these settings."""
-        values = {variable(s.name): getattr(self, s.name) for s in fields(self)}
-        return {name: "" if v is None else str(v) for name, v in values.items()} | {
-            "SHOAL_CONFIG": ""
-        }
+        values = vars(self) | {"config": None}
+        return {variable(name): "" if v is None else str(v) for name, v in values.items()}
 
 
 FLAGS = {setting.name: setting for setting in fields(Settings) if setting.metadata}
@@ -242,12 +233,12 @@ def _read_config(path: str) -> dict[str, str]:
         raise ShoalError(f"Cannot read the config file {path!r}: {error}") from None
     if not isinstance(loaded, dict):
         raise ShoalError(f"{path!r} must hold lines of the form `key: value`.")
-    known, values = list(FLAGS), {}
+    values = {}
     for key, value in loaded.items():
         name = key.replace("-", "_")
-        if name not in known:
-            close = difflib.get_close_matches(name, known, 1)
-            remedy = f"Did you mean {close[0]!r}?" if close else f"The keys are {', '.join(known)}."
+        if name not in FLAGS:
+            close = difflib.get_close_matches(name, FLAGS, 1)
+            remedy = f"Did you mean {close[0]!r}?" if close else f"The keys are {', '.join(FLAGS)}."
             raise ShoalError(f"{path!r} has an unknown key {key!r}. {remedy}")
         if name == "etcd" and isinstance(value, list):
             value = ",".join(map(str, value))

@@ -1,6 +1,5 @@
 """The two kinds of data that a trainer takes, behind one interface."""
 
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -15,9 +14,8 @@ from shoal.data.formats.registry import DATA_LOADER
 from shoal.data.reader import Reader
 from shoal.data.records import RecordList, Records
 from shoal.errors import ShoalError
+from shoal.process.logs import log
 from shoal.proto import job_pb2
-
-log = logging.getLogger("shoal")
 
 
 class Source(Protocol):

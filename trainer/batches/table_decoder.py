@@ -1,4 +1,4 @@
-"""From a batch of a table's rows to tensors."""
+"""From a batch of tabular records to tensors."""
 
 from collections.abc import Sequence
 from typing import Any

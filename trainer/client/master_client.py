@@ -1,6 +1,5 @@
 """Records from a job's master, for programs that need no shards and no torch."""
 
-import logging
 import os
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
@@ -21,14 +20,13 @@ from shoal.errors import JobFailedError, ShoalError, whole_number
 from shoal.job.run import Run, cut_short
 from shoal.job.spec import check_same
 from shoal.process import logs
+from shoal.process.logs import log
 from shoal.process.settings import Settings
 from shoal.proto import job_pb2, master_pb2
 from shoal.proto.job_pb2 import Job
 from shoal.trainer.client.ending import final_checkpoint
 from shoal.trainer.client.handle import JobHandle
 from shoal.trainer.client.master_link import MasterLink
-
-log = logging.getLogger("shoal")
 
 
 class MasterClient:

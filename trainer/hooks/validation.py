@@ -1,6 +1,5 @@
 """A validation set, cut into tasks that any trainer can run, and the metrics of all of them."""
 
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -16,6 +15,7 @@ from shoal.data.plan import BatchId, Plan
 from shoal.data.sizes import make_plan
 from shoal.errors import ShoalError
 from shoal.job.means import add_to_means, means_of
+from shoal.process.logs import log
 from shoal.proto import job_pb2
 from shoal.proto.master_pb2 import Grant, Validated
 from shoal.trainer.batches.feed import Feed
@@ -24,8 +24,6 @@ from shoal.trainer.batches.sources import source_of
 from shoal.trainer.failures import Failure
 from shoal.trainer.hooks.state import VALIDATION_PREFIX, State
 from shoal.trainer.options import Options
-
-log = logging.getLogger("shoal")
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """`shoal.load`: saved weights into a model, whole or not at all."""
 
-import logging
 import math
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -17,14 +16,13 @@ from shoal.checkpoint.parts import WEIGHT
 from shoal.checkpoint.tables import IDS, SEED, sibling
 from shoal.checkpoint.weights import Weights
 from shoal.errors import ShoalError, whole_number
+from shoal.process.logs import log
 from shoal.proto import job_pb2
 from shoal.trainer.embedding.table import Contents
 from shoal.trainer.load.saved import Saved, read_saved
 from shoal.trainer.model.optimizers import Optimizers
 from shoal.trainer.model.tensors import embedding_names, named_tables, unwrapped
 from shoal.update_rules.registry import group_state, state_names
-
-log = logging.getLogger("shoal")
 
 Rename = Mapping[str, str] | Callable[[str], str] | None
 _MOST_LISTED = 20

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import logging
 import os
 from collections.abc import MutableMapping
 from contextlib import ExitStack, suppress
@@ -13,8 +12,7 @@ from torch import nn
 
 from shoal.errors import ShoalError
 from shoal.launch.children import LOCAL_RANK
-
-log = logging.getLogger("shoal")
+from shoal.process.logs import log
 
 
 def choose_device(asked: str | torch.device | None, model: nn.Module) -> torch.device:

@@ -1,6 +1,5 @@
 """A model's tables in a job: their spec, their initial rows, their gradients and their final rows."""
 
-import logging
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -15,6 +14,7 @@ from shoal.checkpoint.parts import STEP, WEIGHT, Run
 from shoal.checkpoint.tables import IDS, SEED, rows_of, spans
 from shoal.checkpoint.weights import Weights
 from shoal.errors import ShoalError
+from shoal.process.logs import log
 from shoal.proto import job_pb2
 from shoal.tensors.rows import Ids, Rows, Values
 from shoal.trainer.embedding.table import Contents, Table
@@ -22,8 +22,6 @@ from shoal.trainer.model.optimizers import Optimizers
 from shoal.trainer.model.sparse import check_rows, rows_refusal
 from shoal.trainer.model.tensors import named_tables
 from shoal.update_rules.registry import group_state
-
-log = logging.getLogger("shoal")
 
 
 class Tables:

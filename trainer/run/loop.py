@@ -1,6 +1,5 @@
 """The batch loop: it acts on each of the session's events, and pushes each batch's gradients."""
 
-import logging
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -9,6 +8,7 @@ import torch
 from shoal.data.plan import BatchId, Plan
 from shoal.errors import ShoalError
 from shoal.lane.headers import Push
+from shoal.process.logs import log
 from shoal.process.signals import Termination
 from shoal.proto.job_pb2 import Skip
 from shoal.proto.master_pb2 import Call, NextReply
@@ -21,8 +21,6 @@ from shoal.trainer.hooks.runner import HookRunner
 from shoal.trainer.model.replica import Gradients, Replica
 from shoal.trainer.options import Options
 from shoal.trainer.run.progress import Progress
-
-log = logging.getLogger("shoal")
 
 
 class BatchLoop:

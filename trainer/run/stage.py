@@ -1,6 +1,5 @@
 """A stage: one `fit` or `batches` of a job, from joining it to the final weights."""
 
-import logging
 from collections.abc import Generator
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,6 +13,7 @@ from shoal.errors import JobFailedError, ShoalError
 from shoal.job.run import Run
 from shoal.job.spec import check_same
 from shoal.process.allocator import keep_freed_memory
+from shoal.process.logs import log
 from shoal.proto import job_pb2
 from shoal.proto.master_pb2 import JoinRequest, Limits
 from shoal.trainer.batches.seeds import generators_restored
@@ -30,8 +30,6 @@ from shoal.trainer.options import Options
 from shoal.trainer.result import Result, result_of
 from shoal.trainer.run import joining
 from shoal.trainer.run.loop import BatchLoop
-
-log = logging.getLogger("shoal")
 
 
 class Stage:

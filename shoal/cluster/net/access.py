@@ -24,8 +24,6 @@ TOKEN_REMEDY = "Give every role the same SHOAL_TOKEN or --token-file"
 WRONG_TOKEN = f"the token is missing or wrong. {TOKEN_REMEDY}, and end any that has another"
 _TOKEN_FILE = ".shoal-token"
 
-Metadata = tuple[tuple[str, str], ...]
-
 
 def proof_for(token: str, member: Member) -> str:
     text = f"{member.id} {member.address}".encode()
@@ -73,9 +71,6 @@ class Access:
             with suppress(ShoalError):
                 token = read_secret(Path(folder, _TOKEN_FILE))
         return proof_for(token, member)
-
-    def metadata(self, member: Member, job_dir: str) -> Metadata:
-        return (ADDRESSEE, member.id), (PROOF, self.proof(member, job_dir))
 
     def explain(self, member: Member, error: grpc.RpcError) -> str:
         """Why a call failed, in words."""

@@ -16,14 +16,15 @@ _OPTIONS = {
     "grpc.http2.ping_timeout_ms": 2 * _PING_MS,
     "grpc.http2.max_pings_without_data": 0,
 }
-_CLIENT_OPTIONS = {
+_CLIENT_OPTIONS = _OPTIONS | {
     "grpc.enable_http_proxy": 0,
     "grpc.enable_retries": 0,
     "grpc.initial_reconnect_backoff_ms": 100,
     "grpc.max_reconnect_backoff_ms": 500,
     "grpc.use_local_subchannel_pool": 1,
 }
-_SERVER_OPTIONS = {
+_SERVER_OPTIONS = _OPTIONS | {
+    "grpc.max_receive_message_length": CONTROL_BYTES,
     "grpc.so_reuseport": 0,
     "grpc.http2.max_ping_strikes": 0,
     # A fixed window. Left to grow, it has gRPC buffer a whole push that the shard then copies.
@@ -50,7 +51,6 @@ def open_channel(
 ) -> grpc.Channel:
     """With `name`, the peer's certificate must have that name rather than its address."""
     options: dict[str, int | str] = {
-        **_OPTIONS,
         **_CLIENT_OPTIONS,
         "grpc.max_send_message_length": most_bytes,
         "grpc.max_receive_message_length": most_bytes,
@@ -63,10 +63,8 @@ def open_channel(
 
 
 def new_server(guard: "grpc.ServerInterceptor") -> grpc.Server:
-    options = _OPTIONS | _SERVER_OPTIONS | {"grpc.max_receive_message_length": CONTROL_BYTES}
-    return grpc.server(
-        ThreadPoolExecutor(_MOST_THREADS), interceptors=[guard], options=list(options.items())
-    )
+    options = list(_SERVER_OPTIONS.items())
+    return grpc.server(ThreadPoolExecutor(_MOST_THREADS), interceptors=[guard], options=options)
 
 
 def explain(error: grpc.RpcError) -> str:

@@ -24,8 +24,6 @@ _QUOTA_REMEDY = (
     "its quota is full. Run `etcdctl compact`, `etcdctl defrag` and `etcdctl alarm disarm`, "
     "and start etcd with --auto-compaction-retention"
 )
-
-
 # What etcd says of a token that has expired, is older than a change of users, or is not there.
 _NOT_LOGGED_IN = ("invalid auth token", "revision of auth store is old", "user name is empty")
 _REFUSALS = {
@@ -133,10 +131,8 @@ class EtcdStore:
         return self._call("Lease/LeaseKeepAlive", request, pb.LeaseResponse).ttl > 0
 
     def revoke(self, lease: int) -> None:
-        try:
+        with suppress(_LeaseEnded):
             self._call("Lease/LeaseRevoke", pb.LeaseRequest(id=lease), pb.LeaseResponse)
-        except _LeaseEnded:
-            return
 
     def close(self) -> None:
         for channel in self._channels:

@@ -8,12 +8,12 @@ from google.protobuf.message import Message
 _M = TypeVar("_M", bound=Message)
 
 
-def encode(message: Message, indent: int | None = None) -> bytes:
+def encode(message: Message) -> bytes:
     return json_format.MessageToJson(
         message,
         preserving_proto_field_name=True,
         always_print_fields_with_no_presence=True,
-        indent=indent,
+        indent=None,
         sort_keys=True,
     ).encode()
 

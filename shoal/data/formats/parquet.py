@@ -62,9 +62,8 @@ class Parquet(ColumnFormat):
         group = source.metadata.row_group(number)
         row_bytes = max(1, group.total_byte_size // max(1, group.num_rows))
         if row_bytes > self._longest:
-            raise file.too_large(
-                f"in row group {number + 1} rows", "max_record_bytes", self._longest
-            )
+            what = f"in row group {number + 1} rows"
+            raise file.too_large(what, "max_record_bytes", self._longest)
         rows = min(_MOST_BATCH_ROWS, max(1, 4 * READ_BYTES // row_bytes))
         for batch in source.iter_batches(rows, [number], schema.names, use_threads=False):
             batch = batch.select(schema.names)

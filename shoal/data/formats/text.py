@@ -50,9 +50,8 @@ class Text:
                     "holds NUL bytes, so it is not text", f"Check format. {SET_ENCODING}"
                 )
             first = _LINE_END.search(more)
-            if len(rest.rstrip(b"\r")) + (first.start() if first else len(more)) > longest and (
-                not rest.endswith(b"\r")
-            ):
+            so_far = len(rest) + (first.start() if first else len(more))
+            if so_far > longest and not rest.endswith(b"\r"):
                 raise file.too_large("a line", "max_record_bytes", longest)
             text = rest + more
             # A CR at the end may be the start of a CRLF.

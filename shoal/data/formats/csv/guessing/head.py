@@ -4,6 +4,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from shoal.data.formats.cells import MISSING
@@ -63,13 +64,11 @@ def read_rows(lines: Sequence[str], delimiter: str, quoting: bool | str) -> list
     """Those that are not empty. This forgives what the real pass will name."""
     rows, start = [], 0
     reader = csv_reader(lines, delimiter, quoting, strict=False)
-    try:
+    with suppress(csv.Error):
         for found in reader:
             if (row := Row(start, reader.line_num, [cell.strip() for cell in found])).used:
                 rows.append(row)
             start = reader.line_num
-    except csv.Error:
-        pass
     return rows
 
 
