@@ -20,19 +20,19 @@ def _before(owner, name, action):
 
 def die_between_shards(pushes):
     """The trainer's nth push reaches its first shard and no other."""
-    from shoal.trainer.client.lanes import Lanes
+    from shoal.trainer.client.shard_link import ShardLink
 
     seen = []
 
-    def die(lanes, request, rows=()):
+    def die(shards, request, rows=(), lent=None):
         seen.extend([None] * bool(request.push))
         if len(seen) == pushes:
-            share = [lanes._routing.split(each)[0] for each in rows]
-            lanes._send(0, request, share)
-            assert not lanes._lanes[0].receive(lanes._lanes[0].codec).refusal
+            request.term, request.barrier = shards._term, shards._barrier
+            shards._send(0, request, [shards._routing.split(each)[0] for each in rows], lent)
+            shards._receive(0)
             os.kill(os.getpid(), signal.SIGKILL)
 
-    _before(Lanes, "exchange", die)
+    _before(ShardLink, "exchange", die)
 
 
 def die_after_peer_saved():

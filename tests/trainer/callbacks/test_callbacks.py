@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 
 import shoal
 from shoal.checkpoint import kept
+from shoal.trainer.hooks.callbacks import HOOKS
 from tests.support.small import adding, total
 
 pytestmark = pytest.mark.usefixtures("forked_roles")
@@ -21,7 +22,7 @@ SYNC = {"mode": "sync", "batches_per_step": 1}
 class Record(shoal.Callback):
     def __init__(self):
         self.seen = []
-        for hook in (name for name in vars(shoal.Callback) if name.startswith("on_")):
+        for hook in set(HOOKS) - {"on_log"}:  # which a Logger may have
             setattr(self, hook, self._recorder(hook.removeprefix("on_")))
 
     def _recorder(self, hook):
@@ -66,6 +67,48 @@ def test_the_order_of_hooks_and_what_they_are_given():
         ("fit_end", 1, 2),
     ]
     assert given == [(True, 0, 2, 0), (True, -2, 1, 1), (False, False, 0), (False, False, 1)]
+
+
+def test_a_users_callback_can_log_and_keep_checkpoints_as_the_stock_ones_do():
+    class Own(shoal.Callback):
+        on_step_end_interval, on_log_interval = 2, 3
+
+        def on_log(self, line):
+            logged.append((line["step"], line["samples"]))
+
+        def on_step_end(self, trainer):
+            job = trainer.job
+            for step in job.kept_steps("own"):
+                job.drop_checkpoint("own", step)
+            job.keep_checkpoint("own")
+            job.set_best_checkpoint("own", trainer.global_step)
+
+        def keeps_checkpoint(self, trainer, prefix, step):
+            return step == trainer.job.steps_per_epoch
+
+    logged = []
+    result = adding(dir="job", **SYNC).fit(DATA, max_epochs=2, callbacks=Own())
+    assert logged == [(3, 24), (4, 32), (7, 56), (8, 64)]
+    assert kept_names() == ["own-00000004", "own-00000008"]
+    assert result.best_path.name == "own-00000008"
+
+
+def test_only_a_job_hook_can_keep_a_checkpoint():
+    class Early(shoal.Callback):
+        def on_train_batch_start(self, trainer):
+            trainer.job.keep_checkpoint("own")
+
+    with pytest.raises(shoal.ShoalError, match="only in a job hook"):
+        adding().fit(DATA, max_epochs=1, callbacks=Early())
+
+
+def test_a_job_has_one_log():
+    class Own(shoal.Callback):
+        def on_log(self, line):
+            pass
+
+    with pytest.raises(shoal.ShoalError, match="one log"):
+        adding().fit(DATA, max_epochs=1, callbacks=[Own(), shoal.Logger()])
 
 
 def test_a_job_run_again_trains_only_the_further_epochs():

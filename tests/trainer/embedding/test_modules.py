@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 
 import shoal
 from shoal.cluster.net.rpc import CallError
-from shoal.trainer.client.lanes import Lanes
+from shoal.trainer.client.shard_link import ShardLink
 
 pytestmark = pytest.mark.usefixtures("forked_roles")
 
@@ -129,15 +129,15 @@ def test_a_table_thaws_in_a_job_and_is_frozen_for_the_next():
 
 
 def test_a_batch_whose_lookup_failed_counts_for_nothing(monkeypatch):
-    def fail_once(lanes, rows, **how):
-        monkeypatch.setattr(Lanes, "look_up", look_up)
+    def fail_once(shards, rows):
+        monkeypatch.setattr(ShardLink, "look_up", look_up)
         raise CallError("lost")
 
-    table, look_up, seen = shoal.Embedding(1, init_std=0), Lanes.look_up, []
+    table, look_up, seen = shoal.Embedding(1, init_std=0), ShardLink.look_up, []
     trainer = adding(table, table, mode="sync", batches_per_step=1)
     for ids in trainer.batches(DataLoader([0] * 4), max_epochs=1):
         if len(seen) == 2:
-            monkeypatch.setattr(Lanes, "look_up", fail_once)
+            monkeypatch.setattr(ShardLink, "look_up", fail_once)
         seen.append((row := table(ids)).item())
         trainer.should_stop = seen[-1] != trainer.global_step
         (-row).backward()
@@ -155,19 +155,19 @@ def test_a_loss_that_uses_the_placeholder_is_refused():
 
 def test_only_distinct_ids_and_touched_rows_travel(monkeypatch):
     monkeypatch.setenv("SHOAL_PSERVERS", "2")
-    sent, send, received, receive = [], Lanes._send, [], Lanes._receive
+    sent, send, received, receive = [], ShardLink._send, [], ShardLink._receive
 
-    def spy_on_send(lanes, slot, request, rows):
+    def spy_on_send(shards, slot, request, rows, lent):
         present = request.push.present if request.push else b""
         sent.append((slot, present, [(r.table, r.ids.tolist(), r.values.shape[1]) for r in rows]))
-        send(lanes, slot, request, rows)
+        send(shards, slot, request, rows, lent)
 
-    def spy_on_receive(lanes, *arguments):
-        received.append(reply := receive(lanes, *arguments))
+    def spy_on_receive(shards, *arguments):
+        received.append(reply := receive(shards, *arguments))
         return reply
 
-    monkeypatch.setattr(Lanes, "_send", spy_on_send)
-    monkeypatch.setattr(Lanes, "_receive", spy_on_receive)
+    monkeypatch.setattr(ShardLink, "_send", spy_on_send)
+    monkeypatch.setattr(ShardLink, "_receive", spy_on_receive)
     model = nn.ModuleList([shoal.Embedding(2), nn.Embedding(100_000, 4, sparse=True)])
     trainer = shoal.Trainer(model, torch.optim.Adagrad(model.parameters()))
     for ids in trainer.batches(DataLoader(torch.tensor([3, 3, 3]), 3), max_epochs=1):

@@ -4,9 +4,9 @@ import enum
 import errno
 import os
 import random
+import re
 import socket
 import urllib.error
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,13 +18,13 @@ import shoal
 from shoal.cluster.net.rpc import CallError
 from shoal.data.permutation import derive
 from shoal.data.plan import Plan
-from shoal.lane import frames
 from shoal.lane.headers import decode_reply
 from shoal.proto import job_pb2
-from shoal.tensors.blocks import BLOCK, Layout
+from shoal.tensors.blocks import BLOCK
 from shoal.trainer.batches.feed import _is_the_machines
 from shoal.trainer.batches.seeds import seed_all
-from shoal.trainer.client.lanes import Lanes
+from shoal.trainer.client.lanes import StreamLane
+from shoal.trainer.client.shard_link import ShardLink
 
 pytestmark = pytest.mark.usefixtures("forked_roles")
 
@@ -70,20 +70,20 @@ def test_a_gradient_that_is_not_finite_is_found_among_few_and_many(monkeypatch, 
         model.weight.grad = torch.full((1, size), 3e38)
         model.weight.grad[0, -1] = value
         trainer.step()
-    assert ["not finite" in skip.reason for skip in trainer._loop.result.skipped] == [True] * 3
+    assert ["not finite" in skip.reason for skip in trainer._stage.result.skipped] == [True] * 3
 
 
 @pytest.mark.parametrize("transport", ["auto", "grpc"])
 def test_a_gradient_of_any_form_arrives_and_only_streams_borrow_it(monkeypatch, transport):
     monkeypatch.setenv("SHOAL_TRANSPORT", transport)
     monkeypatch.setenv("SHOAL_PSERVERS", "2")
-    borrowed, exchange = [], Lanes.exchange
+    borrowed, exchange = [], ShardLink.exchange
 
-    def spy(lanes, request, rows=()):
-        borrowed.extend([bool(lanes.lent)] if request.push else [])
-        return exchange(lanes, request, rows)
+    def spy(shards, request, rows=(), lent=None):
+        borrowed.extend([bool(lent)] if request.push else [])
+        return exchange(shards, request, rows, lent)
 
-    monkeypatch.setattr(Lanes, "exchange", spy)
+    monkeypatch.setattr(ShardLink, "exchange", spy)
     values = torch.arange(4.0 * BLOCK).reshape(-1, 4)
     model = nn.ParameterList([torch.zeros_like(values), values.clone()])
     model[0].grad_dtype = None
@@ -139,12 +139,26 @@ def test_a_scripts_default_time_out_leaves_the_lane_blocking(monkeypatch):
     assert sent == [[True, True]]
 
 
-def test_a_shard_of_another_release_is_named():
-    lanes = Lanes(job_pb2.Job(shards=[job_pb2.Member(id="old")]), Layout([]), None, "")
-    protobuf = frames.ChunkReader(frames.chunks(job_pb2.Mean().SerializeToString(), ()))
-    lanes._add(SimpleNamespace(codec=None, receive=lambda _: decode_reply(protobuf.header())))
-    with pytest.raises(CallError, match=r"old .* same release"):
-        lanes._receive(0)
+def test_a_shard_of_another_release_is_named(monkeypatch):
+    def receive_protobuf(lane, codec):
+        monkeypatch.setattr(StreamLane, "receive", receive)
+        return decode_reply(job_pb2.Mean(sum=1).SerializeToString())
+
+    def connect_and_note(shards, job):
+        try:
+            return connect(shards, job)
+        except CallError as error:
+            troubles.append(str(error))
+            raise
+
+    troubles, receive, connect = [], StreamLane.receive, ShardLink.connect
+    monkeypatch.setenv("SHOAL_TRANSPORT", "grpc")
+    monkeypatch.setattr(StreamLane, "receive", receive_protobuf)
+    monkeypatch.setattr(ShardLink, "connect", connect_and_note)
+    trainer = new_trainer(nn.Linear(1, 1))
+    for _ in trainer.batches(DataLoader([0]), max_epochs=1):
+        trainer.step()
+    assert re.search("pserver.* same release", troubles[0])
 
 
 def test_errors_of_the_machine_are_told_from_those_of_a_record():
