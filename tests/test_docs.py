@@ -1,6 +1,7 @@
 """Each page's Python examples run in order, as one script."""
 
 import json
+import pkgutil
 import re
 import subprocess
 
@@ -81,3 +82,15 @@ def test_the_messages_that_troubleshooting_quotes_are_the_products():
     quoted = [text for row in rows for text in re.findall("`([^`0-9]+)`", row)]
     assert len(quoted) > 10
     assert [text for text in quoted if text not in source] == []
+
+
+@pytest.mark.parametrize("page", ["architecture.md", "contributing.md"])
+def test_the_files_and_functions_that_a_page_names_exist(page):
+    text = " ".join((ROOT / "docs" / page).read_text().split())
+    paths = re.findall(r"`((?:master|pserver|trainer|shoal|proto|tests)/[^`]*)`", text)
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+    named = re.findall(r"`([\w.]+)` in `([\w/]+)\.py`", text)
+    assert named
+    for name, path in named:
+        module = path if path.startswith(("shoal/", "tests/")) else f"shoal/{path}"
+        pkgutil.resolve_name(f"{module.replace('/', '.')}:{name}")
