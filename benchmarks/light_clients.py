@@ -14,15 +14,15 @@ from pathlib import Path
 import numpy as np
 
 from shoal.checkpoint.parts import WEIGHT, Run, write_part
-from shoal.cluster.membership import Membership
-from shoal.cluster.net.access import Access
 from shoal.cluster.view import TRAINER
 from shoal.data.formats.registry import DATA_LOADER
-from shoal.job.stores import open_store
+from shoal.data.plan import BatchId
 from shoal.lane.headers import Push
 from shoal.process import logs
 from shoal.process.settings import Settings
 from shoal.proto import job_pb2, master_pb2
+from shoal.trainer.client.events import Connected
+from shoal.trainer.client.handle import JobHandle
 from shoal.trainer.client.session import Session
 
 SIZE = 16
@@ -37,40 +37,31 @@ def make_spec(records, batch_size):
     )
 
 
-class Counter:
-    """A model whose weights count the job's steps."""
-
-    def write_initial(self, folder):
-        return write_part(folder, 0, [Run("count", WEIGHT, 0, np.zeros(SIZE, np.float32))])
-
-    def on_plan(self, plan, joined, job_dir):
-        pass
-
-    def on_memory(self, memory, lent):
-        self.weights, self.gradients = np.frombuffer(memory, np.float32).reshape(2, -1)[:, :SIZE]
-
-    def on_weights(self, replies):
-        pass
-
-    def on_reply(self, reply):
-        self.granted_at = time.monotonic()
+def write_initial(folder):
+    """The weights count the job's steps."""
+    return write_part(folder, 0, [Run("count", WEIGHT, 0, np.zeros(SIZE, np.float32))])
 
 
 def run_client(number, settings, args, trace):
-    membership = Membership(open_store(settings), TRAINER, settings.lease_ttl)
-    membership.start()
+    handle = JobHandle(settings)
+    membership = handle.membership
     # A real trainer too registers well before it joins: its script's imports come between.
     membership.wait_for(lambda: len(membership.view.staying(TRAINER)) >= args.clients)
-    spec, model = make_spec(args.records, args.batch_size), Counter()
+    spec = make_spec(args.records, args.batch_size)
     join = master_pb2.JoinRequest(spec=spec, limits=master_pb2.Limits(max_epochs=1000))
-    session = Session(membership, settings.transport, join, model, Access(settings))
-    for batch in session.batches():
-        time.sleep(args.batch_seconds)
-        model.gradients[:] = 1
-        session.submit(Push(*batch, args.batch_size, b"\1"))
-        if session.shards.lanes:
-            assert model.weights[0] == session.shards.step, "the weights are not those of the step"
-            os.write(trace, f"{number} {model.granted_at} {session.shards.step}\n".encode())
+    session = Session(handle, join, write_initial)
+    for event in session.events():
+        match event:
+            case Connected():
+                weights, gradients = np.frombuffer(event.memory, np.float32).reshape(2, -1)
+            case master_pb2.NextReply():
+                granted_at = time.monotonic()
+            case BatchId():
+                time.sleep(args.batch_seconds)
+                gradients[:SIZE] = 1
+                if update := session.push(Push(*event, args.batch_size, b"\1")):
+                    assert weights[0] == update.step, "the weights are not those of the step"
+                    os.write(trace, f"{number} {granted_at} {update.step}\n".encode())
     raise AssertionError(f"the job ended: {session.end.reason}")
 
 

@@ -2,6 +2,9 @@
 
 import json
 import zlib
+from typing import NamedTuple
+
+import numpy as np
 
 from shoal.job.agenda import kept_name
 from shoal.proto import job_pb2, master_pb2
@@ -11,19 +14,33 @@ STOP_STEP = 9  # where a job that stops itself asks for that
 AGENDA = master_pb2.Agenda(every_n_steps=[EVERY], val_every_n_epochs=1)
 
 
-def answer(call, state, weights, stop):
-    """`stop` is whether the hook of STOP_STEP's epoch ends the job."""
-    crc = zlib.crc32(weights.tobytes())
+class Seen(NamedTuple):
+    weights: np.ndarray
+    rows: bytes
+    rows_right: bool
+
+
+def answer(call, state, seen, stop):
+    """`stop` is whether the hook of STOP_STEP's epoch ends the job.
+
+    A trainer that was given up for dead may look up later rows, and its answer must then be ignored.
+    So wrong rows go into the history, which fails the check only if the job has taken it.
+    """
+    crc, rows_crc = zlib.crc32(seen.weights.tobytes()), zlib.crc32(seen.rows)
     if call.HasField("task"):
-        return master_pb2.Answer(result=f"{call.task} {crc}".encode())
+        return master_pb2.Answer(result=json.dumps([call.task, crc, rows_crc]).encode())
+    results = [json.loads(result) for result in call.results]
     if call.hook == job_pb2.VALIDATION_END:
-        expected = [f"{task} {crc}".encode() for task in range(TASKS)]
-        assert list(call.results) == expected, "P1: validation mixed weights or tasks"
+        expected = [[task, crc] for task in range(TASKS)]
+        assert [each[:2] for each in results] == expected, "P1: validation mixed weights or tasks"
+    rows_right = seen.rows_right and all(each[2] == rows_crc for each in results)
     hooks = job_pb2.Hooks()
     hooks.CopyFrom(state)
     del hooks.keep[:], hooks.drop[:]
     hooks.validation_tasks = TASKS
-    hooks.callbacks = json.dumps([*history(state), [call.hook, call.step, crc]])
+    hooks.callbacks = json.dumps(
+        [*history(state), [call.hook, call.step, crc, rows_crc, rows_right]]
+    )
     if call.hook == job_pb2.STEP_END:
         hooks.keep.append(kept_name("kept", call.step))
         hooks.drop.append(kept_name("kept", max(0, call.step - 2 * EVERY)))
@@ -33,6 +50,10 @@ def answer(call, state, weights, stop):
 
 def history(state):
     return json.loads(state.callbacks or "[]")
+
+
+def with_wrong_rows(state):
+    return [(hook, step) for hook, step, *_, rows_right in history(state) if not rows_right]
 
 
 def expected_hooks(steps, epoch_steps):

@@ -9,10 +9,12 @@ import numpy as np
 from shoal.checkpoint.parts import WEIGHT, Run, write_part
 from shoal.data.formats.registry import DATA_LOADER
 from shoal.data.plan import BatchId
+from shoal.errors import ShoalError
 from shoal.lane.headers import Push
 from shoal.proto import job_pb2
-from shoal.tensors.blocks import Layout
-from tests.simulation import hooks
+from shoal.proto.master_pb2 import Call, NextReply
+from shoal.trainer.client.events import Connected, Planned
+from tests.simulation import hooks, table
 
 COPIES = 3  # the most shards that a run has
 SGD = {"lr": 1, "weight_decay": 0, "maximize": 1, "momentum": 0, "dampening": 0, "nesterov": 0}
@@ -48,44 +50,67 @@ def expected_counts(plan, ledger, records):
 class Model:
     def __init__(self, spec, stop=None, work=lambda: None):
         """`stop` is who ends the job early, "hook" or "push". `work` takes the time of a call."""
-        self._spec, self._layout = spec, Layout(spec.tensors)
-        self._stop, self._work = stop, work
+        self._spec, self._stop, self._work = spec, stop, work
 
     def write_initial(self, folder):
         zeros = np.zeros(self._spec.data.length, np.float32)
-        return write_part(folder, 0, [Run(t.name, WEIGHT, 0, zeros) for t in self._spec.tensors])
+        runs = [Run(tensor.name, WEIGHT, 0, zeros) for tensor in self._spec.tensors]
+        return write_part(folder, 0, runs + (table.initial_runs() if self._spec.tables else []))
 
-    def on_plan(self, plan, joined, job_dir):
-        self._plan = plan
+    def batches(self, session):
+        """Yield each batch for the caller to push, and act on the session's other events."""
+        for event in session.events():
+            match event:
+                case BatchId():
+                    yield event
+                case Planned():
+                    self._plan = event.plan
+                case Connected():
+                    rows = np.frombuffer(event.memory, np.float32).reshape(2, 2 * COPIES, -1)
+                    self._weights, self._gradients = rows[:, :, : self._spec.data.length]
+                case NextReply() if event.HasField("hooks"):
+                    self._hooks = event.hooks
+                case Call():
+                    self._answer(session, event)
 
-    def on_memory(self, memory, lent):
-        rows = np.frombuffer(memory, np.float32).reshape(2, 2 * COPIES, -1)
-        self._weights, self._gradients = rows[:, :, : self._spec.data.length]
+    def look_up(self, session, batch):
+        return self._look_up(session, self._plan.batch_records(batch))
 
-    def on_weights(self, replies):
-        pass
-
-    def on_reply(self, reply):
-        if reply.HasField("hooks"):
-            self._hooks = reply.hooks
-
-    def on_call(self, call):
-        self._work()
-        if not call.HasField("task"):
-            counts = expected_counts(self._plan, call.ledger, self._spec.data.length)
-            assert np.abs(self._weights[:COPIES] - counts).max() < 1e-3, "P1: a hook's weights"
-        return hooks.answer(call, self._hooks, self._weights, self._stop == "hook")
-
-    def push(self, batch: BatchId):
+    def gradients(self, batch, rows):
+        """The arguments of the session's `push`."""
         plan = self._plan
         records = plan.batch_records(batch)
         share = 1.0
         if plan.sync:  # undo the step's weighted mean
             first = plan.step_of(batch) % plan.epoch_steps * plan.width * plan.batch_size
             share = min(plan.width * plan.batch_size, plan.epoch_records - first) / records.size
+        looked_up = sum(each.values.sum() for each in rows)
         self._gradients[:COPIES] = 0
         self._gradients[:COPIES, records] = share
-        self._gradients[COPIES:] = np.cos(self._weights.sum(0) + records.sum())
+        self._gradients[COPIES:] = np.cos(self._weights.sum(0) + records.sum() + looked_up)
         present = bytes([1] * 2 * COPIES)
         stop = self._stop == "push" and plan.step_of(batch) + 1 == hooks.STOP_STEP
-        return Push(**batch._asdict(), records=records.size, present=present, stop=stop)
+        push = Push(**batch._asdict(), records=records.size, present=present, stop=stop)
+        return push, [table.gradient(each, share, self._weights) for each in rows]
+
+    def _look_up(self, session, records):
+        """The rows for each table: there is one or none."""
+        rows = [table.rows_for(records) for _ in self._spec.tables]
+        for each in rows:
+            session.look_up(each)
+        return rows
+
+    def _answer(self, session, call):
+        self._work()
+        records = self._spec.data.length
+        try:
+            rows = self._look_up(session, np.arange(records))
+        except ShoalError:  # the shards were lost, and the call is made again
+            return
+        rows_right = True
+        if not call.HasField("task"):
+            counts = expected_counts(self._plan, call.ledger, records)
+            assert np.abs(self._weights[:COPIES] - counts).max() < 1e-3, "P1: a hook's weights"
+            rows_right = all(table.holds(each.ids, each.values, counts) for each in rows)
+        seen = hooks.Seen(self._weights, b"".join(r.values.tobytes() for r in rows), rows_right)
+        session.answer(call, hooks.answer(call, self._hooks, seen, self._stop == "hook"))

@@ -6,7 +6,7 @@ from unittest.mock import patch
 from shoal.checkpoint import folders
 from shoal.job.record import Record
 from shoal.master.checkpoints import files as checkpoints
-from shoal.master.training import Dispatcher
+from shoal.master.training import Training
 from shoal.proto.job_pb2 import Job
 from shoal.pserver.shard import RefusedError, Shard
 from tests.simulation.store import Server
@@ -38,15 +38,15 @@ def refuse_old_requests():
             raise RefusedError  # the kernels would write out of bounds
         return original(shard, lane, request, rows)
 
-    def hear(original, dispatcher, request):
-        if request.HasField("last"):
-            request.last.generation, request.last.term = dispatcher.generation, dispatcher._term
-        original(dispatcher, request)
+    def hear(original, training, request, now):
+        if request.HasField("last") and (loaded := training._loaded):
+            request.last.generation, request.last.term = loaded.generation, training._term
+        return original(training, request, now)
 
     with (
         patch.object(Shard, "_admit", admit),
         _wrap(Shard, "exchange", exchange),
-        _wrap(Dispatcher, "_hear", hear),
+        _wrap(Training, "hear", hear),
     ):
         yield
 
@@ -80,6 +80,16 @@ def finish_with_pointer():
     return _wrap(Record, "write", write)
 
 
+def roll_back_rows():
+    def load(original, shard, request):
+        old, reply = shard._state, original(shard, request)
+        if old and (old.slot, old.slots) == (request.slot, request.slots):
+            shard._state.tables = old.tables
+        return reply
+
+    return _wrap(Shard, "load", load)
+
+
 SABOTAGE = {
     rule.__name__: rule
     for rule in (
@@ -89,5 +99,6 @@ SABOTAGE = {
         equal_ledgers,
         prune_only_older,
         finish_with_pointer,
+        roll_back_rows,
     )
 }

@@ -2,7 +2,12 @@
 
 import heapq
 import itertools
+import queue
+import secrets
+import threading
+import time
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 from greenlet import getcurrent, greenlet
@@ -83,32 +88,67 @@ class Scheduler:
                 except Exception:  # a `finally` that met a simulation which has stopped
                     break
 
-    def modules(self):
-        """Stand-ins for `threading`, `time` and `queue`."""
+    def stand_ins(self):
+        """Pairs of the real thing and its stand-in. Using a name that one lacks is an error."""
 
         def thread(target, args=(), name=None, daemon=None):
             process = getcurrent().process
-            return SimpleNamespace(start=lambda: self.spawn(process, lambda: target(*args)))
+            late = self.random.random() * 0.6 if self.random.random() < 0.05 else 0.0
+            return SimpleNamespace(start=lambda: self.spawn(process, lambda: target(*args), late))
 
-        return {
-            "threading": SimpleNamespace(
-                Thread=thread,
-                Lock=lambda: Condition(self),
-                Condition=lambda lock=None: lock or Condition(self),
-            ),
-            "time": SimpleNamespace(monotonic=lambda: self.now, time=lambda: self.now),
-            "queue": SimpleNamespace(SimpleQueue=lambda: Queue(self)),
+        modules = {
+            threading: {
+                "Thread": thread,
+                "Lock": lambda: Condition(self, reentrant=False),
+                "Condition": lambda lock=None: lock or Condition(self),
+            },
+            time: {"monotonic": lambda: self.now, "time": lambda: self.now},
+            queue: {"SimpleQueue": lambda: Queue(self)},
+            secrets: {"token_hex": lambda size: self.random.randbytes(size).hex()},
         }
+        yield ThreadPoolExecutor, lambda *_, **__: Executor(self)
+        for module, names in modules.items():
+            yield module, SimpleNamespace(**names)
+            yield from ((getattr(module, name), stand_in) for name, stand_in in names.items())
+
+
+class Executor:
+    """One worker. Nobody may wait for a result, and an error fails the seed."""
+
+    def __init__(self, scheduler):
+        self._scheduler, self._changed, self._todo = scheduler, Condition(scheduler), deque()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        with self._changed:
+            self._changed.wait_for(lambda: not self._todo)
+
+    def submit(self, work, *args):
+        self._todo.append((work, args))
+        if len(self._todo) == 1:
+            self._scheduler.spawn(self._scheduler.current(), self._work)
+
+    def _work(self):
+        while self._todo:
+            work, args = self._todo[0]
+            work(*args)
+            self._todo.popleft()
+        self._changed.notify_all()
 
 
 class Condition:
-    def __init__(self, scheduler):
-        self._scheduler = scheduler
+    """It is its own lock."""
+
+    def __init__(self, scheduler, reentrant=True):
+        self._scheduler, self._reentrant = scheduler, reentrant
         self._owner, self._depth = None, 0
         self._contenders, self._waiters = [], []
 
-    def __enter__(self):
+    def acquire(self):
         me, scheduler = getcurrent(), self._scheduler
+        assert self._reentrant or self._owner is not me, "P4: a thread waits for its own lock"
         if self._owner is not me and scheduler.random.random() < 0.03:
             scheduler.sleep(scheduler.random.random() * 0.01)  # another thread gets in first
         while self._owner not in (None, me):
@@ -116,12 +156,14 @@ class Condition:
             scheduler.block()
         self._owner, self._depth = me, self._depth + 1
 
-    def __exit__(self, *_):
+    def release(self, *_):
         self._depth -= 1
         if self._depth <= 0:
             self._owner, self._depth = None, 0
             while self._contenders:
                 self._contenders.pop()()
+
+    __enter__, __exit__ = acquire, release
 
     def wait(self, timeout=None):
         wake, depth = self._scheduler.waker(), self._depth
@@ -129,9 +171,9 @@ class Condition:
         if timeout is not None:
             self._scheduler.at(timeout, wake)
         self._depth = 1
-        self.__exit__()
+        self.release()
         self._scheduler.block()
-        self.__enter__()
+        self.acquire()
         self._depth = depth
 
     def wait_for(self, predicate, timeout=None):

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 import tempfile
 from collections import Counter
 from contextlib import ExitStack, nullcontext
@@ -9,55 +10,39 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from random import Random
-from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
 
 from shoal.checkpoint import folders, kept, manifest
 from shoal.checkpoint.parts import Parts
-from shoal.cluster import membership, peers, watcher
+from shoal.cluster import peers
 from shoal.cluster.membership import Membership
 from shoal.cluster.net import rpc
 from shoal.cluster.net.access import Access
 from shoal.cluster.store.messages import decode, encode
 from shoal.cluster.view import JOB_KEY, MASTER, PSERVER, SCALE_KEY, TRAINER, View
 from shoal.data.plan import Plan
-from shoal.job import record
-from shoal.master import supervisor, term
-from shoal.master import training as dispatcher
-from shoal.master.checkpoints import files as checkpoints
+from shoal.job.folder import claim_folder
+from shoal.job.run import Run
 from shoal.master.process import campaign
 from shoal.master.service import MasterService
 from shoal.process.settings import Settings
 from shoal.proto import job_pb2, master_pb2
 from shoal.proto.job_pb2 import Job
 from shoal.pserver import process as pserver_process
-from shoal.pserver import shard as shard_module
-from shoal.pserver import state as holding
-from shoal.pserver.lanes.unix import serve_stream
+from shoal.pserver.lanes.stream import serve_stream
 from shoal.pserver.service import ShardService
-from shoal.trainer.client import lanes, stopwatch
+from shoal.pserver.shard import Shard
+from shoal.pserver.state import ShardState
 from shoal.trainer.client.ending import final_checkpoint
+from shoal.trainer.client.handle import JobHandle
 from shoal.trainer.client.session import Session
-from tests.simulation import hooks, store
+from tests.simulation import hooks, store, table
 from tests.simulation.model import COPIES, Model, expected_counts, make_spec
 from tests.simulation.network import Network
 from tests.simulation.scheduler import Process, Scheduler
 
-_SIMULATED = (
-    checkpoints,
-    dispatcher,
-    holding,
-    lanes,
-    membership,
-    peers,
-    record,
-    shard_module,
-    stopwatch,
-    supervisor,
-    watcher,
-)
 _MEMORY_DISK = "/dev/shm" if os.path.isdir("/dev/shm") else None
 _LEASE = 2.0
 _CALM_SECONDS = 200.0  # a job that has not ended this long after its last fault hangs
@@ -73,9 +58,10 @@ class Work:
     steps: int
     hooks: bool = False
     stop: str | None = None
+    table: bool = False
 
 
-class CheckedShard(shard_module.Shard):
+class CheckedShard(Shard):
     def __init__(self, id, scheduler):
         super().__init__(id)
         self._scheduler = scheduler
@@ -86,11 +72,10 @@ class CheckedShard(shard_module.Shard):
         return super().save(request)
 
     def load(self, request):
-        with self._lock:
-            before = self._generation, self._state.ledger.steps if self._state else 0
-            reply = super().load(request)
-            assert (self._generation, reply.ledger.steps) >= before, "P1: applied work was lost"
-            return reply
+        before = self._generation, self._state.ledger.steps if self._state else 0
+        reply = super().load(request)
+        assert (request.fence.generation, reply.ledger.steps) >= before, "P1: applied work was lost"
+        return reply
 
 
 class World:
@@ -104,12 +89,15 @@ class World:
             steps=random.choice([12, 27]),
             hooks=seed % 3 != 1,
             stop=(None, "hook", None, "push", None)[seed % 5],
+            table=seed % 2 == 1,
         )
         self.fired = Counter()
         self.scheduler = Scheduler(random)
         self.network = Network(self.scheduler, self.fired)
         self.store = store.Server(self.scheduler, self._check_write)
         self.spec = make_spec(self.work.records, self.work.batch_size, self.work.batches_per_step)
+        if self.work.table:
+            table.add_table(self.spec)
         staleness = None if self.work.batches_per_step else random.choice([None, None, 0, 2])
         self.limits = master_pb2.Limits(
             max_steps=self.work.steps,
@@ -124,6 +112,7 @@ class World:
             transport="grpc",
         )
         self.batch_seconds = random.choice([0.05, 0.5, 1.0])
+        self.disk_seconds = random.choice([0.02, 0.02, 0.6])
         self.processes, self.results = [], []
 
     def run(self):
@@ -170,7 +159,7 @@ class World:
         campaign(
             member, peers.Peers(member, Access(self.settings)), service, self.settings, self.dir
         )
-        assert member.over or member.leaving
+        assert Run(member).over or member.leaving
 
     def _shard(self, process, member):
         shard = CheckedShard(member.id, self.scheduler)
@@ -178,11 +167,9 @@ class World:
         self.network.servers[process.name] = process, ShardService(shard, ""), handler
         member.start()
         pserver_process.serve(member)
-        assert member.over or member.leaving
+        assert Run(member).over or member.leaving
 
     def _trainer(self, process, member):
-        member.start()
-
         def work():
             self.scheduler.sleep(self.random.random() * self.batch_seconds)
 
@@ -193,13 +180,15 @@ class World:
 
         model = Model(self.spec, self.work.stop, work_in_call)
         join = master_pb2.JoinRequest(spec=self.spec, limits=self.limits)
-        session = Session(member, "grpc", join, model, Access(Settings()))
-        for batch in session.batches():
+        session = Session(JobHandle(self.settings, membership=member), join, model.write_initial)
+        for batch in model.batches(session):
+            rows = model.look_up(session, batch)
             work()
             if process.terminated:
                 return session.leave()
-            self.note(f"{process.name} pushes {tuple(batch)}")
-            session.submit(model.push(batch))
+            if not session.void:
+                self.note(f"{process.name} pushes {tuple(batch)}")
+                session.push(*model.gradients(batch, rows))
         assert session.end.state == Job.FINISHED, session.end.reason
         return self.results.append(self._weights(final_checkpoint(session.end)))
 
@@ -276,11 +265,22 @@ class World:
             self.settings = replace(self.settings, pservers=self.random.randint(1, COPIES))
             self._start_all()
 
-    def _disk(self, _, risk=1):
+    def _disk(self, *_, risk=1):
         """A process may stall at any write, and others go on meanwhile."""
         if any(self.network.suffers("slow disk") for _ in range(risk)):
             self._pause(self.scheduler.current())
-        self.scheduler.sleep(self.random.random() * 0.02)
+        self.scheduler.sleep(self.random.random() ** 3 * self.disk_seconds)
+
+    def _slowly(self, work):
+        """A shard has let go of its lock meanwhile, so other requests come in between."""
+
+        def run(*args, **options):
+            self._disk()
+            result = work(*args, **options)
+            self._disk()
+            return result
+
+        return run
 
     # Checks.
 
@@ -302,7 +302,10 @@ class World:
         assert stored.ledger.steps == stored.ledger.epoch * plan.epoch_steps - (
             -batches // plan.width
         )
-        return stored.ledger.steps, weights.tobytes()
+        wrong = hooks.with_wrong_rows(stored.ledger.hooks)
+        assert not wrong, f"P1: the hooks {wrong} saw other rows than those of their step"
+        rows = table.check_stored(parts, stored, counts, folder.name) if self.work.table else b""
+        return stored.ledger.steps, weights.tobytes() + rows
 
     def _check_write(self, key, old, value):
         if key == JOB_KEY:
@@ -328,7 +331,7 @@ class World:
         for name in folders.whole(self.dir):
             self._weights(folders.folder(self.dir, name))
         if self.work.hooks:
-            ran = [(hook, step) for hook, step, _ in hooks.history(stored.ledger.hooks)]
+            ran = [(hook, step) for hook, step, *_ in hooks.history(stored.ledger.hooks)]
             assert ran == hooks.expected_hooks(steps, epoch_steps), f"P1: the hooks were {ran}"
             assert kept.steps(self.dir).keys() == hooks.expected_kept(steps), "P5: others are kept"
             for name, step in kept.steps(self.dir).items():
@@ -353,18 +356,21 @@ class World:
         def swap(owner, name, value):
             stack.enter_context(patch.object(owner, name, value))
 
-        for name, stand_in in self.scheduler.modules().items():
-            for module in _SIMULATED:
-                if hasattr(module, name):
-                    swap(module, name, stand_in)
-        tokens = SimpleNamespace(token_hex=lambda size: self.random.randbytes(size).hex())
-        swap(membership, "secrets", tokens)
-        swap(term, "secrets", tokens)
-        swap(rpc, "open_channel", self.network.open_channel)
-        swap(job_dir, "claim", lambda *_: nullcontext())  # a simulated death closes no file
+        # Wherever a module of Shoal's has one of these, and under whichever name.
+        pairs = [
+            *self.scheduler.stand_ins(),
+            (rpc.open_channel, self.network.open_channel),
+            (claim_folder, lambda *_: nullcontext()),  # a simulated death closes no file
+        ]
+        stand_ins = {id(real): stand_in for real, stand_in in pairs}
+        for module in [m for name, m in sys.modules.items() if name.startswith("shoal.")]:
+            for name in [name for name, value in vars(module).items() if id(value) in stand_ins]:
+                swap(module, name, stand_ins[id(vars(module)[name])])
+        for method in ("__init__", "write"):
+            swap(ShardState, method, self._slowly(getattr(ShardState, method)))
         swap(os, "fsync", self._disk)
         prune = folders.prune
-        swap(folders, "prune", lambda *args: (self._disk(None, risk=30), prune(*args)))
+        swap(folders, "prune", lambda *args: (self._disk(risk=30), prune(*args)))
         log = logging.getLogger("shoal")
         swap(log, "isEnabledFor", lambda level: self.trace)
         swap(log, "handle", self._note_log)
