@@ -12,7 +12,14 @@ from google.protobuf.message import Message
 
 from shoal.data.catalog import Catalog
 from shoal.data.plan import BatchId, Plan
-from shoal.job.agenda import MOST_RESULT_BYTES, TOO_MANY_RESULT_BYTES, Agenda, goal, hook_name
+from shoal.job.agenda import (
+    MOST_RESULT_BYTES,
+    TOO_MANY_RESULT_BYTES,
+    Agenda,
+    goal,
+    hook_name,
+    hooks_wanted,
+)
 from shoal.master.decisions import Situation, common_ledger
 from shoal.master.hooks import HookCalls
 from shoal.master.queues.async_queue import AsyncQueue
@@ -129,7 +136,7 @@ class Training:
             return None
         if calls := self._calls(now):
             zero = trainer == self.roster.global_zero()
-            agrees = _hooks_wanted(limits) == self._agenda.wanted
+            agrees = hooks_wanted(limits) == self._agenda.wanted
             return calls.take(trainer, zero, now) if agrees else None
         queue, step = loaded.queue, loaded.queue.step
         limit = step if self._keep_due() else self._agenda.limit(loaded.hooks, step)
@@ -333,8 +340,8 @@ class Training:
         if not self._agenda or not self._loaded:
             return NO_HOOK
         limits = self.roster.limits_of(self.roster.global_zero())
-        if limits and _hooks_wanted(limits) != self._agenda.wanted:
-            self._agenda = replace(self._agenda, wanted=_hooks_wanted(limits))
+        if limits and hooks_wanted(limits) != self._agenda.wanted:
+            self._agenda = replace(self._agenda, wanted=hooks_wanted(limits))
         return self._agenda.due(self._loaded.hooks, self.step)
 
     def _keep_due(self) -> bool:
@@ -390,10 +397,6 @@ class Training:
 
     def _name(self, batch: BatchId) -> str:
         return self._catalog.name(self._plan.batch_records(batch))
-
-
-def _hooks_wanted(limits: pb.Limits) -> pb.Agenda | None:
-    return limits.agenda if limits.HasField("agenda") else None
 
 
 def _has_request(ledgers: Sequence[Ledger]) -> bool:

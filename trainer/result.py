@@ -6,7 +6,7 @@ from pathlib import Path
 from shoal.checkpoint import folders
 from shoal.checkpoint.outputs import Skipped, list_skipped
 from shoal.job.folder import MODEL_FILE
-from shoal.job.means import means_of
+from shoal.job.means import metrics_of
 from shoal.proto import job_pb2
 
 
@@ -38,7 +38,7 @@ def result_of(job: job_pb2.Job, manifest: job_pb2.Manifest) -> Result:
     return Result(
         epochs=ledger.epoch,
         steps=ledger.steps,
-        metrics=dict(sorted({**means_of(ledger.metrics), **ledger.hooks.metrics}.items())),
+        metrics=metrics_of(ledger),
         stop_reason=job.reason,
         skipped=list(list_skipped(manifest)),
         model_path=Path(job.dir, MODEL_FILE),

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from google.protobuf.message import DecodeError
 
 from shoal.lane.headers import MALFORMED, Exchange, Reply, encode
-from shoal.lane.payload import Codec, Fill, pack_rows, raw, row_headers, unpack_rows
+from shoal.lane.payload import Codec, Fill, pack_rows, row_headers, unpack_rows
 from shoal.pserver.shard import LaneState, RefusedError, Shard
+from shoal.tensors.blocks import raw
 
 OPENED = encode(Reply())
 REFUSALS = (RefusedError, DecodeError, MemoryError, *MALFORMED)

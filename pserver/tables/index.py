@@ -5,13 +5,13 @@ for 1/256 of the ids at a time. An entry is the low half of the id's key, and th
 """
 
 import mmap
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shoal.pserver.optim.prefetch import AHEAD, prefetch
+from shoal.tensors.blocks import prefer_huge_pages
 from shoal.tensors.row_kernels import bucket, bucket_counts, inline, kernel, key, u64
 from shoal.tensors.rows import BUCKETS, Ids
 
@@ -39,8 +39,7 @@ class Growing:
         if (needed := count * self._dtype.itemsize) > len(self._memory):
             self._memory.resize(-(-(needed + needed // 4) // mmap.PAGESIZE) * mmap.PAGESIZE)
             if needed >= _HUGE_PAGES_FROM:
-                with suppress(OSError):  # the kernel has no huge pages
-                    self._memory.madvise(mmap.MADV_HUGEPAGE)
+                prefer_huge_pages(self._memory)
 
     def free(self, start: int, count: int) -> None:
         size, page = self._dtype.itemsize, mmap.PAGESIZE

@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.checkpoint.manifest import present
+from shoal.tensors.blocks import raw
 
 DTYPES = {
     "float64": "F64",
@@ -56,7 +57,7 @@ class Stored(NamedTuple):
         """Fill a contiguous array of the same dtype, from an element of the flattened tensor on."""
         with present(self.path), self.path.open("rb") as file:
             file.seek(self.offset + start * out.itemsize)
-            file.readinto(out.reshape(-1).view(np.uint8).data)
+            file.readinto(raw(out))
 
     def rows(self, span: slice) -> NDArray[Any]:
         out = np.empty((span.stop - span.start, *self.shape[1:]), self.dtype)
@@ -96,7 +97,7 @@ def write_tensors(file: BinaryIO, tensors: Mapping[str, Chunked], **metadata: st
     crc = zlib.crc32(head)
     for _, tensor in in_order:
         for chunk in tensor.chunks():
-            raw = np.ascontiguousarray(chunk).reshape(-1).view(np.uint8).data
-            file.write(raw)
-            crc = zlib.crc32(raw, crc)
+            data = raw(np.ascontiguousarray(chunk))
+            file.write(data)
+            crc = zlib.crc32(data, crc)
     return crc

@@ -27,7 +27,9 @@ def check_target(format_: str, out: Path) -> None:
 def write_parts(dataset: LocalDataset, format_: str, out: Path, parts: int) -> int:
     """Return how many records were written. They keep their order."""
     if format_ == "parquet" and not dataset.reader.columns:
-        raise ShoalError(f"Only a table can become Parquet, and these files are {dataset.format}.")
+        raise ShoalError(
+            f"Only tabular data can become Parquet, and these files are {dataset.format}."
+        )
     with TemporaryDirectory(prefix=".shoal-", dir=out.absolute().parent) as scratch:
         (draft := Path(scratch, "parts")).mkdir()
         for part in range(parts):

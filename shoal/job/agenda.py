@@ -31,6 +31,10 @@ def goal(limits: master_pb2.Limits, epoch_steps: int) -> tuple[int, str]:
     return min(ends)
 
 
+def hooks_wanted(limits: master_pb2.Limits) -> master_pb2.Agenda | None:
+    return limits.agenda if limits.HasField("agenda") else None
+
+
 def hook_name(hook: Hook.ValueType) -> str:
     return "on_" + Hook.Name(hook).lower()
 
@@ -47,8 +51,7 @@ class Agenda:
 
     @classmethod
     def of(cls, limits: master_pb2.Limits, epoch_steps: int) -> "Agenda":
-        wanted = limits.agenda if limits.HasField("agenda") else None
-        return cls(epoch_steps, goal(limits, epoch_steps), wanted)
+        return cls(epoch_steps, goal(limits, epoch_steps), hooks_wanted(limits))
 
     def end(self, hooks: Hooks, step: int) -> str:
         """Why the job trains no further, or "". A stop holds until the limits are raised."""

@@ -19,6 +19,11 @@ def means_of(means: Mapping[str, job_pb2.Mean]) -> dict[str, float]:
     return {name: mean.sum / mean.weight for name, mean in sorted(means.items()) if mean.weight}
 
 
+def metrics_of(ledger: job_pb2.Ledger) -> dict[str, float]:
+    """The means of the batches' values, and what hooks have logged."""
+    return dict(sorted({**means_of(ledger.metrics), **ledger.hooks.metrics}.items()))
+
+
 def add_to_sums(sums: dict[str, list[float]], values: Mapping[str, float], records: int) -> None:
     """As `add_to_means`, at a fraction of the cost: for what runs at every step."""
     for name in values:

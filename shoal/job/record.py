@@ -6,7 +6,7 @@ from typing import Any
 from shoal.cluster.membership import Membership
 from shoal.cluster.store.messages import encode
 from shoal.cluster.view import JOB_KEY, MASTER_KEY, View
-from shoal.job.means import means_of
+from shoal.job.means import metrics_of
 from shoal.job.run import run_number
 from shoal.proto.job_pb2 import Job, Ledger, Recovery, Report
 
@@ -50,7 +50,7 @@ class Record:
         kept = Report()
         kept.CopyFrom(report or self.job.report)
         kept.ClearField("metrics")
-        metrics = sorted((means_of(ledger.metrics) | dict(ledger.hooks.metrics)).items())
+        metrics = list(metrics_of(ledger).items())
         kept.metrics.update({n[:_MOST_NAME_CHARACTERS]: v for n, v in metrics[:_MOST_METRICS]})
         new = name != self.job.checkpoint
         return {

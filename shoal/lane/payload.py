@@ -3,13 +3,12 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from itertools import chain
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shoal.lane.headers import RowsHeader
-from shoal.tensors.blocks import Layout, Piece, aligned
+from shoal.tensors.blocks import Layout, Piece, aligned, raw
 from shoal.tensors.rows import Rows
 
 COMPRESSIONS = ("bf16", "fp16")
@@ -40,13 +39,13 @@ class Codec:
             return
         for words in _strides(views):
             halves = np.empty(words.size, np.uint16)
-            fill([halves.view(np.uint8).data])
+            fill([raw(halves)])
             self._widen(halves, words)
 
     def _packed(self, views: Sequence[memoryview]) -> Iterator[memoryview]:
         for words in _strides(views):
             self._narrow(words, halves := np.empty(words.size, np.uint16))
-            yield halves.view(np.uint8).data
+            yield raw(halves)
 
 
 EXACT = Codec()
@@ -69,11 +68,6 @@ class Spans:
     def unpack(self, mask: bytes, codec: Codec, fill: Fill) -> None:
         codec.unpack(fill, self._trained(mask))
         fill(self._others(mask))
-
-
-def raw(array: NDArray[Any]) -> memoryview:
-    """The bytes of a contiguous array."""
-    return array.reshape(-1).view(np.uint8).data
 
 
 def row_headers(rows: Iterable[Rows]) -> tuple[RowsHeader, ...]:
@@ -113,7 +107,7 @@ def _select(
         stop = piece.offset + piece.size
         if lent and piece.tensor in lent:
             own = lent[piece.tensor][piece.start : piece.stop]
-            views += memory[start : piece.offset], own.view(np.uint8).data
+            views += memory[start : piece.offset], raw(own)
             start = stop
     return [view for view in (*views, memory[start:stop]) if view]
 

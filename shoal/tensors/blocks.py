@@ -5,9 +5,10 @@ import mmap
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shoal.proto import job_pb2
 
@@ -33,10 +34,20 @@ def aligned(size: int) -> int:
 def lazy_memory(size: int, *, huge_pages: bool = False) -> memoryview:
     """Zeroed, page-aligned memory that costs nothing until it is written."""
     memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
-    if huge_pages and sys.platform == "linux":
+    if huge_pages:
+        prefer_huge_pages(memory)
+    return memoryview(memory)
+
+
+def prefer_huge_pages(memory: mmap.mmap) -> None:
+    if sys.platform == "linux":
         with suppress(OSError):  # the kernel has no huge pages
             memory.madvise(mmap.MADV_HUGEPAGE)
-    return memoryview(memory)
+
+
+def raw(array: NDArray[Any]) -> memoryview:
+    """The bytes of a contiguous array."""
+    return array.reshape(-1).view(np.uint8).data
 
 
 class Layout:

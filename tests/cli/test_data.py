@@ -74,7 +74,7 @@ def test_a_table_becomes_parquet_or_examples():
     ("arguments", "message"),
     [
         ("t.csv --to parquet --out out", "bad record at line 4"),
-        ("t.csv --to parquet --out out --format lines", "Only a table can become Parquet"),
+        ("t.csv --to parquet --out out --format lines", "Only tabular data can become Parquet"),
         ("t.csv --to xml --out out", "--to must be"),
         ("t.csv --to parquet --out .", "not an empty folder"),
         ("t.csv --to parquet --out out --option header", "needs NAME=VALUE"),

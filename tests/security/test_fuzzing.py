@@ -17,8 +17,7 @@ from shoal.lane.headers import Exchange, Push, RowsHeader, decode_reply, encode
 from shoal.lane.payload import EXACT, Spans
 from shoal.proto import master_pb2
 from shoal.proto import pserver_pb2 as pb
-from shoal.tensors.blocks import Layout, lazy_memory
-from shoal.tensors.rows import raw
+from shoal.tensors.blocks import Layout, lazy_memory, raw
 from shoal.trainer.client.ending import final_checkpoint
 from shoal.update_rules.registry import pack_options
 from tests.support.unix_lane import ring

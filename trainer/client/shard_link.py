@@ -10,11 +10,11 @@ from shoal.cluster.peers import Peers, whereabouts
 from shoal.cluster.view import View
 from shoal.lane import shared_memory
 from shoal.lane.headers import MALFORMED, Exchange, Reply
-from shoal.lane.payload import EXACT, Lent, Spans, raw, row_headers, unpack_rows
+from shoal.lane.payload import EXACT, Lent, Spans, row_headers, unpack_rows
 from shoal.proto import job_pb2
 from shoal.proto.master_pb2 import Call, Grant
 from shoal.proto.pserver_pb2 import Fence
-from shoal.tensors.blocks import Layout, lazy_memory
+from shoal.tensors.blocks import Layout, lazy_memory, raw
 from shoal.tensors.rows import Rows, Values
 from shoal.trainer.client.events import Connected, Update
 from shoal.trainer.client.handle import JobHandle

@@ -14,7 +14,7 @@ from shoal.checkpoint.tables import IDS
 from shoal.errors import ShoalError
 from shoal.tensors import row_kernels
 from shoal.tensors.rows import Ids, Values
-from shoal.trainer.embedding.table import INTEGERS, Table
+from shoal.trainer.embedding.table import INTEGERS, Table, as_array
 from shoal.trainer.private_apis import after_backward, version_of
 
 
@@ -141,7 +141,7 @@ class _Attach(torch.autograd.Function):
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         table, ids = ctx.table, ctx.ids
         if table._link:
-            table._pending.append((ids, _as_array(gradient[: len(ids)]), 1.0))
+            table._pending.append((ids, as_array(gradient[: len(ids)]), 1.0))
             after_backward(partial(_settle, table))
         else:
             warnings.warn(
@@ -159,7 +159,7 @@ def _settle(table: Table) -> None:
         return
     # zero_grad(set_to_none=False) forgets the rows of a sparse gradient.
     if weight.grad is not None and (not version_of(weight.grad) or weight.grad.any()):
-        parts.insert(0, (table._gradient_ids, _as_array(weight.grad), 1.0))
+        parts.insert(0, (table._gradient_ids, as_array(weight.grad), 1.0))
     table._gradient_ids, values = parts[0][:2] if len(parts) == 1 else row_kernels.summed(parts)
     weight.grad = torch.from_numpy(values).to(weight)
 
@@ -178,9 +178,5 @@ class _Gather(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         total = np.zeros(ctx.shape, np.float32)
-        row_kernels.add_rows(total, ctx.places, _as_array(gradient).reshape(-1, ctx.shape[1]), 1.0)
+        row_kernels.add_rows(total, ctx.places, as_array(gradient).reshape(-1, ctx.shape[1]), 1.0)
         return torch.from_numpy(total), None
-
-
-def _as_array(tensor: torch.Tensor) -> Values:
-    return tensor.detach().cpu().contiguous().numpy()

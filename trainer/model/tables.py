@@ -17,7 +17,7 @@ from shoal.errors import ShoalError
 from shoal.process.logs import log
 from shoal.proto import job_pb2
 from shoal.tensors.rows import Ids, Rows, Values
-from shoal.trainer.embedding.table import Contents, Table
+from shoal.trainer.embedding.table import Contents, Table, as_array
 from shoal.trainer.model.optimizers import Optimizers
 from shoal.trainer.model.sparse import check_rows, rows_refusal
 from shoal.trainer.model.tensors import named_tables
@@ -66,7 +66,7 @@ class Tables:
                 if options and (refusal := rows_refusal(described.name, options, table=True)):
                     raise refusal
                 continue
-            values = gradient.detach().cpu().contiguous().numpy()
+            values = as_array(gradient)
             rows.append(check_rows(described.name, Rows(True, number, table._gradient_ids, values)))
         return rows
 

@@ -16,7 +16,6 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import shoal
-from shoal.cluster.net.rpc import CallError
 from shoal.trainer.client.shard_link import ShardLink
 
 pytestmark = pytest.mark.usefixtures("forked_roles")
@@ -131,7 +130,8 @@ def test_a_table_thaws_in_a_job_and_is_frozen_for_the_next():
 def test_a_batch_whose_lookup_failed_counts_for_nothing(monkeypatch):
     def fail_once(shards, rows):
         monkeypatch.setattr(ShardLink, "look_up", look_up)
-        raise CallError("lost")
+        shards._lanes[0].close()
+        look_up(shards, rows)
 
     table, look_up, seen = shoal.Embedding(1, init_std=0), ShardLink.look_up, []
     trainer = adding(table, table, mode="sync", batches_per_step=1)
