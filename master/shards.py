@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from shoal.cluster.peers import Peers
-from shoal.job.record import Record
+from shoal.job.record import JobRecord
 from shoal.proto import job_pb2
 from shoal.proto import pserver_pb2 as pb
 
@@ -14,7 +14,7 @@ _DISK_SECONDS = 1800.0
 
 
 class Shards:
-    def __init__(self, peers: Peers, record: Record) -> None:
+    def __init__(self, peers: Peers, record: JobRecord) -> None:
         self._peers, self._record = peers, record
         self.barrier = 0
 

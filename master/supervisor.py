@@ -11,7 +11,7 @@ from shoal.cluster.net.rpc import CallError
 from shoal.cluster.peers import Peers
 from shoal.cluster.view import MASTER, PSERVER, STOPPED, TRAINER
 from shoal.errors import ShoalError
-from shoal.job.record import Record
+from shoal.job.record import JobRecord
 from shoal.master import decisions
 from shoal.master.background import TICK_SECONDS, Background
 from shoal.master.checkpoints.commits import Commits
@@ -37,7 +37,7 @@ class Supervisor:
         membership: Membership,
         peers: Peers,
         settings: Settings,
-        record: Record,
+        record: JobRecord,
         files: CheckpointFiles,
         training: Training,
     ) -> None:

@@ -13,7 +13,7 @@ from shoal.data.reader import Reader
 from shoal.data.sizes import make_plan
 from shoal.errors import ShoalError
 from shoal.job.folder import claim_folder
-from shoal.job.record import DeposedError, Record
+from shoal.job.record import DeposedError, JobRecord
 from shoal.job.run import Run
 from shoal.job.stores import note_store
 from shoal.master.background import Background
@@ -37,7 +37,7 @@ class Term:
     ) -> None:
         self._membership, self._peers = membership, peers
         self._settings, self._dir = settings, folder
-        self._record = Record(membership, view)
+        self._record = JobRecord(membership, view)
         self._files = CheckpointFiles(folder, settings.keep_checkpoints)
         self._run, self._background = Run(membership), Background(membership, self._check_not_over)
 

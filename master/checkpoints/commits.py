@@ -10,7 +10,7 @@ from shoal.checkpoint.manifest import DamagedError, read_manifest
 from shoal.checkpoint.outputs import write_outputs
 from shoal.cluster.view import STOPPED
 from shoal.cluster.watcher import Watcher
-from shoal.job.record import Record
+from shoal.job.record import JobRecord
 from shoal.master.background import Background
 from shoal.master.checkpoints.files import CheckpointFiles
 from shoal.master.checkpoints.origin import read_origin
@@ -27,14 +27,14 @@ class Commits:
     def __init__(
         self,
         watcher: Watcher,
-        record: Record,
+        record: JobRecord,
         files: CheckpointFiles,
         shards: Shards,
         training: Training,
         background: Background,
     ) -> None:
         self._changing, self._record, self._files = watcher.changing, record, files
-        self._shards, self._training, self._beside = shards, training, background.run
+        self._shards, self._training, self._in_background = shards, training, background.run
 
     def commit(self, reason: Barrier, ledger: Ledger | None, on_saved: Callable[[], None]) -> bool:
         """Save the shards at their common ledger, and then do what the barrier was for.
@@ -44,7 +44,9 @@ class Commits:
         record, files, training = self._record, self._files, self._training
         with self._changing():
             like = training.manifest()
-        name = ledger and self._beside(files.take, record.job, self._shards, like, ledger, on_saved)
+        name = ledger and self._in_background(
+            files.take, record.job, self._shards, like, ledger, on_saved
+        )
         if not ledger:
             log.warning("a dead trainer's last batch is on only some shards, so none can be saved")
         elif not name:
@@ -60,26 +62,26 @@ class Commits:
         else:
             record.write(**changes)
         if name and ledger:
-            self._beside(files.prune, name)
+            self._in_background(files.prune, name)
             if reason is Barrier.KEEP:
-                self._beside(files.keep, name, ledger.hooks)
+                self._in_background(files.keep, name, ledger.hooks)
                 with self._changing():
                     training.note_kept()
         return True
 
     def finish(self, name: Name | None, why: str) -> None:
         """End the job at this checkpoint, or else at its newest."""
-        name = name or self._beside(self._files.require)[0]
+        name = name or self._in_background(self._files.require)[0]
         folder, record = self._files.folder(name), self._record
         try:
-            manifest = self._beside(read_manifest, folder)
+            manifest = self._in_background(read_manifest, folder)
             at_end = self._pointer(name, manifest.ledger)
             try:
-                self._beside(write_outputs, Path(record.job.dir), folder, manifest)
+                self._in_background(write_outputs, Path(record.job.dir), folder, manifest)
             except OSError:
                 # The next try must use this checkpoint, not write one more to a full disk.
                 record.write(**at_end)
-                self._beside(self._files.prune, name)
+                self._in_background(self._files.prune, name)
                 raise
         except DamagedError as error:
             self.reject(str(name), str(error))
@@ -91,7 +93,7 @@ class Commits:
 
     def reject(self, name: str, why: str) -> None:
         """Go back to the checkpoint before a damaged one."""
-        self._beside(self._files.reject, name, why)
+        self._in_background(self._files.reject, name, why)
         self._release_shards()
 
     def rewind(self) -> None:
@@ -100,10 +102,12 @@ class Commits:
             origin, like = self._training.wanted_origin(), self._training.manifest()
         if not origin:
             return
-        source, theirs = self._beside(read_origin, origin, like)
+        source, theirs = self._in_background(read_origin, origin, like)
         self._release_shards()  # first, so that no successor goes on from what they hold
         like.origin = origin
-        self._beside(self._files.copy, self._record.job, source, like, theirs.ledger, theirs.parts)
+        self._in_background(
+            self._files.copy, self._record.job, source, like, theirs.ledger, theirs.parts
+        )
         with self._changing():
             self._training.note_rewound(origin)
         log.info("resumes from step %d of %r", theirs.ledger.steps, origin)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from shoal.cluster.membership import Membership
 from shoal.cluster.view import STOPPED
-from shoal.job.record import Record
+from shoal.job.record import JobRecord
 from shoal.master.checkpoints.files import CheckpointFiles
 from shoal.master.reading.state import Reading
 from shoal.process.logs import log
@@ -15,7 +15,7 @@ _SAVE_SECONDS = 1.0  # about what a master's death repeats
 
 def supervise_reading(
     membership: Membership,
-    record: Record,
+    record: JobRecord,
     files: CheckpointFiles,
     reading: Reading,
     begin: Callable[[], None],

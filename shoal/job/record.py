@@ -18,7 +18,7 @@ class DeposedError(Exception):
     """The term is over."""
 
 
-class Record:
+class JobRecord:
     """After a write fails, or its outcome is unknown, the master starts a new term by reading."""
 
     def __init__(self, membership: Membership, view: View) -> None:

@@ -1,4 +1,4 @@
-"""The arithmetic that kernels share. A kernel may call no other function of ours but its rule's."""
+"""The only helpers that a rule's functions may call. `pserver/optim/kernels.py` compiles each."""
 
 import numpy as np
 

@@ -4,7 +4,7 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 from shoal.checkpoint import folders
-from shoal.job.record import Record
+from shoal.job.record import JobRecord
 from shoal.master.checkpoints import files as checkpoints
 from shoal.master.training import Training
 from shoal.proto.job_pb2 import Job
@@ -77,7 +77,7 @@ def finish_with_pointer():
             changes = {"state": Job.FINISHED, "reason": changes["reason"]}
         original(record, **changes)
 
-    return _wrap(Record, "write", write)
+    return _wrap(JobRecord, "write", write)
 
 
 def roll_back_rows():

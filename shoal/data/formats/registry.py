@@ -43,7 +43,7 @@ def guess_format(files: Sequence[str]) -> str:
     found: dict[str, str] = {}
     unnamed = []
     for file in files:
-        match = re.search(r"\.([a-z]+)(\.(gz|gzip|zst|zstd))?$", file.lower().partition("::")[0])
+        match = re.search(r"\.([a-z0-9]+)(\.(gz|gzip|zst|zstd))?$", file.lower().partition("::")[0])
         if name := _EXTENSIONS.get(match[1] if match else ""):
             found.setdefault(name, file)
         else:

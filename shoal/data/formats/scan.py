@@ -45,7 +45,7 @@ class Format(ABC):
 
     @abstractmethod
     def scan(self, file: "Scan") -> Iterator[Span]:
-        """`file.notes` must say whether it is copied by the first span."""
+        """The file's own bytes, back to back from `notes.start`, unless `notes.copied` is set first."""
 
 
 class RecordFormat(Format):
