@@ -7,7 +7,7 @@ from tests.simulation.world import Work, World, simulate
 FAULTS = [f"{how} {role}" for how in ("kill", "pause") for role in ("master", "pserver", "trainer")]
 FAULTS += [f"{how} in a hook or validation" for how in ("kill", "pause")]
 # Only to save time: where a search from 0 last found its failure.
-FIRST_SEEDS = {"equal_ledgers": 52, "prune_only_older": 128}
+FIRST_SEEDS = {"equal_ledgers": 40, "prune_only_older": 40}
 
 
 def test_the_promises_hold_under_random_faults():
