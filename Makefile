@@ -1,12 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
+OLDEST := .tools/oldest
 # Outside CI, the tests that need a tool are skipped if it cannot be fetched.
 FETCH := $(if $(CI),,-)tests/install-deploy-tools.sh
 
 export PATH := $(PATH):/usr/sbin:/sbin:$(CURDIR)/.tools/bin
 
-.PHONY: demo test test-pure test-slow test-image lint proto proto-check bench bench-footprint bench-recovery bench-table bench-data bench-quality bench-links bench-scale peers sim chaos etcd tools kernels
+.PHONY: demo test test-pure test-slow test-oldest test-image lint proto proto-check bench bench-footprint bench-recovery bench-table bench-data bench-quality bench-links bench-scale peers sim chaos etcd tools kernels
 
 demo: $(READY)
 	$(BIN)/shoal run --trainers 2 --pservers 2 examples/digits.py
@@ -22,6 +23,14 @@ test-pure: $(READY)
 test-slow: kernels etcd
 	$(FETCH) --slow
 	$(BIN)/python -m pytest -n 2 --dist loadgroup -m "slow and not image" $(ARGS)
+
+# Only Shoal's own bounds are taken at their lowest. The tests' tools may be of any version.
+test-oldest: $(READY)
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(OLDEST)
+	$(BIN)/uv pip install --quiet --python $(OLDEST) --resolution lowest-direct -e .
+	$(BIN)/uv pip install --quiet --python $(OLDEST) pytest pytest-timeout pytest-xdist hypothesis psutil
+	$(OLDEST)/bin/python -m pytest -n 2 --dist worksteal -m "not slow" $(ARGS) tests/data/formats \
+		tests/pserver/optim tests/trainer/model/test_schedules.py tests/cli
 
 test-image: $(READY) etcd
 	$(FETCH) --image

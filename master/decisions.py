@@ -16,24 +16,26 @@ class Action(Enum):
     SEAL = auto()  # void all grants for the next hook, and give the shards what the last one left
     CHECKPOINT = auto()  # the barrier is reached: take one
     STOP = auto()  # end at the last checkpoint, since no later state is left
+    FAIL = auto()  # with no checkpoint, since none can be taken
     RESIGN = auto()
 
 
 class Barrier(Enum):
     """Why training is held. Where several hold, the first counts."""
 
+    FAIL = auto()
     KEEP = auto()  # a checkpoint that the user wants
     FINISH = auto()
     STOP = auto()
     RELEASE = auto()  # a shard is leaving, or the job is resized
     FULL = auto()  # a shard has no room for more rows, so the job fails
-    RESIGN = auto()  # with no successor: the shards may be about to go too
+    RESIGN = auto()  # the shards, and any other master, may be about to go too
     INTERVAL = auto()
     HOOKS = auto()  # the only one without a checkpoint
 
 
-# Only a trainer can make unequal ledgers equal. Stopping and leaving do not wait for one.
-_IMPATIENT = (Barrier.STOP, Barrier.RELEASE, Barrier.RESIGN)
+# Only a trainer can make unequal ledgers equal. Ending and leaving do not wait for one.
+_IMPATIENT = (Barrier.FAIL, Barrier.STOP, Barrier.RELEASE, Barrier.RESIGN)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,8 +46,8 @@ class Situation:
     resized: bool
     stop: bool
     leaving: bool  # this master
-    successor: bool  # another master stands by
     trainers: bool  # there is at least one
+    failed: bool = False
     loaded: bool = False
     ledgers_due: bool = False
     rewind_due: bool = False
@@ -57,6 +59,7 @@ class Situation:
     full: bool = False
     interval_over: bool = False
     backing_off: bool = False  # a checkpoint has just failed
+    hurried: bool = False  # half of the grace period has gone on waiting for trainers
     held: bool = False
     busy: bool = False  # a grant is out
     level: bool = True
@@ -64,11 +67,13 @@ class Situation:
     @property
     def reached(self) -> bool:
         """Whether a barrier has nothing more to wait for."""
-        return not self.busy and (self.level or not self.trainers)
+        waits = self.busy and (self.backing_off or not self.hurried)
+        return not waits and (self.level or self.failed or not self.trainers)
 
 
 def barrier(now: Situation) -> Barrier | None:
     checkpoints = {
+        Barrier.FAIL: now.failed,
         Barrier.KEEP: now.keep_due,
         Barrier.FINISH: now.done,
         Barrier.STOP: now.stop,
@@ -83,9 +88,9 @@ def barrier(now: Situation) -> Barrier | None:
 
 
 def next_action(now: Situation) -> Action:
-    if now.leaving and (now.successor or now.backing_off or not (now.intact and now.loaded)):
-        return Action.RESIGN
-    if now.rewind_due:
+    if (now.failed or now.leaving) and (now.backing_off or not (now.intact and now.loaded)):
+        return Action.FAIL if now.failed else Action.RESIGN
+    if now.rewind_due and not now.failed:
         return Action.REWIND
     if not now.intact:
         if now.stop:

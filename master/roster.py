@@ -1,8 +1,9 @@
 """The trainers that have joined one master's term, and the spec that they share. Pure."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 
-from shoal.errors import JobMismatchError
+from shoal.cluster.view import TRAINER
+from shoal.errors import DismissedError, JobMismatchError
 from shoal.job.spec import check_same
 from shoal.proto.job_pb2 import Member, Spec
 from shoal.proto.master_pb2 import JoinRequest, Limits
@@ -22,19 +23,43 @@ class Roster:
         # The last term's may be in the middle of a hook, and join only when that is over.
         self._inherited = global_zero
         self._initializer = "", ""  # a trainer, and the folder that it is to fill
+        self._dismissed: dict[str, str] = {}
+        self.running = False  # some trainer has had work, which no newcomer's trouble may end
+        self.survived: Callable[[str], bool] = lambda trainer: False  # from the last term
+
+    def take_over(self, running: bool, survivors: Collection[str], master: str) -> None:
+        """Of a job that has not ended. `survivors` are the processes that were there last term."""
+        self.running = running
+        self.survived = lambda trainer: master in survivors or trainer in survivors
 
     def admit(self, request: JoinRequest) -> None:
         """Raises JobMismatchError."""
+        if why := self._dismissed.get(request.trainer):
+            raise DismissedError(why)
         if request.limits.origin == self._dir:  # it goes on from there anyway
             request.limits.origin = ""
-        check_same(self.spec or request.spec, request.spec)
+        spec, files = self.spec or request.spec, request.spec.data.files
+        # The data's folder may have changed since the job's first trainer listed it.
+        if self.running and _nested(set(spec.data.files), set(files)):
+            files[:] = spec.data.files
+        check_same(spec, request.spec)
         jobs, ours = self.origin(), request.limits.origin
         if jobs and ours and jobs != ours:
-            raise JobMismatchError(
+            raise (DismissedError if self.running else JobMismatchError)(
                 f"The job's trainers have ckpt_path={jobs!r}, and this one has {ours!r}. Give them "
                 "all the same."
             )
-        self.spec, self._joined[request.trainer] = self.spec or request.spec, request
+        self.spec, self._joined[request.trainer] = spec, request
+
+    def dismiss(self, trainer: str, why: str) -> None:
+        """It counts as gone, and is told why when it tries to join again."""
+        self._dismissed[trainer] = why
+        self._joined[trainer].limits.origin = ""
+
+    def dismiss_origin(self, origin: str, why: str) -> None:
+        for trainer, request in self._joined.items():
+            if request.limits.origin == origin:
+                self.dismiss(trainer, why)
 
     def remove(self, trainer: str) -> None:
         self._joined.pop(trainer, None)
@@ -51,16 +76,28 @@ class Roster:
         return next((r.limits.origin for r in self._joined.values() if r.limits.origin), "")
 
     def live(self) -> list[str]:
-        members = self._members()
-        return [trainer for trainer in self._joined if trainer in members]
+        return [trainer for trainer in self._joined if self.is_in(trainer)]
 
     def gone(self) -> list[str]:
-        """The trainers that joined and whose lease has ended."""
-        members = self._members()
-        return [trainer for trainer in self._joined if trainer not in members]
+        """The trainers that joined, and whose lease has ended or who were dismissed."""
+        return [trainer for trainer in self._joined if not self.is_in(trainer)]
+
+    def is_in(self, trainer: str) -> bool:
+        return trainer in self._members() and not self.is_dismissed(trainer)
+
+    def is_dismissed(self, trainer: str) -> bool:
+        return trainer in self._dismissed
+
+    def expected(self) -> Iterator[str]:
+        """The trainers that stay, with those that are still starting."""
+        return (m.id for m in self._members().values() if m.role == TRAINER and self._stays(m.id))
 
     def is_alone(self, trainer: str) -> bool:
         return not any(other != trainer and self._stays(other) for other in self._joined)
+
+    def describe(self, trainer: str) -> str:
+        member = self._members()[trainer]
+        return f"{trainer} (pid {member.pid} on {member.host!r})"
 
     def global_zero(self, *, joined_only: bool = False) -> str:
         """The live trainer that joined first."""
@@ -92,5 +129,8 @@ class Roster:
         return request if request and request.initial_folder == folder else None
 
     def _stays(self, trainer: str) -> bool:
-        member = self._members().get(trainer)
-        return member is not None and not member.leaving
+        return self.is_in(trainer) and not self._members()[trainer].leaving
+
+
+def _nested(first: set[str], second: set[str]) -> bool:
+    return first < second or second < first

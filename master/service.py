@@ -7,7 +7,7 @@ import grpc
 
 from shoal.cluster.membership import Membership
 from shoal.cluster.net.rpc import POLL_SECONDS
-from shoal.errors import JobMismatchError
+from shoal.errors import DismissedError, JobMismatchError
 from shoal.master.reading.state import Reading
 from shoal.master.roster import Roster
 from shoal.master.training import Training
@@ -34,6 +34,8 @@ class MasterService(master_pb2_grpc.MasterServicer):
             roster = self._leading(request.master, context)
             try:
                 roster.admit(request)
+            except DismissedError as error:
+                return pb.JoinReply(dismissal=str(error))
             except JobMismatchError as error:
                 return pb.JoinReply(refusal=str(error))
             self._changed.notify_all()

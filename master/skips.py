@@ -4,6 +4,7 @@ import numpy as np
 
 from shoal.data.catalog import Catalog
 from shoal.errors import ShoalError
+from shoal.job.agenda import MOST_SKIPPED_STEPS
 from shoal.proto import job_pb2
 
 
@@ -15,6 +16,12 @@ def check_skips(ledger: job_pb2.Ledger, catalog: Catalog, most_bad: int, last_st
         raise ShoalError(
             f"The dataset has more than max_bad_records={most_bad} bad records. The next is "
             f"{catalog.name(np.array([record]))}: {reason}. Mend them, or raise max_bad_records."
+        )
+    if ledger.diverged:
+        raise ShoalError(
+            f"The job has diverged: it skipped {MOST_SKIPPED_STEPS:,} steps in a row, the last "
+            f"because of: {ledger.skips[-1].reason}. Lower the learning rate, or check the data "
+            "and the model."
         )
     if ledger.steps and not ledger.records and (ledger.epoch or ledger.steps >= last_step):
         raise ShoalError(

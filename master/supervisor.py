@@ -1,15 +1,16 @@
 """Carries out the master's decisions, from a job's first checkpoint to its end."""
 
 import logging
+import math
 import time
 from pathlib import Path
 
 import grpc
 
 from shoal.cluster.membership import Membership
-from shoal.cluster.net.rpc import CallError
+from shoal.cluster.net.rpc import STORAGE_FAILED, CallError
 from shoal.cluster.peers import Peers
-from shoal.cluster.view import MASTER, PSERVER, STOPPED, TRAINER
+from shoal.cluster.view import PSERVER, STOPPED, TRAINER
 from shoal.errors import ShoalError
 from shoal.job.record import JobRecord
 from shoal.master import decisions
@@ -20,14 +21,14 @@ from shoal.master.decisions import Action, Barrier, Situation
 from shoal.master.reporting.events import Events
 from shoal.master.shards import Shards
 from shoal.master.training import Training
-from shoal.process.exits import GRACE_SECONDS
 from shoal.process.logs import log
+from shoal.process.outages import Outage, waiting_for_storage
 from shoal.process.settings import Settings
 from shoal.proto.job_pb2 import Hooks, Job
 from shoal.proto.pserver_pb2 import LedgerReply
 
 _RETRY_SECONDS = 1.0
-_MOST_BACK_OFF_SECONDS = 30.0
+_STORAGE_CODES = (STORAGE_FAILED, grpc.StatusCode.RESOURCE_EXHAUSTED)
 _LEAST_INTERVAL_SECONDS = 0.01  # some work must be granted between two checkpoints
 
 
@@ -48,8 +49,8 @@ class Supervisor:
         self._commits = Commits(membership, record, files, self._shards, training, background)
         self._inherited = record.job.generation  # from the last term
         self._saved_at = time.monotonic()
-        self._back_off = self._retry_at = 0.0
-        self._resign_at = float("inf")
+        self._outage, self._retry_at = Outage(settings.storage_timeout), 0.0
+        self._resign_at = self._hurry_at = math.inf
         self._held_up_at: tuple[int, int] | None = None  # while the record tells of a hold-up
         self._resigned = False
 
@@ -66,8 +67,6 @@ class Supervisor:
     def _decide(self) -> tuple[Action, Barrier | None]:
         with self._membership.changed:
             situation = self._situation()
-            if self._training.failure:
-                raise ShoalError(self._training.failure)
             action, reason = decisions.next_action(situation), decisions.barrier(situation)
             self._hold(reason is not None)
             if action is Action.WAIT:
@@ -97,6 +96,8 @@ class Supervisor:
                     self._checkpoint(reason)
                 case Action.STOP:
                     self._commits.finish(None, STOPPED)
+                case Action.FAIL:
+                    raise ShoalError(self._training.failure)
                 case Action.RESIGN:
                     self._resigned = True
         except (CallError, OSError) as error:
@@ -108,23 +109,26 @@ class Supervisor:
         self._record.check_leading()
         membership, job, now = self._membership, self._record.job, time.monotonic()
         view, wanted = membership.view, self._wanted_shards()
+        staying, grace = {shard.id for shard in view.staying(PSERVER)}, self._settings.grace_period
+        shard_leaving = any(shard.id not in staying for shard in job.shards)
         if membership.leaving:
-            self._resign_at = min(self._resign_at, now + GRACE_SECONDS)
-        staying = {shard.id for shard in view.staying(PSERVER)}
+            self._resign_at = min(self._resign_at, now + grace)
+        pressed = membership.leaving or shard_leaving or self._training.failure
+        self._hurry_at = min(self._hurry_at, now + grace / 2) if pressed else math.inf
         interval = max(self._settings.checkpoint_interval, _LEAST_INTERVAL_SECONDS)
         cluster = Situation(
             intact=view.has_shards(job),
             enough_shards=len(staying) >= wanted,
-            shard_leaving=any(shard.id not in staying for shard in job.shards),
+            shard_leaving=shard_leaving,
             resized=len(job.shards) != wanted,
             stop=view.stop,
             leaving=membership.leaving,
-            successor=any(master.id != membership.id for master in view.staying(MASTER)),
             trainers=bool(view.staying(TRAINER)),
             interval_over=self._training.step > job.step and now >= self._saved_at + interval,
             backing_off=now < self._retry_at or now > self._resign_at,
+            hurried=now > self._hurry_at,
         )
-        return self._training.assess(cluster, now, self._settings.task_timeout)
+        return self._training.assess(cluster, now)
 
     def _wanted_shards(self) -> int:
         scale, flag = self._membership.view.scale, self._settings.shards
@@ -139,25 +143,30 @@ class Supervisor:
         training, record, now = self._training, self._record, time.monotonic()
         with self._membership.changed:
             zero = training.roster.global_zero() if training.has_hooks else record.job.global_zero
-            if (overdue := training.chase_calls(now, self._settings.task_timeout)) is not None:
+            if (overdue := training.chase_calls(now)) is not None:
                 self._membership.changed.notify_all()
-        if (self._wanted_shards(), zero) != (record.job.pservers, record.job.global_zero):
-            record.write(pservers=self._wanted_shards(), global_zero=zero)
-        if overdue:
-            self._note_hold_up(overdue)
+            news, job = training.take_news(), record.job
+        shards, goal = self._wanted_shards(), training.goal or job.goal
+        if (shards, zero, goal) != (job.pservers, job.global_zero, job.goal):
+            record.write(pservers=shards, global_zero=zero, goal=goal)
+        for text in news.put_out:
+            log.warning("%s", text)
+            record.write(**record.recovery(text.partition(":")[0], training.step))
+        if hold_up := overdue or news.hold_up:
+            self._note_hold_up(hold_up)
         elif self._held_up_at and training.position not in (None, self._held_up_at):
             self._held_up_at = None
             record.write(reason="")
 
     def _recover(self) -> None:
-        name, manifest = self._background.run(self._files.require)
+        name, manifest = self._background.run(self._files.require, self._record.job.checkpoint)
         view, record, job = self._membership.view, self._record, self._record.job
         shards = view.staying(PSERVER)[: job.pservers]
         if len(shards) < job.pservers:
             return
         generation = max(job.generation, *(m.generation for m in view.members.values())) + 1
         with self._membership.changing():
-            self._training.unload()
+            self._training.roll_back(manifest)
         gone = [shard.id for shard in job.shards if shard.id not in view.members]
         record.write(
             **record.pointer(str(name), manifest.ledger),
@@ -170,6 +179,8 @@ class Supervisor:
         level = logging.WARNING if job.shards else logging.INFO
         lost = "a shard is gone; " if job.shards else ""
         log.log(level, "%sgeneration %d starts from step %d", lost, generation, name.step)
+        if gone:
+            self._warn_of_churn(name.step)
 
     def _load(self) -> None:
         """Have the shards load, unless they have, and go on from what they hold."""
@@ -195,17 +206,21 @@ class Supervisor:
             noted, self._inherited = self._record.recovery("a master began a new term", step), 0
         self._record.write(state=Job.RUNNING, reason="", **noted)
         self._background.run(self._events.restart, step)
-        self._saved_at = time.monotonic()
+        self._note_stored()
+
+    def _note_stored(self) -> None:
+        """A checkpoint has been written or loaded."""
+        self._saved_at, self._outage = time.monotonic(), Outage(self._settings.storage_timeout)
 
     def _reclaim(self) -> None:
-        training, patience, staged = self._training, self._settings.task_timeout, None
+        training, staged = self._training, None
         with self._membership.changed:
             gone = training.begin_reclaim()
         try:
             staged = set.intersection(*(set(reply.staged) for reply in self._read_ledgers()))
         finally:
             with self._membership.changing():
-                reclaimed = training.reclaim(gone, staged, time.monotonic(), patience)
+                reclaimed = training.reclaim(gone, staged, time.monotonic())
             for warning in reclaimed.warnings:
                 log.warning("%s", warning)
         if lost := reclaimed.lost:
@@ -243,26 +258,39 @@ class Supervisor:
         if decisions.barrier(now) is not reason or not now.reached or (not ledger and now.level):
             return
         if self._commits.commit(reason, ledger, lambda: self._hold(reason is not Barrier.INTERVAL)):
-            self._saved_at, self._back_off = time.monotonic(), 0.0
+            self._note_stored()
             self._resigned = reason is Barrier.RESIGN
-            if reason is Barrier.FULL:
-                raise ShoalError(self._training.full)
+            if reason in (Barrier.FAIL, Barrier.FULL):
+                raise ShoalError(self._training.failure or self._training.full)
 
     def _setback(self, action: Action, error: CallError | OSError) -> None:
-        """A shard or the disk failed. Training goes on if it can, and the action is tried again."""
-        disk = isinstance(error, OSError) or error.code == grpc.StatusCode.RESOURCE_EXHAUSTED
-        if action is Action.CHECKPOINT:
-            longer = min(_MOST_BACK_OFF_SECONDS, max(_RETRY_SECONDS, 2 * self._back_off))
-            self._back_off = longer if disk else _RETRY_SECONDS
-            self._retry_at = time.monotonic() + self._back_off
-            self._hold(False)
-        else:
-            self._membership.pause(_RETRY_SECONDS)
-        if disk:
+        """A shard or the storage failed. Training goes on if it can, and the action is tried again."""
+        storage = isinstance(error, OSError) or error.code in _STORAGE_CODES
+        now = time.monotonic()
+        pause = self._outage.pause(now) if storage else _RETRY_SECONDS
+        if storage and action is Action.CHECKPOINT:  # to give up would lose more than to wait
             log.warning("cannot write a checkpoint, and keeps the last one: %s", error)
             self._note_hold_up(f"a checkpoint that cannot be written: {error}")
+        elif storage:
+            self._outage.check(error, now)
+            log.warning("waiting for %s", waiting_for_storage(error))
+            self._note_hold_up(waiting_for_storage(error))
         elif self._membership.view.has_shards(self._record.job):
             self._note_hold_up(f"the shards: {error}")
+        if action is Action.CHECKPOINT:
+            self._retry_at = now + pause
+            self._hold(False)
+        else:
+            self._membership.pause(pause)
+
+    def _warn_of_churn(self, step: int) -> None:
+        losses = [r for r in self._record.job.recoveries if r.cause.startswith(PSERVER)]
+        if (count := sum(loss.step == step for loss in losses)) > 1:
+            log.warning(
+                "shards die more often than the job checkpoints: it has gone back to step %d, %d "
+                "times. Lower --checkpoint-interval, which is %g s, or give them steadier machines",
+                *(step, count, self._settings.checkpoint_interval),
+            )
 
     def _note_hold_up(self, reason: str) -> None:
         """It stays in the record until the job moves again."""

@@ -2,16 +2,20 @@
 
 import secrets
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
+from typing import Any, TypeVar
 
+from shoal.checkpoint.folders import Name
 from shoal.cluster.membership import Membership
 from shoal.cluster.peers import Peers
-from shoal.cluster.view import ENDS, View
+from shoal.cluster.view import ENDS, JOB_KEY, View
 from shoal.data.catalog import Catalog
 from shoal.data.index import check_unchanged, index_files
 from shoal.data.reader import Reader
 from shoal.data.sizes import make_plan
-from shoal.errors import ShoalError
+from shoal.errors import JobMismatchError, ShoalError
 from shoal.job.folder import claim_folder
 from shoal.job.record import DeposedError, JobRecord
 from shoal.job.run import Run
@@ -26,7 +30,10 @@ from shoal.master.supervisor import Supervisor
 from shoal.master.training import Training
 from shoal.process.logs import log
 from shoal.process.settings import Settings
+from shoal.process.waiting import wait_out
 from shoal.proto.job_pb2 import Job, Ledger, Manifest
+
+T = TypeVar("T")
 
 _MOST_REASON_CHARACTERS = 20_000
 
@@ -35,11 +42,12 @@ class Term:
     def __init__(
         self, membership: Membership, peers: Peers, settings: Settings, folder: Path, view: View
     ) -> None:
-        self._membership, self._peers = membership, peers
+        self._membership, self._peers, self._elected_in = membership, peers, view
         self._settings, self._dir = settings, folder
         self._record = JobRecord(membership, view)
         self._files = CheckpointFiles(folder, settings.keep_checkpoints)
         self._run, self._background = Run(membership), Background(membership, self._check_not_over)
+        self._replaceable: Name | None = None  # the newest checkpoint, if the job may start afresh
 
     def lead(self, service: MasterService) -> None:
         """Return when the job has ended or this master has resigned.
@@ -54,11 +62,12 @@ class Term:
                 "Pass that --dir, or start a new job with another --job."
             )
         job_id = job.id or secrets.token_hex(8)
-        with claim_folder(self._dir, "job", job_id):
-            note_store(self._dir, self._settings)
+        with ExitStack() as claim:
+            self._wait_out(lambda: claim.enter_context(claim_folder(self._dir, "job", job_id)))
             try:
+                self._on_disk(note_store, self._dir, self._settings)
                 self._lead(service, job_id)
-            except (ShoalError, OSError) as error:
+            except ShoalError as error:
                 reason = str(error)
                 if len(reason) > _MOST_REASON_CHARACTERS:
                     half = _MOST_REASON_CHARACTERS // 2
@@ -68,21 +77,25 @@ class Term:
     def _lead(self, service: MasterService, job_id: str) -> None:
         membership, record, files = self._membership, self._record, self._files
         roster, stored = self._open(service, job_id)
-        manifest = self._index(roster, stored)
+        manifest, stored = self._index(roster, stored)
+        if not stored:
+            record.write(checkpoint="", step=0, epoch=0)
+            self._on_disk(files.start_afresh, self._replaceable)
         if manifest.spec.record_epochs:
             ledger = stored.ledger if stored else Ledger()
             reading = Reading(record.job.dir, manifest, ledger, self._members)
-            supervise_reading(
-                membership, record, files, reading, lambda: service.serve(roster, reading)
-            )
+            begin = partial(service.serve, roster, reading)
+            supervise_reading(membership, record, files, reading, begin, self._wait_out)
             return
-        if stored:
-            manifest.origin, manifest.embeddings[:] = stored.origin, stored.embeddings
-        else:
+        if not stored:
             self._initialize(roster, manifest)
         record.write(reason="")
-        service.serve(roster, training := Training(record.job, roster, manifest))
-        Supervisor(membership, self._peers, self._settings, record, files, training).run()
+        settings = self._settings
+        training = Training(
+            record.job, roster, manifest, settings.task_timeout, settings.storage_timeout
+        )
+        service.serve(roster, training)
+        Supervisor(membership, self._peers, settings, record, files, training).run()
 
     def _open(self, service: MasterService, job_id: str) -> tuple[Roster, Manifest | None]:
         """Write this term into the record, and return its roster and the checkpoint to go on from.
@@ -90,8 +103,14 @@ class Term:
         An ended job is opened only once a trainer has joined, to take it further.
         """
         record, job = self._record, self._record.job
-        term, generation = self._files.highest()
-        opening = {
+        ended, failed = job.state in ENDS, job.state == Job.FAILED
+        name, stored = self._on_disk(self._find_newest) or (None, None)
+        # A job that failed before it had saved any work may start again with another script or data.
+        provisional = job.provisional and (failed or job.state == Job.WAITING)
+        if stored and (provisional or (failed and not stored.ledger.steps)):
+            self._replaceable, stored = name, stored if stored.ledger.steps else None
+        term, generation = self._files.highest
+        opening: dict[str, Any] = {
             "id": job_id,
             "dir": str(self._dir),
             "term": max(job.term, term) + 1,
@@ -99,56 +118,91 @@ class Term:
             "pservers": job.pservers or self._settings.shards,
             "pservers_flag": self._settings.shards,
             "grpc_only": self._settings.transport == "grpc",
+            "provisional": bool(self._replaceable),
             "reason": "",
         }
-        if job.state not in ENDS:
+        if not ended:
             record.write(**opening)
-        name, stored = self._files.newest() or (None, None)
-        # A job that failed before it saved any work starts afresh, so its script or data may change.
-        if stored and job.state == Job.FAILED and not stored.ledger.steps:
-            stored = None
-        roster = Roster(str(self._dir), stored and stored.spec, job.global_zero, self._members)
+        spec = stored.spec if stored and not self._replaceable else None
+        roster = Roster(str(self._dir), spec, job.global_zero, self._members)
+        if not ended:
+            view = self._elected_in
+            roster.take_over(view.has_shards(job), view.older_than(JOB_KEY), self._membership.id)
         service.serve(roster)
-        if job.state in ENDS or not stored:
+        if ended or not spec:
             self._wait_for(roster.all_limits)
-        if job.state in ENDS:
-            if name and not stored:
-                self._files.discard(name)
-            record.write(**opening, state=Job.WAITING, shards=[])
+        if ended:
+            record.write(**opening, state=Job.WAITING, shards=[], goal=None)
         log.info("leads the job in term %d", record.job.term)
         return roster, stored
 
-    def _index(self, roster: Roster, stored: Manifest | None) -> Manifest:
-        """What all of the job's checkpoints have in common."""
+    def _find_newest(self) -> tuple[Name, Manifest] | None:
+        """None only for a job that is known to be new."""
+        job = self._record.job
+        pointer = "" if job.state == Job.FAILED and not job.step else job.checkpoint
+        return self._files.newest(pointer, expected=self._outlived_store())
+
+    def _outlived_store(self) -> bool:
+        """Whether some process has seen the job run, though the store has no trace of that."""
+        return any(m.generation > self._record.job.generation for m in self._members().values())
+
+    def _index(self, roster: Roster, stored: Manifest | None) -> tuple[Manifest, Manifest | None]:
+        """What all of the job's checkpoints have in common, and the one that it still goes on from."""
         spec = roster.spec
         assert spec
         self._record.write(records_only=spec.record_epochs > 0)
         if spec.data.files and not self._record.job.shards:
             self._record.write(reason="the master to index the dataset")
-        files = self._background.run(index_files, spec.data, self._dir)
+        settled = bool(stored) and not self._replaceable
+        files = self._on_disk(partial(index_files, spec.data, self._dir, read_before=settled))
+        if stored and stored.spec == spec:
+            try:
+                check_unchanged(stored.files, files)
+            except JobMismatchError:
+                if settled:
+                    raise
+            else:
+                manifest = Manifest(spec=spec, plan=stored.plan, files=files, origin=stored.origin)
+                manifest.MergeFrom(Manifest(embeddings=stored.embeddings, schedule=stored.schedule))
+                return manifest, stored
         if stored:
-            check_unchanged(stored.files, files)
-            return Manifest(spec=spec, plan=stored.plan, files=files)
+            log.warning("the model or data has changed since the job failed, so it starts afresh")
         if files:
             with self._membership.changed:
                 most_bad = max(limits.max_bad_records for limits in roster.all_limits())
-            reader = self._background.run(Reader, spec.data, Catalog(files), self._dir)
+            reader = self._on_disk(Reader, spec.data, Catalog(files), self._dir)
             self._background.run(reader.check_bad, most_bad)
-        return Manifest(spec=spec, plan=make_plan(spec, files), files=files)
+        return Manifest(spec=spec, plan=make_plan(spec, files), files=files), None
 
     def _initialize(self, roster: Roster, manifest: Manifest) -> None:
         """Have one trainer write its initial values, which become checkpoint zero."""
-        self._record.write(reason="a trainer to write the initial values")
         written = None
         while not written:
+            self._record.write(reason="a trainer to write the initial values")
             self._wait_for(roster.live)
-            name = self._files.begin(self._record.job, 0)
+            name = self._on_disk(self._files.begin, self._record.job, 0)
             with self._membership.changing():
+                if self._outlived_store():  # its values would be trained ones
+                    raise DeposedError
                 roster.ask_for_initial(str(self._files.folder(name)))
             self._wait_for(lambda: roster.initial() or roster.lacks_initializer())
             written = roster.initial()
         manifest.embeddings[:] = written.embeddings
-        self._files.complete(name, manifest, Ledger(), [written.initial])
+        self._on_disk(self._files.complete, name, manifest, Ledger(), [written.initial])
+
+    def _on_disk(self, work: Callable[..., T], *arguments: object) -> T:
+        return self._wait_out(lambda: self._background.run(work, *arguments))
+
+    def _wait_out(self, action: Callable[[], T]) -> T:
+        def pause(what: str, seconds: float) -> None:
+            if self._record.job.state not in ENDS:
+                self._record.write(reason=what)
+            self._membership.wait_for(lambda: self._is_over() or self._is_stopped(), seconds)
+            self._check_not_over()
+            if self._is_stopped():
+                raise ShoalError(f"The job was stopped while it waited for {what}")
+
+        return wait_out(action, self._settings.storage_timeout, pause)
 
     def _members(self) -> Members:
         return self._membership.view.members
@@ -157,6 +211,9 @@ class Term:
         membership = self._membership
         return membership.leaving or self._run.over or not self._record.leading(membership.view)
 
+    def _is_stopped(self) -> bool:
+        return self._membership.view.stop and not self._run.awaited
+
     def _check_not_over(self) -> None:
         if self._is_over():
             raise DeposedError
@@ -164,11 +221,11 @@ class Term:
     def _wait_for(self, predicate: Callable[[], object]) -> None:
         membership = self._membership
 
-        def stopped() -> bool:
-            return membership.view.stop and not self._run.awaited
+        def done() -> object:
+            return predicate() or self._is_over() or self._is_stopped()
 
         with membership.changed:
-            while not membership.wait_for(lambda: predicate() or self._is_over() or stopped(), 1.0):
+            while not membership.wait_for(done, 1.0):
                 membership.say_waiting()
             self._check_not_over()
             if not predicate():

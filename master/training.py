@@ -4,8 +4,7 @@ Only these methods change it. The service calls them for trainers, and the super
 shards say. Both hold the watcher's condition meanwhile.
 """
 
-from collections import Counter
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 from google.protobuf.message import Message
@@ -20,6 +19,7 @@ from shoal.job.agenda import (
     hook_name,
     hooks_wanted,
 )
+from shoal.master.blame import MOST_TRIES, Blame, News, Work
 from shoal.master.decisions import Situation, common_ledger
 from shoal.master.hooks import HookCalls
 from shoal.master.queues.async_queue import AsyncQueue
@@ -29,11 +29,9 @@ from shoal.master.reporting.monitor import Monitor, Point
 from shoal.master.roster import Roster
 from shoal.master.skips import check_skips
 from shoal.proto import master_pb2 as pb
-from shoal.proto.job_pb2 import NO_HOOK, Hook, Hooks, Job, Ledger, Manifest, Report
+from shoal.proto.job_pb2 import NO_HOOK, Goal, Hook, Hooks, Job, Ledger, Manifest, Report
 from shoal.proto.pserver_pb2 import LedgerReply
 
-# A batch or call fails the job once it has raised, or its trainer has died in it, this many times.
-MOST_TRIES = 4
 _RETURNED = "its tasks go back to the queue"
 
 
@@ -64,7 +62,10 @@ class Reclaimed:
 
 
 class Training:
-    def __init__(self, job: Job, roster: Roster, manifest: Manifest) -> None:
+    def __init__(
+        self, job: Job, roster: Roster, manifest: Manifest, patience: float, storage_timeout: float
+    ) -> None:
+        """A trainer that is silent for `patience` seconds has stalled."""
         self.roster, self._term, self._dir, self._manifest = roster, job.term, job.dir, manifest
         self._plan, self._catalog = Plan(manifest.spec, manifest.plan), Catalog(manifest.files)
         self.sync = self._plan.sync
@@ -73,9 +74,9 @@ class Training:
         self._max_staleness: int | None = None
         self._loaded: _Loaded | None = None
         self._monitor = Monitor()
-        self._tries: Counter[Hashable] = Counter()
+        self._patience, self._blame = patience, Blame(roster, patience, storage_timeout)
+        self._last_terms_goal = job.goal.step, job.goal.limit
         self._bad_records_reported = False
-        self.failure = ""  # why the job must fail at once
 
     # What trainers ask.
 
@@ -83,7 +84,9 @@ class Training:
         """Where trainers' limits disagree, the job goes as far as any of them asks."""
         limits, manifest, epoch_steps = request.limits, self._manifest, self._plan.epoch_steps
         agenda = self._agenda or Agenda.of(limits, epoch_steps)
-        self._agenda = replace(agenda, goal=max(agenda.goal, goal(limits, epoch_steps)))
+        # A job whose processes have all been started anew has only the limits that they bring.
+        inherited = self._last_terms_goal if self.roster.survived(request.trainer) else (0, "")
+        self._agenda = replace(agenda, goal=max(agenda.goal, goal(limits, epoch_steps), inherited))
         self._max_bad_records = max(self._max_bad_records, limits.max_bad_records)
         if limits.HasField("max_staleness"):
             self._max_staleness = limits.max_staleness
@@ -91,7 +94,8 @@ class Training:
         return pb.JoinReply(plan=manifest.plan, files=manifest.files, dir=self._dir)
 
     def knows(self, trainer: str) -> bool:
-        return self._agenda is not None and self.roster.limits_of(trainer) is not None
+        joined = self._agenda is not None and self.roster.limits_of(trainer) is not None
+        return joined and not self.roster.is_dismissed(trainer)
 
     def hear(self, request: pb.NextRequest, now: float) -> bool:
         """Take in a trainer's report, and say whether it wants work."""
@@ -103,19 +107,18 @@ class Training:
             self._monitor.hear(trainer, request.timing, request.metrics if current else {}, now)
             if request.halt and current and last.barrier == loaded.barrier:
                 loaded.halt()
+            if current and request.done == last.stop and request.HasField("schedule"):
+                self._manifest.schedule.CopyFrom(request.schedule)
         self._bad_records_reported |= request.bad_records
-        if failed := request.HasField("failure"):
-            failure, call = request.failure, calls and calls.held_by(trainer)
-            tried = BatchId.of(failure.batch) if failure.HasField("batch") else call
-            alone = request.leave and self.roster.is_alone(trainer)
-            if (tried and self._count_try(tried)) or failure.final or alone:
-                self._fail(failure.message)
+        self._blame.hear(request, calls.held_by(trainer) if calls else None, self.position, now)
         if calls:
             calls.report(trainer, request.answer if request.HasField("answer") else None, now)
             if calls.result_bytes > MOST_RESULT_BYTES:
-                self._fail(TOO_MANY_RESULT_BYTES)
-        if done := failed or request.leave:
+                self._blame.fail(TOO_MANY_RESULT_BYTES)
+        if done := request.HasField("failure") or request.leave:
             self._release(trainer, now)
+        if loaded and self.failure:
+            loaded.queue.halt()
         return not done
 
     def is_routine(self, request: pb.NextRequest) -> bool:
@@ -134,7 +137,10 @@ class Training:
         limits = self.roster.limits_of(trainer)
         if not limits or not self._agenda or self.failure or self.wanted_origin():
             return None
-        if calls := self._calls(now):
+        if self._must_wait(trainer, calls := self._calls(now), now):
+            self._release(trainer, now)
+            return None
+        if calls:
             zero = trainer == self.roster.global_zero()
             agrees = hooks_wanted(limits) == self._agenda.wanted
             return calls.take(trainer, zero, now) if agrees else None
@@ -144,7 +150,8 @@ class Training:
         if loaded.halted or loaded.full or limit <= step:
             queue.hold(True)
         if grant := queue.take(trainer, now):
-            loaded.sealed = None
+            loaded.sealed, self.roster.running = None, True
+            self._blame.add_doubts(grant, trainer, now)
         return grant
 
     def reply(self, request: pb.NextRequest, work: pb.Grant | pb.Call | None) -> pb.NextReply:
@@ -154,6 +161,8 @@ class Training:
             work.generation, work.term, work.barrier = loaded.generation, self._term, loaded.barrier
             carrier: Message = reply.call if isinstance(work, pb.Call) else reply.grant
             carrier.CopyFrom(work)
+            if self._manifest.schedule.step:
+                reply.schedule.CopyFrom(self._manifest.schedule)
             if not request.HasField("serial") or request.serial != loaded.hooks.serial:
                 reply.hooks.CopyFrom(loaded.hooks)
         return reply
@@ -171,14 +180,18 @@ class Training:
         self._loaded = None
         self._monitor.restart(0, 0.0)
 
+    def roll_back(self, to: Manifest) -> None:
+        self.unload()
+        self._blame.roll_back()
+        self._manifest.schedule.CopyFrom(to.schedule)
+
     def observe(self, ledgers: Sequence[Ledger]) -> None:
         """Raises ShoalError if they list more skips than the user allows."""
         loaded = self._require_loaded()
         loaded.queue.observe(ledgers)
         if _has_request(ledgers):
             loaded.halt()
-        if self._agenda:
-            check_skips(ledgers[0], self._catalog, self._max_bad_records, self._last_step)
+        self._check_skips(ledgers[0])
 
     def hooks_to_seal(self, now: float) -> Hooks:
         """The hooks' state, with what the hook that has just returned has decided."""
@@ -190,6 +203,8 @@ class Training:
     def note_seal(self, barrier: int, replies: Sequence[LedgerReply]) -> Hooks | None:
         """If trainers' requests have come meanwhile, this returns the hooks to seal with instead."""
         loaded, ledgers = self._require_loaded(), [reply.ledger for reply in replies]
+        if ledgers[0].diverged:
+            self._check_skips(ledgers[0])
         common, asks = common_ledger(ledgers), _has_request(ledgers)
         if common and asks and self._agenda:
             return self._agenda.after_requests(common)
@@ -201,14 +216,14 @@ class Training:
 
     # What the supervisor does.
 
-    def assess(self, cluster: Situation, now: float, patience: float) -> Situation:
+    def assess(self, cluster: Situation, now: float) -> Situation:
         """Add what is known here to what the store says."""
         loaded, calls, agenda = self._loaded, self._calls(now), self._agenda
-        known = replace(cluster, rewind_due=bool(self.wanted_origin()))
+        known = replace(cluster, rewind_due=bool(self.wanted_origin()), failed=bool(self.failure))
         if not loaded:
             return known
         queue, halted = loaded.queue, bool(agenda) and loaded.halted
-        absent = self.roster.gone() or queue.stalled(now, patience)
+        absent = self.roster.gone() or queue.stalled(now, self._patience)
         return replace(
             known,
             loaded=True,
@@ -233,16 +248,14 @@ class Training:
         self._bad_records_reported = False
         return self.roster.gone()
 
-    def reclaim(
-        self, gone: Sequence[str], staged: Collection[int] | None, now: float, patience: float
-    ) -> Reclaimed:
+    def reclaim(self, gone: Sequence[str], staged: Collection[int] | None, now: float) -> Reclaimed:
         """Give dead and stalled trainers' work to others. `staged` is None if no ledger was read."""
         queue, reclaimed = self._require_loaded().queue, Reclaimed()
         for trainer in gone:
             if warning := self._bury(trainer, staged, now):
                 reclaimed.warnings.append(f"{trainer} is gone; {warning}")
                 reclaimed.lost.append(trainer)
-        for trainer in queue.stalled(now, patience):
+        for trainer in queue.stalled(now, self._patience):
             batch = queue.suspect(trainer, staged or ())
             queue.release(trainer)
             where = f" in the batch of {self._name(batch)}" if batch else ""
@@ -250,21 +263,24 @@ class Training:
             reclaimed.hold_up = reclaimed.hold_up or _stuck(trainer, where)
         return reclaimed
 
-    def chase_calls(self, now: float, patience: float) -> str | None:
+    def chase_calls(self, now: float) -> str | None:
         """Give overdue calls to others. Return what the barrier waits for, or None if all is well."""
         if not (calls := self._calls(now)):
             return None
         waiting = None
-        for trainer, task in calls.overdue(now, patience).items():
+        for trainer, task in calls.overdue(now, self._patience).items():
             if task is None:
                 waiting = f"{hook_name(calls.call.hook)} to return in {trainer}"
             else:
                 waiting = _stuck(trainer, " in validation")
                 self._release(trainer, now)
-        if calls.unclaimed(now, patience):
+        if calls.unclaimed(now, self._patience):
             self.roster.demote_global_zero()
             return waiting or ""
         return waiting
+
+    def take_news(self) -> News:
+        return self._blame.take_news()
 
     def note_kept(self) -> None:
         loaded = self._require_loaded()
@@ -289,6 +305,15 @@ class Training:
     def position(self) -> tuple[int, int] | None:
         """It changes whenever the job gets further."""
         return (self.step, self._loaded.hooks.serial) if self._loaded else None
+
+    @property
+    def failure(self) -> str:
+        """Why the job must fail, if it must."""
+        return self._blame.verdict
+
+    @property
+    def goal(self) -> Goal | None:
+        return Goal(step=self._last_step, limit=self._agenda.goal[1]) if self._agenda else None
 
     @property
     def full(self) -> str:
@@ -368,9 +393,11 @@ class Training:
         if calls and (call := calls.held_by(trainer)):
             what = "validation" if call[1] is not None else hook_name(calls.call.hook)
             outcome = f"another trainer takes over its {what}"
-            self._count_death(call, what, "that code")
+            self._count_death(call, trainer, what, "that code", now)
         elif staged is not None and (batch := queue.suspect(trainer, staged)):
-            self._count_death(batch, f"the batch of {self._name(batch)}", "those records")
+            what = f"the batch of {self._name(batch)}"
+            self._count_death(batch, trainer, what, "those records", now)
+        self._blame.forget(trainer)
         self._release(trainer, now)
         return outcome
 
@@ -380,20 +407,26 @@ class Training:
             if loaded.calls:
                 loaded.calls.report(trainer, None, now)
 
-    def _count_death(self, work: Hashable, what: str, suspect: str) -> None:
-        if self._count_try(work):
-            self._fail(
+    def _count_death(self, work: Work, trainer: str, what: str, suspect: str, now: float) -> None:
+        if self._blame.count_try(work, trainer, "it died", now):
+            self._blame.fail(
                 f"Trainers died {MOST_TRIES} times while running {what}. Look at {suspect}, and at "
                 "the trainers' memory."
             )
 
-    def _count_try(self, work: Hashable) -> bool:
-        """Whether that was its last."""
-        self._tries[work] += 1
-        return self._tries[work] >= MOST_TRIES
+    def _must_wait(self, trainer: str, calls: HookCalls | None, now: float) -> bool:
+        """Whether the trainer has to stand aside, while another tries what has failed."""
+        work, queue = self._blame.on_trial, self._require_loaded().queue
+        if isinstance(work, BatchId):
+            due = not calls and not queue.has_applied(work)
+            queue.urgent = work if due else None
+        else:
+            due = bool(work and calls and work[0] == calls.call.serial)
+        return due and self._blame.must_wait(trainer, now)
 
-    def _fail(self, reason: str) -> None:
-        self.failure = self.failure or reason
+    def _check_skips(self, ledger: Ledger) -> None:
+        if self._agenda:
+            check_skips(ledger, self._catalog, self._max_bad_records, self._last_step)
 
     def _name(self, batch: BatchId) -> str:
         return self._catalog.name(self._plan.batch_records(batch))

@@ -757,6 +757,8 @@ class Ledger(_message.Message):
     WINDOWS_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
     AVERAGED_FIELD_NUMBER: _builtins.int
+    SKIPPED_IN_A_ROW_FIELD_NUMBER: _builtins.int
+    DIVERGED_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     watermark: _builtins.int
     """every task of the epoch below this one is applied"""
@@ -768,6 +770,10 @@ class Ledger(_message.Message):
     save: _builtins.bool
     seconds: _builtins.float
     """that the epoch of the last step has trained for, if the job has a log"""
+    skipped_in_a_row: _builtins.int
+    """the last steps, that had no record to train on"""
+    diverged: _builtins.bool
+    """there have been too many of those since the shard loaded"""
     @_builtins.property
     def open(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
         """batches applied, for tasks from the watermark on"""
@@ -802,14 +808,45 @@ class Ledger(_message.Message):
         windows: _abc.Iterable[Global___Window] | None = ...,
         seconds: _builtins.float = ...,
         averaged: Global___Averaged | None = ...,
+        skipped_in_a_row: _builtins.int = ...,
+        diverged: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["averaged", b"averaged", "hooks", b"hooks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["averaged", b"averaged", "epoch", b"epoch", "hooks", b"hooks", "metrics", b"metrics", "open", b"open", "records", b"records", "save", b"save", "seconds", b"seconds", "skips", b"skips", "steps", b"steps", "stop", b"stop", "watermark", b"watermark", "windows", b"windows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["averaged", b"averaged", "diverged", b"diverged", "epoch", b"epoch", "hooks", b"hooks", "metrics", b"metrics", "open", b"open", "records", b"records", "save", b"save", "seconds", b"seconds", "skipped_in_a_row", b"skipped_in_a_row", "skips", b"skips", "steps", b"steps", "stop", b"stop", "watermark", b"watermark", "windows", b"windows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Ledger: _TypeAlias = Ledger  # noqa: Y015
+
+@_typing.final
+class ScheduleState(_message.Message):
+    """Where a trainer's schedulers stood at a recent step, so that others need not replay them all."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: _builtins.int
+    ORIGIN_FIELD_NUMBER: _builtins.int
+    VALUES_FIELD_NUMBER: _builtins.int
+    step: _builtins.int
+    origin: _builtins.str
+    """a digest of their classes and their state at step 0"""
+    values: _builtins.str
+    """as JSON"""
+    def __init__(
+        self,
+        *,
+        step: _builtins.int = ...,
+        origin: _builtins.str = ...,
+        values: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["origin", b"origin", "step", b"step", "values", b"values"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ScheduleState: _TypeAlias = ScheduleState  # noqa: Y015
 
 @_typing.final
 class Part(_message.Message):
@@ -882,6 +919,7 @@ class Manifest(_message.Message):
     PARTS_FIELD_NUMBER: _builtins.int
     ORIGIN_FIELD_NUMBER: _builtins.int
     EMBEDDINGS_FIELD_NUMBER: _builtins.int
+    SCHEDULE_FIELD_NUMBER: _builtins.int
     format_version: _builtins.int
     origin: _builtins.str
     """the ckpt_path that the job last resumed from"""
@@ -899,6 +937,8 @@ class Manifest(_message.Message):
     def embeddings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """the tensors that are looked up by row"""
 
+    @_builtins.property
+    def schedule(self) -> Global___ScheduleState: ...
     def __init__(
         self,
         *,
@@ -910,10 +950,11 @@ class Manifest(_message.Message):
         parts: _abc.Iterable[Global___Part] | None = ...,
         origin: _builtins.str = ...,
         embeddings: _abc.Iterable[_builtins.str] | None = ...,
+        schedule: Global___ScheduleState | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["ledger", b"ledger", "plan", b"plan", "spec", b"spec"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ledger", b"ledger", "plan", b"plan", "schedule", b"schedule", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["embeddings", b"embeddings", "files", b"files", "format_version", b"format_version", "ledger", b"ledger", "origin", b"origin", "parts", b"parts", "plan", b"plan", "spec", b"spec"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["embeddings", b"embeddings", "files", b"files", "format_version", b"format_version", "ledger", b"ledger", "origin", b"origin", "parts", b"parts", "plan", b"plan", "schedule", b"schedule", "spec", b"spec"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1100,6 +1141,29 @@ class Recovery(_message.Message):
 Global___Recovery: _TypeAlias = Recovery  # noqa: Y015
 
 @_typing.final
+class Goal(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: _builtins.int
+    LIMIT_FIELD_NUMBER: _builtins.int
+    step: _builtins.int
+    limit: _builtins.str
+    """the name of the one that sets it"""
+    def __init__(
+        self,
+        *,
+        step: _builtins.int = ...,
+        limit: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["limit", b"limit", "step", b"step"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Goal: _TypeAlias = Goal  # noqa: Y015
+
+@_typing.final
 class Job(_message.Message):
     """Written by the master alone, always whole."""
 
@@ -1143,6 +1207,8 @@ class Job(_message.Message):
     REPORT_FIELD_NUMBER: _builtins.int
     RECOVERIES_FIELD_NUMBER: _builtins.int
     RUN_FIELD_NUMBER: _builtins.int
+    GOAL_FIELD_NUMBER: _builtins.int
+    PROVISIONAL_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     dir: _builtins.str
     state: Global___Job.State.ValueType
@@ -1167,6 +1233,8 @@ class Job(_message.Message):
     """as in Recovery"""
     run: _builtins.int
     """see shoal/job/run.py"""
+    provisional: _builtins.bool
+    """The job has saved work only because it failed, so a changed script or dataset may start afresh."""
     @_builtins.property
     def shards(self) -> _containers.RepeatedCompositeFieldContainer[Global___Member]:
         """the generation's processes, by slot"""
@@ -1178,6 +1246,10 @@ class Job(_message.Message):
     @_builtins.property
     def recoveries(self) -> _containers.RepeatedCompositeFieldContainer[Global___Recovery]:
         """the last few, oldest first"""
+
+    @_builtins.property
+    def goal(self) -> Global___Goal:
+        """the furthest that any trainer has asked for"""
 
     def __init__(
         self,
@@ -1201,10 +1273,12 @@ class Job(_message.Message):
         report: Global___Report | None = ...,
         recoveries: _abc.Iterable[Global___Recovery] | None = ...,
         run: _builtins.int = ...,
+        goal: Global___Goal | None = ...,
+        provisional: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["report", b"report"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["goal", b"goal", "report", b"report"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "checkpoint_time", b"checkpoint_time", "dir", b"dir", "epoch", b"epoch", "generation", b"generation", "global_zero", b"global_zero", "grpc_only", b"grpc_only", "id", b"id", "pservers", b"pservers", "pservers_flag", b"pservers_flag", "reason", b"reason", "records_only", b"records_only", "recoveries", b"recoveries", "report", b"report", "run", b"run", "shards", b"shards", "state", b"state", "step", b"step", "term", b"term"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "checkpoint_time", b"checkpoint_time", "dir", b"dir", "epoch", b"epoch", "generation", b"generation", "global_zero", b"global_zero", "goal", b"goal", "grpc_only", b"grpc_only", "id", b"id", "provisional", b"provisional", "pservers", b"pservers", "pservers_flag", b"pservers_flag", "reason", b"reason", "records_only", b"records_only", "recoveries", b"recoveries", "report", b"report", "run", b"run", "shards", b"shards", "state", b"state", "step", b"step", "term", b"term"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

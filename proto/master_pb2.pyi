@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from shoal.proto import job_pb2 as _job_pb2
 import builtins as _builtins
 import sys
@@ -149,9 +150,12 @@ class JoinReply(_message.Message):
     PLAN_FIELD_NUMBER: _builtins.int
     FILES_FIELD_NUMBER: _builtins.int
     DIR_FIELD_NUMBER: _builtins.int
+    DISMISSAL_FIELD_NUMBER: _builtins.int
     refusal: _builtins.str
     initial_folder: _builtins.str
     dir: _builtins.str
+    dismissal: _builtins.str
+    """why the job goes on without this trainer"""
     @_builtins.property
     def plan(self) -> _job_pb2.Plan: ...
     @_builtins.property
@@ -164,10 +168,11 @@ class JoinReply(_message.Message):
         plan: _job_pb2.Plan | None = ...,
         files: _abc.Iterable[_job_pb2.DataFile] | None = ...,
         dir: _builtins.str = ...,
+        dismissal: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dir", b"dir", "files", b"files", "initial_folder", b"initial_folder", "plan", b"plan", "refusal", b"refusal"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dir", b"dir", "dismissal", b"dismissal", "files", b"files", "initial_folder", b"initial_folder", "plan", b"plan", "refusal", b"refusal"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -190,6 +195,8 @@ class Grant(_message.Message):
     UPCOMING_FIELD_NUMBER: _builtins.int
     WAITED_FIELD_NUMBER: _builtins.int
     BARRIER_FIELD_NUMBER: _builtins.int
+    ALONE_FIELD_NUMBER: _builtins.int
+    DOUBTED_FIELD_NUMBER: _builtins.int
     generation: _builtins.int
     term: _builtins.int
     epoch: _builtins.int
@@ -198,12 +205,18 @@ class Grant(_message.Message):
     waited: _builtins.bool
     """so the trainer's weights may be old"""
     barrier: _builtins.int
+    alone: _builtins.bool
+    """A gradient that is not finite counts as such only if no other trainer could check it, or if
+    another has found it so already.
+    """
     @_builtins.property
     def tasks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def upcoming(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """tasks worth reading ahead"""
 
+    @_builtins.property
+    def doubted(self) -> _containers.RepeatedCompositeFieldContainer[_job_pb2.Batch]: ...
     def __init__(
         self,
         *,
@@ -216,10 +229,12 @@ class Grant(_message.Message):
         upcoming: _abc.Iterable[_builtins.int] | None = ...,
         waited: _builtins.bool = ...,
         barrier: _builtins.int = ...,
+        alone: _builtins.bool = ...,
+        doubted: _abc.Iterable[_job_pb2.Batch] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["barrier", b"barrier", "epoch", b"epoch", "generation", b"generation", "start", b"start", "stop", b"stop", "tasks", b"tasks", "term", b"term", "upcoming", b"upcoming", "waited", b"waited"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alone", b"alone", "barrier", b"barrier", "doubted", b"doubted", "epoch", b"epoch", "generation", b"generation", "start", b"start", "stop", b"stop", "tasks", b"tasks", "term", b"term", "upcoming", b"upcoming", "waited", b"waited"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -386,12 +401,34 @@ Global___Validated: _TypeAlias = Validated  # noqa: Y015
 class Failure(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    class _Kind:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _KindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Failure._Kind.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        RAISED: Failure._Kind.ValueType  # 0
+        FINAL: Failure._Kind.ValueType  # 1
+        """another try cannot help"""
+        STORAGE: Failure._Kind.ValueType  # 2
+        """it may pass, and is nobody's fault"""
+        NOT_FINITE: Failure._Kind.ValueType  # 3
+        """here, which another trainer has yet to confirm"""
+
+    class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
+    RAISED: Failure.Kind.ValueType  # 0
+    FINAL: Failure.Kind.ValueType  # 1
+    """another try cannot help"""
+    STORAGE: Failure.Kind.ValueType  # 2
+    """it may pass, and is nobody's fault"""
+    NOT_FINITE: Failure.Kind.ValueType  # 3
+    """here, which another trainer has yet to confirm"""
+
     BATCH_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
-    FINAL_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
     message: _builtins.str
-    final: _builtins.bool
-    """another try cannot help"""
+    kind: Global___Failure.Kind.ValueType
     @_builtins.property
     def batch(self) -> _job_pb2.Batch:
         """absent for a call"""
@@ -401,11 +438,11 @@ class Failure(_message.Message):
         *,
         batch: _job_pb2.Batch | None = ...,
         message: _builtins.str = ...,
-        final: _builtins.bool = ...,
+        kind: Global___Failure.Kind.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "final", b"final", "message", b"message"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "kind", b"kind", "message", b"message"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -451,6 +488,8 @@ class NextRequest(_message.Message):
     SERIAL_FIELD_NUMBER: _builtins.int
     TIMING_FIELD_NUMBER: _builtins.int
     METRICS_FIELD_NUMBER: _builtins.int
+    NOT_FINITE_FIELD_NUMBER: _builtins.int
+    SCHEDULE_FIELD_NUMBER: _builtins.int
     master: _builtins.str
     trainer: _builtins.str
     generation: _builtins.int
@@ -476,6 +515,12 @@ class NextRequest(_message.Message):
 
     @_builtins.property
     def metrics(self) -> _containers.MessageMap[_builtins.str, _job_pb2.Mean]: ...
+    @_builtins.property
+    def not_finite(self) -> _containers.RepeatedCompositeFieldContainer[_job_pb2.Batch]:
+        """those that it has skipped for that"""
+
+    @_builtins.property
+    def schedule(self) -> _job_pb2.ScheduleState: ...
     def __init__(
         self,
         *,
@@ -492,10 +537,12 @@ class NextRequest(_message.Message):
         serial: _builtins.int | None = ...,
         timing: _job_pb2.Timing | None = ...,
         metrics: _abc.Mapping[_builtins.str, _job_pb2.Mean] | None = ...,
+        not_finite: _abc.Iterable[_job_pb2.Batch] | None = ...,
+        schedule: _job_pb2.ScheduleState | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_serial", b"_serial", "answer", b"answer", "failure", b"failure", "last", b"last", "serial", b"serial", "timing", b"timing"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_serial", b"_serial", "answer", b"answer", "failure", b"failure", "last", b"last", "schedule", b"schedule", "serial", b"serial", "timing", b"timing"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_serial", b"_serial", "answer", b"answer", "bad_records", b"bad_records", "done", b"done", "failure", b"failure", "generation", b"generation", "halt", b"halt", "last", b"last", "leave", b"leave", "master", b"master", "metrics", b"metrics", "serial", b"serial", "timing", b"timing", "trainer", b"trainer"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_serial", b"_serial", "answer", b"answer", "bad_records", b"bad_records", "done", b"done", "failure", b"failure", "generation", b"generation", "halt", b"halt", "last", b"last", "leave", b"leave", "master", b"master", "metrics", b"metrics", "not_finite", b"not_finite", "schedule", b"schedule", "serial", b"serial", "timing", b"timing", "trainer", b"trainer"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__serial: _TypeAlias = _typing.Literal["serial"]  # noqa: Y015
     _WhichOneofArgType__serial: _TypeAlias = _typing.Literal["_serial", b"_serial"]  # noqa: Y015
@@ -514,6 +561,7 @@ class NextReply(_message.Message):
     GLOBAL_ZERO_FIELD_NUMBER: _builtins.int
     CALL_FIELD_NUMBER: _builtins.int
     HOOKS_FIELD_NUMBER: _builtins.int
+    SCHEDULE_FIELD_NUMBER: _builtins.int
     join: _builtins.bool
     """this master does not know the trainer"""
     step: _builtins.int
@@ -527,6 +575,8 @@ class NextReply(_message.Message):
     def hooks(self) -> _job_pb2.Hooks:
         """if the trainer has another"""
 
+    @_builtins.property
+    def schedule(self) -> _job_pb2.ScheduleState: ...
     def __init__(
         self,
         *,
@@ -537,10 +587,11 @@ class NextReply(_message.Message):
         global_zero: _builtins.bool = ...,
         call: Global___Call | None = ...,
         hooks: _job_pb2.Hooks | None = ...,
+        schedule: _job_pb2.ScheduleState | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "grant", b"grant", "hooks", b"hooks"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "grant", b"grant", "hooks", b"hooks", "schedule", b"schedule"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "global_zero", b"global_zero", "grant", b"grant", "hooks", b"hooks", "join", b"join", "step", b"step", "total_steps", b"total_steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "global_zero", b"global_zero", "grant", b"grant", "hooks", b"hooks", "join", b"join", "schedule", b"schedule", "step", b"step", "total_steps", b"total_steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

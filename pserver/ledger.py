@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from shoal.data.plan import Plan
+from shoal.job.agenda import MOST_SKIPPED_STEPS
 from shoal.lane.headers import Push
 from shoal.proto import job_pb2
 
@@ -15,7 +16,8 @@ class Ledger:
         self._epoch, self._watermark, self._open = stored.epoch, stored.watermark, dict(stored.open)
         self._first_size = plan.size(stored.watermark)  # of the task at the watermark
         self.steps, self.records = stored.steps, stored.records
-        self._skips = list(stored.skips)
+        self._skips, self._skipped_in_a_row = list(stored.skips), stored.skipped_in_a_row
+        self.diverged = False  # since it was loaded, so that a mended job may go on
 
     def has(self, push: Push) -> bool:
         if push.epoch != self._epoch:
@@ -32,11 +34,14 @@ class Ledger:
 
     def add_step(self, pushes: Sequence[Push]) -> None:
         """Record one step: one batch in async mode, several in sync mode. Each must be next."""
+        before = self.records
         for push in pushes:
             self._open[push.task] = push.index + 1
             self.records += push.records
             self._skips += push.skips
         self.steps += 1
+        self._skipped_in_a_row = 0 if self.records > before else self._skipped_in_a_row + 1
+        self.diverged |= self._skipped_in_a_row >= MOST_SKIPPED_STEPS
         while self._open.get(self._watermark) == self._first_size:
             del self._open[self._watermark]
             self._watermark += 1
@@ -52,4 +57,6 @@ class Ledger:
             steps=self.steps,
             records=self.records,
             skips=self._skips,
+            skipped_in_a_row=self._skipped_in_a_row,
+            diverged=self.diverged,
         )

@@ -4,12 +4,11 @@ import sys
 
 from shoal.cluster.membership import Membership
 from shoal.cluster.server import Server
-from shoal.cluster.view import PSERVER
+from shoal.cluster.view import MASTER, PSERVER
 from shoal.job.run import Run
 from shoal.job.stores import open_store
 from shoal.process import lifeline, memory
 from shoal.process.allocator import keep_freed_memory
-from shoal.process.exits import GRACE_SECONDS
 from shoal.process.settings import Settings
 from shoal.proto import pserver_pb2_grpc
 from shoal.pserver.lanes.stream import stream_handler
@@ -37,13 +36,13 @@ def run_pserver(settings: Settings) -> int:
     server.grpc.add_generic_rpc_handlers([stream_handler(shard)])
     try:
         server.start(shard.figures)
-        serve(membership)
+        serve(membership, settings.grace_period)
         return Run(membership).exit_status()
     finally:
         server.close()
 
 
-def serve(membership: Membership) -> None:
+def serve(membership: Membership, grace_period: float) -> None:
     """Return when the job is over or, if the shard was told to leave, its work is saved."""
     run = Run(membership)
     while not membership.wait_for(lambda: run.over or membership.leaving, 1.0):
@@ -52,6 +51,8 @@ def serve(membership: Membership) -> None:
     def released() -> bool:
         view = membership.view
         in_slot = any(shard.id == membership.id for shard in view.job.shards)
-        return run.over or run.awaited or not in_slot or not view.master
+        # A master that is not elected yet will be, and then saves.
+        masters = any(member.role == MASTER for member in view.members.values())
+        return run.over or run.awaited or not in_slot or not masters
 
-    membership.wait_for(released, GRACE_SECONDS)
+    membership.wait_for(released, grace_period)

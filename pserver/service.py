@@ -1,11 +1,13 @@
 """The shard's gRPC service."""
 
+import errno
 from collections.abc import Callable
 from typing import TypeVar
 
 from grpc import ServicerContext, StatusCode
 
 from shoal.checkpoint.manifest import DamagedError
+from shoal.cluster.net.rpc import STORAGE_FAILED
 from shoal.errors import ShoalError
 from shoal.proto import pserver_pb2 as pb
 from shoal.proto import pserver_pb2_grpc
@@ -49,4 +51,6 @@ def _answer(method: Callable[..., T], request: object, context: ServicerContext)
     except DamagedError as error:
         context.abort(StatusCode.DATA_LOSS, str(error))
     except (OSError, MemoryError, ShoalError) as error:
-        context.abort(StatusCode.RESOURCE_EXHAUSTED, str(error) or "out of memory")
+        passing = isinstance(error, OSError) and error.errno != errno.ENOMEM
+        code = STORAGE_FAILED if passing else StatusCode.RESOURCE_EXHAUSTED
+        context.abort(code, str(error) or "out of memory")

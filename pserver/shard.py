@@ -1,15 +1,16 @@
 """What a shard does with each request, whichever way the request came."""
 
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 from shoal.checkpoint.parts import part_path
 from shoal.cluster.net.prometheus import Figure
-from shoal.files import sync
 from shoal.lane.headers import Exchange, Reply
 from shoal.lane.payload import MOST_ROW_BYTES
 from shoal.process.logs import log
@@ -50,6 +51,8 @@ class Shard:
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
         self._on_disk = False  # a load or a save is under way, and nothing may change the state
+        # Open until it is flushed: on NFS, closing a file waits until the server has all of it.
+        self._saved: BinaryIO | None = None
         self._busy_seconds = 0.0
         self.pacing = Pacing()
 
@@ -95,18 +98,29 @@ class Shard:
     def save(self, request: pb.SaveRequest) -> pb.SaveReply:
         with self._lock:
             state = self._admit_master(request.fence)
-            folder = Path(request.folder)
-            with self._using_disk():
-                # A late copy of the request would rewrite a checkpoint that is whole by now.
-                if part_path(folder, state.slot).exists():
-                    raise RefusedError("it has written that part already")
-                part = state.write(folder)
+            path = part_path(Path(request.folder), state.slot)
+            with self._using_disk(), ExitStack() as unless_written:
+                try:
+                    file = unless_written.enter_context(path.open("xb"))
+                except FileExistsError:  # a late copy of the request must not rewrite a checkpoint
+                    raise RefusedError("it has written that part already") from None
+                part = state.write(file)
+                unless_written.pop_all()
+                abandoned, self._saved = self._saved, file
+                if abandoned:
+                    with suppress(OSError):
+                        abandoned.close()
             return pb.SaveReply(part=part, ledger=state.stored_ledger())
 
     def flush(self, request: pb.SaveRequest) -> pb.FlushReply:
         with self._lock:
-            slot = self._admit_master(request.fence).slot
-        sync(part_path(Path(request.folder), slot))
+            path = part_path(Path(request.folder), self._admit_master(request.fence).slot)
+            file = self._saved
+            if not file or file.name != str(path):
+                raise RefusedError("it has no such part to flush")
+            self._saved = None
+        with file:
+            os.fsync(file.fileno())
         return pb.FlushReply()
 
     def share(self, fence: pb.Fence) -> tuple[Layout, list[Piece]]:
@@ -178,7 +192,7 @@ class Shard:
             elif push and not ledger.has(push):
                 raise RefusedError("the batch is out of order")
             changed, changed_rows = state.refresh(lane.buffer, request.averaged)
-            reply = Reply(ledger.steps, changed, halt=bool(state.tables.full))
+            reply = Reply(ledger.steps, changed, halt=ledger.diverged or bool(state.tables.full))
             if staging:
                 reply.complete, reply.waited = staging.complete, waited
             state.journal.answer(request, reply, first_shard=not state.slot)

@@ -5,9 +5,10 @@ import time
 from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
+from typing import BinaryIO
 
 from shoal.checkpoint.manifest import read_manifest
-from shoal.checkpoint.parts import Parts, write_part
+from shoal.checkpoint.parts import Parts, write_runs
 from shoal.data.plan import Plan
 from shoal.lane.headers import Push
 from shoal.process.exits import CRASHED
@@ -107,11 +108,11 @@ class ShardState:
             stored.averaged.CopyFrom(self._average.counts)
         return stored
 
-    def write(self, folder: Path) -> job_pb2.Part:
+    def write(self, file: BinaryIO) -> job_pb2.Part:
         runs = chain(
             self.blocks.runs(), self.tables.runs(), self._average.runs if self._average else ()
         )
-        part = write_part(folder, self.slot, runs)
+        part = write_runs(file, runs)
         part.tables.extend(self.tables.sizes())
         return part
 

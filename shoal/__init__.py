@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 
 # gRPC's core logs each lost connection, which here is routine and reported in plain words.
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+# Or it would start its threads again in each forked child, on connections that are the parent's.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 from shoal.errors import JobFailedError as JobFailedError
 from shoal.errors import JobMismatchError as JobMismatchError

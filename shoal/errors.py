@@ -1,7 +1,16 @@
 """Shoal's exceptions. Each message names a cause and a remedy."""
 
+import errno
 import math
 import numbers
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+# What a disk, a mount or a network may say for a while.
+PASSING_ERRNOS = (
+    *(errno.EIO, errno.ESTALE, errno.ENOSPC, errno.EDQUOT, errno.ENOTCONN, errno.ETIMEDOUT),
+    *(errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH),
+)
 
 
 class ShoalError(Exception):
@@ -12,8 +21,27 @@ class JobMismatchError(ShoalError):
     """The model, optimizer or data differ from those of the job."""
 
 
+class DismissedError(JobMismatchError):
+    """The job goes on without this trainer, and another may take its place."""
+
+
+class StorageError(ShoalError, OSError):
+    """A file or folder cannot be used now. That may pass, so a job waits for it."""
+
+
 class JobFailedError(ShoalError):
     """The job ended without finishing."""
+
+
+@contextmanager
+def as_storage_error(what: str) -> Iterator[None]:
+    """Tell an OSError of Shoal's own reading from one that the user's code raises."""
+    try:
+        yield
+    except StorageError:
+        raise
+    except OSError as error:
+        raise StorageError(f"Cannot read {what}: {error}") from None
 
 
 def whole_number(name: str, value: object, least: int, most: int = 2**31 - 1) -> int:

@@ -1,10 +1,11 @@
 """Writing files so that a crash leaves the old one or the new one."""
 
+import errno
 import os
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,6 +15,9 @@ def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL or not path.is_dir():  # some shared folders cannot be synced
+            raise
     finally:
         os.close(descriptor)
 
@@ -38,4 +42,5 @@ def replacing(path: Path, *, scratch: Path | None = None) -> Iterator[BinaryIO]:
         draft.replace(path)
         sync(path.parent)
     finally:
-        draft.unlink(missing_ok=True)
+        with suppress(OSError):  # or it would hide the first error
+            draft.unlink()

@@ -4,8 +4,14 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeAlias
 
-from shoal.errors import ShoalError
+from shoal.errors import ShoalError, StorageError
+from shoal.proto import master_pb2
+
+Kind: TypeAlias = "master_pb2.Failure.Kind.ValueType"
+RAISED, FINAL = master_pb2.Failure.RAISED, master_pb2.Failure.FINAL
+STORAGE, NOT_FINITE = master_pb2.Failure.STORAGE, master_pb2.Failure.NOT_FINITE
 
 _OURS = (str(Path(__file__).parent.parent) + "/", "<frozen runpy>")
 _MOST_SUMMARY_CHARACTERS = 300
@@ -16,11 +22,11 @@ class NonFiniteError(Exception):
 
 
 class Failure(Exception):
-    """What the master is told of an exception. A final one is not tried again."""
+    """What the master is told of an exception."""
 
-    def __init__(self, headline: str, error: BaseException, *, final: bool) -> None:
+    def __init__(self, headline: str, error: BaseException, kind: Kind) -> None:
         super().__init__(headline)
-        self.headline, self.error, self.final = headline, error, final
+        self.headline, self.error, self.kind = headline, error, kind
 
     @property
     def report(self) -> str:
@@ -31,15 +37,19 @@ class Failure(Exception):
 
 @contextmanager
 def blamed(what: str) -> Iterator[None]:
-    """Turn an exception into a final Failure."""
+    """Turn an exception into a Failure, which is final unless Shoal's storage is at fault."""
     try:
         yield
     except Failure:
         raise
     except ShoalError as error:
-        raise Failure(str(error), error, final=True) from None
+        raise Failure(str(error), error, kind_of(error)) from None
     except Exception as error:
-        raise Failure(f"{what} raised {summary(error).rstrip('.')}.", error, final=True) from None
+        raise Failure(f"{what} raised {summary(error).rstrip('.')}.", error, FINAL) from None
+
+
+def kind_of(error: ShoalError) -> Kind:
+    return STORAGE if isinstance(error, StorageError) else FINAL
 
 
 def summary(error: BaseException) -> str:

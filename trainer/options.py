@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from shoal.errors import ShoalError, whole_number
+from shoal.process.settings import local_folder
 from shoal.proto import job_pb2, master_pb2
 from shoal.trainer.model.metrics import Metrics
 from shoal.trainer.model.objective import Objective
@@ -42,7 +43,7 @@ def check_limits(
     if max_steps is not None:
         limits.max_steps = whole_number("max_steps", max_steps, 0, _MOST_STEPS)
     if ckpt_path is not None:
-        limits.origin = str(Path(ckpt_path).expanduser().resolve())
+        limits.origin = str(local_folder(ckpt_path))
     return limits
 
 

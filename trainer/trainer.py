@@ -5,7 +5,6 @@ import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,7 +18,7 @@ from shoal.data.dataset import Dataset
 from shoal.errors import ShoalError, real_number, whole_number
 from shoal.job.agenda import SAVED, kept_name
 from shoal.lane.payload import COMPRESSIONS
-from shoal.process.settings import Settings
+from shoal.process.settings import Settings, local_folder
 from shoal.proto import master_pb2
 from shoal.trainer.batches.sources import source_of
 from shoal.trainer.hooks.callback import Callback
@@ -108,7 +107,7 @@ class Trainer:
             averaging=describe_averaging(averaging),
             compression=compression or "",
             skip_nonfinite=skip_nonfinite,
-            dir=None if dir is None else Path(dir).expanduser().resolve(),
+            dir=None if dir is None else local_folder(dir),
             seed=whole_number("seed", seed, 0, 2**64 - 1),
         )
         if device is not None:

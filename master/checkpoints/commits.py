@@ -10,6 +10,7 @@ from shoal.checkpoint.manifest import DamagedError, read_manifest
 from shoal.checkpoint.outputs import write_outputs
 from shoal.cluster.view import STOPPED
 from shoal.cluster.watcher import Watcher
+from shoal.errors import ShoalError
 from shoal.job.record import JobRecord
 from shoal.master.background import Background
 from shoal.master.checkpoints.files import CheckpointFiles
@@ -55,6 +56,8 @@ class Commits:
             self.finish(name, (ledger and training.end_reason(ledger)) or STOPPED)
             return True
         changes = self._pointer(name, ledger) if name and ledger else {}
+        if reason is Barrier.FAIL:
+            changes["provisional"] = record.job.provisional or not record.job.step
         if reason is Barrier.RELEASE:
             step = changes.get("step", record.job.step)
             changes |= record.recovery("a shard left, or the job was resized", step)
@@ -71,7 +74,7 @@ class Commits:
 
     def finish(self, name: Name | None, why: str) -> None:
         """End the job at this checkpoint, or else at its newest."""
-        name = name or self._in_background(self._files.require)[0]
+        name = name or self._in_background(self._files.require, self._record.job.checkpoint)[0]
         folder, record = self._files.folder(name), self._record
         try:
             manifest = self._in_background(read_manifest, folder)
@@ -93,7 +96,7 @@ class Commits:
 
     def reject(self, name: str, why: str) -> None:
         """Go back to the checkpoint before a damaged one."""
-        self._in_background(self._files.reject, name, why)
+        self._files.reject(name, why)
         self._release_shards()
 
     def rewind(self) -> None:
@@ -102,9 +105,18 @@ class Commits:
             origin, like = self._training.wanted_origin(), self._training.manifest()
         if not origin:
             return
-        source, theirs = self._in_background(read_origin, origin, like)
+        try:
+            source, theirs = self._in_background(read_origin, origin, like)
+        except ShoalError as error:
+            if not self._training.roster.running:
+                raise
+            log.warning("the job goes on without the trainers that have a bad ckpt_path: %s", error)
+            with self._changing():
+                self._training.roster.dismiss_origin(origin, str(error))
+            return
         self._release_shards()  # first, so that no successor goes on from what they hold
         like.origin = origin
+        like.schedule.CopyFrom(theirs.schedule)
         self._in_background(
             self._files.copy, self._record.job, source, like, theirs.ledger, theirs.parts
         )

@@ -1,5 +1,6 @@
 """The checkpoints that one master's term finds, writes and prunes."""
 
+import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -10,7 +11,7 @@ from shoal.checkpoint.folders import Name
 from shoal.checkpoint.manifest import DamagedError, read_manifest, write_manifest
 from shoal.checkpoint.parts import Parts
 from shoal.cluster.net.rpc import CallError
-from shoal.errors import ShoalError
+from shoal.errors import ShoalError, StorageError
 from shoal.files import link
 from shoal.master.decisions import common_ledger
 from shoal.master.shards import Shards
@@ -27,21 +28,18 @@ class CheckpointFiles:
     def __init__(self, job_dir: Path, keep: int) -> None:
         self._dir, self._keep = job_dir, keep
         self._attempt = 0
+        self.highest = 0, 0  # the term and generation of any attempt that `newest` has seen
         self._damaged: set[Name] = set()
 
     def folder(self, name: Name | str) -> Path:
         return folders.folder(self._dir, name)
 
-    def highest(self) -> tuple[int, int]:
-        """The highest term and generation that have written here."""
-        names = folders.attempts(self._dir)
-        terms, generations = [name.term for name in names], [name.generation for name in names]
-        return max(terms, default=0), max(generations, default=0)
+    def newest(self, pointer: str, *, expected: bool = False) -> tuple[Name, Manifest] | None:
+        """The newest that is not known to be damaged. None only if nothing says that there is one.
 
-    def newest(self) -> tuple[Name, Manifest] | None:
-        """The newest that is not known to be damaged. None if the job has never had one."""
-        names = folders.whole(self._dir)
-        for name in names:
+        Raises StorageError while it cannot be seen, or the one that the store's `pointer` names.
+        """
+        for name in (names := self._visible(folders.parse(pointer), expected)):
             if name not in self._damaged:
                 try:
                     return name, read_manifest(self.folder(name))
@@ -49,25 +47,33 @@ class CheckpointFiles:
                     self.reject(str(name), str(error))
         if names:
             raise ShoalError(
-                f"Every checkpoint in {str(self._dir)!r} is damaged, or the shards cannot see it. "
-                "Put the folder on storage that all roles share, restore it, or start a new job "
-                "with another --job and --dir."
+                f"Every checkpoint in {str(self._dir)!r} is damaged. Restore one, or start a new "
+                "job with another --job and --dir."
             )
         return None
 
-    def require(self) -> tuple[Name, Manifest]:
-        if newest := self.newest():
-            return newest
-        raise ShoalError(f"The checkpoints in {str(self._dir)!r} have been deleted.")
+    def require(self, pointer: str) -> tuple[Name, Manifest]:
+        newest = self.newest(pointer, expected=True)
+        assert newest
+        return newest
 
     def reject(self, name: str, why: str) -> None:
         log.warning("%s; going back to an earlier checkpoint", why)
-        self._damaged |= {other for other in folders.attempts(self._dir) if str(other) == name}
+        self._damaged.update(filter(None, [folders.parse(name)]))
+
+    def start_afresh(self, last: Name | None) -> None:
+        """Make room for a first checkpoint. Those after `last` would be a successor's."""
+        (self._dir / folders.CHECKPOINTS).mkdir(exist_ok=True)
+        if last:
+            (self._dir / folders.TRAINED).unlink(missing_ok=True)
+            for name in reversed(folders.attempts(self._dir)):
+                if name <= last:
+                    folders.remove(self._dir, name)
 
     def begin(self, job: Job, step: int) -> Name:
         self._attempt += 1
         name = Name(job.term, self._attempt, job.generation, step)
-        self.folder(name).mkdir(parents=True)
+        self.folder(name).mkdir()  # not its parents, which would stand in for a mount that is away
         return name
 
     def take(
@@ -80,14 +86,14 @@ class CheckpointFiles:
         try:
             replies = shards.save(self.folder(name))
             if common_ledger([ledger, *(reply.ledger for reply in replies)]) is None:
-                self.discard(name)
+                self._abandon(name)
                 return None
             on_saved()
             held = time.monotonic() - started
             shards.flush(self.folder(name))
             self.complete(name, like, ledger, [reply.part for reply in replies])
         except (CallError, OSError):
-            self.discard(name)
+            self._abandon(name)
             raise
         log.info("saved step %d, which held training for %.3f s", ledger.steps, held)
         return name
@@ -102,7 +108,7 @@ class CheckpointFiles:
                 link(source / file, self.folder(name) / file)
             self.complete(name, like, ledger, parts)
         except OSError:
-            self.discard(name)
+            self._abandon(name)
             raise
         return name
 
@@ -118,22 +124,47 @@ class CheckpointFiles:
         unwanted = set(dropped.values()) - set(kept.steps(self._dir).values())
         for older in folders.attempts(self._dir):
             if older < committed and older.step in unwanted:
-                self.discard(older)
+                folders.remove(self._dir, older)
 
     def complete(self, name: Name, like: Manifest, ledger: Ledger, parts: Sequence[Part]) -> None:
         manifest = Manifest(ledger=ledger, parts=parts)
         manifest.MergeFrom(like)
         write_manifest(self.folder(name), manifest)
-
-    def discard(self, name: Name) -> None:
-        with suppress(OSError):
-            folders.remove(self._dir, name)
+        if ledger.steps:
+            (self._dir / folders.TRAINED).touch()
 
     def prune(self, committed: Name) -> None:
         try:
             folders.prune(self._dir, committed, self._keep, self._damaged)
         except OSError as error:
             log.warning("cannot remove old checkpoints: %s", error)
+
+    def _visible(self, last: Name | None, expected: bool) -> list[Name]:
+        """The whole ones, newest first, provided that they are all there should be."""
+        try:
+            begun = [] if folders.is_new(self._dir) else folders.attempts(self._dir)
+            names = [name for name in begun if folders.has_manifest(self._dir, name)]
+            if not names and (expected or last or folders.TRAINED in os.listdir(self._dir)):
+                raise FileNotFoundError("there is none, though the job has had some")
+            if last and last not in begun and last > names[0]:
+                raise FileNotFoundError(
+                    f"{last} is not there. To go back to an earlier one, end the job's processes "
+                    "and run `shoal clean`"
+                )
+        except OSError as error:
+            raise StorageError(
+                f"Cannot see the checkpoints in {str(self._dir)!r}: {error}. If they are gone for "
+                "good, start afresh with another --job and --dir."
+            ) from None
+        terms, generations = [name.term for name in begun], [name.generation for name in begun]
+        self.highest = max(terms, default=0), max(generations, default=0)
+        return names
+
+    def _abandon(self, name: Name) -> None:
+        """A whole one stays, since a successor may have gone on from it."""
+        with suppress(OSError):
+            if not folders.has_manifest(self._dir, name):
+                folders.remove(self._dir, name)
 
     def _reuse(self, job: Job, like: Manifest, ledger: Ledger) -> Name | None:
         """The shards hold what the last checkpoint does, so at most the hooks' state is new."""

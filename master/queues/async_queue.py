@@ -45,6 +45,8 @@ class AsyncQueue(Queue):
         own = [number for number, task in self._open.items() if task.holder in (trainer, None)]
         while len(own) < _TASKS_EACH and self._unopened < self._plan.tasks:
             own.append(self._open_next())
+        if urgent := self.urgent:
+            own.sort(key=lambda number: number != urgent.task)
         running = {grant.tasks[0] for grant in self._grants.values() if grant.epoch == self.epoch}
         # With nothing of its own to run, a trainer takes what another has only read ahead.
         for number in (*own, *self._open):
@@ -86,6 +88,11 @@ class AsyncQueue(Queue):
             return None
         task = self._open.get(number := grant.tasks[0])
         return BatchId(self.epoch, number, task.done) if task and task.done < grant.stop else None
+
+    def has_applied(self, batch: BatchId) -> bool:
+        if batch.epoch == self.epoch and (task := self._open.get(batch.task)):
+            return batch.index < task.done
+        return (batch.epoch, batch.task) < (self.epoch, self._unopened)
 
     def release(self, trainer: str) -> None:
         super().release(trainer)

@@ -27,6 +27,7 @@ class Queue(ABC):
         self._limit = 0  # no step beyond this one is granted
         self.held = False  # at a barrier: grant only what makes the ledgers equal
         self._max_staleness: int | None = None
+        self.urgent: BatchId | None = None  # it goes before a trainer's own tasks
         self._grants: dict[str, Grant] = {}
         self._heard: dict[str, float] = {}
 
@@ -45,6 +46,10 @@ class Queue(ABC):
     @abstractmethod
     def suspect(self, trainer: str, staged: Collection[int]) -> BatchId | None:
         """The batch that a dead trainer was running, going by the ledgers just observed."""
+
+    @abstractmethod
+    def has_applied(self, batch: BatchId) -> bool:
+        """As far as is known."""
 
     @property
     @abstractmethod

@@ -58,6 +58,9 @@ class SyncQueue(Queue):
                 return batch
         return None
 
+    def has_applied(self, batch: BatchId) -> bool:
+        return self._plan.step_of(batch) < self.step
+
     def halt(self) -> None:
         super().halt()
         self._deal = {}

@@ -64,7 +64,8 @@ class _Run:
             self._from_step = points[-1].step + 1 if points else self._from_step
 
     def _new_path(self) -> Path:
-        self._folder.mkdir(parents=True, exist_ok=True)
+        for folder in (self._folder.parent, self._folder):  # but not a job's folder that is away
+            folder.mkdir(exist_ok=True)
         found = (re.search(r"\.([0-9]+)\.shoal$", path.name) for path in self._folder.iterdir())
         return self._folder / _NAME.format(max((int(f[1]) for f in found if f), default=0) + 1)
 

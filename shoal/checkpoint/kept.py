@@ -6,7 +6,8 @@ import shutil
 from pathlib import Path
 
 from shoal.checkpoint import folders
-from shoal.checkpoint.manifest import MANIFEST, read_manifest
+from shoal.checkpoint.manifest import MANIFEST, files_of, read_manifest
+from shoal.errors import as_storage_error
 from shoal.files import link, sync
 
 _NAME = re.compile(r"[^./\0][^/\0]*-([0-9]{8,})", re.DOTALL)
@@ -19,8 +20,11 @@ def step_of(name: str) -> int | None:
 
 
 def steps(job_dir: Path) -> dict[str, int]:
-    names = (path.parent.name for path in (job_dir / folders.CHECKPOINTS).glob(f"*/{MANIFEST}"))
-    return {name: step for name in names if (step := step_of(name)) is not None}
+    with as_storage_error("the job's checkpoints"):
+        named = ((name, step_of(name)) for name in folders.entries(job_dir))
+        return {
+            n: step for n, step in named if step is not None and folders.has_manifest(job_dir, n)
+        }
 
 
 def keep(job_dir: Path, source: Path, name: str) -> None:
@@ -29,7 +33,7 @@ def keep(job_dir: Path, source: Path, name: str) -> None:
     if (target / MANIFEST).exists() and (target / MANIFEST).samefile(source / MANIFEST):
         return
     draft.mkdir()
-    for file in (*(part.file for part in read_manifest(source).parts), MANIFEST):
+    for file in files_of(read_manifest(source)):
         link(source / file, draft / file)
     sync(draft)
     replaced = draft.with_suffix(".old")

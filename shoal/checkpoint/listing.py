@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from shoal.checkpoint import folders, kept
 from shoal.checkpoint.manifest import MANIFEST, DamagedError
-from shoal.errors import ShoalError
+from shoal.errors import ShoalError, as_storage_error
 
 
 class Listed(NamedTuple):
@@ -16,7 +16,10 @@ class Listed(NamedTuple):
 
 def list_checkpoints(job_dir: Path) -> list[Listed]:
     """Those for recovery, newest first, and then the kept ones, highest step first."""
-    recent = [Listed(n.step, folders.folder(job_dir, n), False) for n in folders.whole(job_dir)]
+    with as_storage_error(f"the checkpoints in {str(job_dir)!r}"):
+        if folders.is_new(job_dir):
+            return []
+        recent = [Listed(n.step, folders.folder(job_dir, n), False) for n in folders.whole(job_dir)]
     lasting = [Listed(s, folders.folder(job_dir, n), True) for n, s in kept.steps(job_dir).items()]
     return recent + sorted(lasting, reverse=True)
 

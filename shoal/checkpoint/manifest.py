@@ -1,6 +1,8 @@
 """A checkpoint's manifest. It is written last: a folder without one is not a checkpoint."""
 
+import copy
 import json
+import os
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from shoal.cluster.store.messages import decode, encode
-from shoal.errors import ShoalError
+from shoal.errors import ShoalError, as_storage_error
 from shoal.files import replacing, sync
 from shoal.proto import job_pb2
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
+_SKIPS, _SKIPS_CHECKSUM = "skips.bin", "skips_crc32"
 
 
 class DamagedError(ShoalError):
@@ -23,15 +26,35 @@ class DamagedError(ShoalError):
 
 @contextmanager
 def present(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except FileNotFoundError:
-        raise DamagedError(path, "it is missing") from None
+    """A file is missing only if its folder can be listed. Otherwise this raises StorageError."""
+    with as_storage_error(f"the checkpoint {str(path.parent)!r}"):
+        try:
+            yield
+        except FileNotFoundError:
+            if path.name in os.listdir(path.parent):
+                raise
+            raise DamagedError(path, "it is missing") from None
+
+
+def files_of(manifest: job_pb2.Manifest) -> list[str]:
+    """The names of a checkpoint's files, with the manifest last."""
+    return [
+        *(part.file for part in manifest.parts),
+        *[_SKIPS] * bool(manifest.ledger.skips),
+        MANIFEST,
+    ]
 
 
 def write_manifest(folder: Path, manifest: job_pb2.Manifest) -> None:
     """The parts must have been synced."""
-    fields = json.loads(encode(manifest)) | {"format_version": FORMAT_VERSION}
+    lean, more = copy.copy(manifest), {"format_version": FORMAT_VERSION}
+    if manifest.ledger.skips:
+        lean.ledger.ClearField("skips")
+        packed = zlib.compress(job_pb2.Ledger(skips=manifest.ledger.skips).SerializeToString(), 1)
+        with replacing(folder / _SKIPS) as out:
+            out.write(packed)
+        more[_SKIPS_CHECKSUM] = zlib.crc32(packed)
+    fields = json.loads(encode(lean)) | more
     for file in fields["files"]:
         del file["index"]
     sync(folder)
@@ -54,7 +77,14 @@ def read_manifest(folder: Path) -> job_pb2.Manifest:
             f"{str(path)!r} has format version {fields['format_version']}, and this Shoal reads "
             f"up to {FORMAT_VERSION}. Upgrade Shoal."
         )
-    return decode(text, job_pb2.Manifest)
+    manifest = decode(text, job_pb2.Manifest)
+    if _SKIPS_CHECKSUM in fields:  # until version 3 they were in the manifest
+        with present(folder / _SKIPS):
+            packed = (folder / _SKIPS).read_bytes()
+        if zlib.crc32(packed) != fields[_SKIPS_CHECKSUM]:
+            raise DamagedError(folder / _SKIPS, "its checksum is wrong")
+        manifest.ledger.MergeFromString(zlib.decompress(packed))
+    return manifest
 
 
 def _checksum(fields: dict[str, Any]) -> int:

@@ -4,13 +4,14 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shoal.checkpoint.manifest import DamagedError, present
 from shoal.checkpoint.tensor_file import Chunked, Stored, read_header, write_tensors
+from shoal.files import sync
 from shoal.proto import job_pb2
 
 WEIGHT, STEP = "weight", "step"  # the other fields are named by torch's optimizers
@@ -26,12 +27,18 @@ class Run(NamedTuple):
 
 
 def write_part(folder: Path, number: int, runs: Iterable[Run]) -> job_pb2.Part:
-    """The file is not synced yet."""
+    with part_path(folder, number).open("wb") as file:
+        part = write_runs(file, runs)
+    sync(folder / part.file)
+    return part
+
+
+def write_runs(file: BinaryIO, runs: Iterable[Run]) -> job_pb2.Part:
+    """The file is neither synced nor closed."""
     entries = {f"{run.field}:{run.start}:{run.name}": Chunked.of(run.values) for run in runs}
-    path = part_path(folder, number)
-    with path.open("wb") as file:
-        crc = write_tensors(file, entries)
-        return job_pb2.Part(file=path.name, size=file.tell(), crc32=crc)
+    crc = write_tensors(file, entries)
+    file.flush()
+    return job_pb2.Part(file=Path(file.name).name, size=file.tell(), crc32=crc)
 
 
 def part_path(folder: Path, number: int) -> Path:

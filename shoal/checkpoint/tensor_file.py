@@ -9,6 +9,7 @@ import math
 import struct
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -46,12 +47,13 @@ class Chunked(NamedTuple):
 
 
 class Stored(NamedTuple):
-    """A tensor in a checkpoint's file. Reading raises DamagedError once that has been pruned."""
+    """A tensor in a checkpoint's file. Reading raises ShoalError once that has been pruned."""
 
     path: Path
     offset: int
     dtype: str
     shape: Sequence[int]
+    map_file: Callable[[], NDArray[np.uint8]]  # once for all of its tensors: a map holds it open
 
     def read(self, start: int, out: NDArray[Any]) -> None:
         """Fill a contiguous array of the same dtype, from an element of the flattened tensor on."""
@@ -66,7 +68,7 @@ class Stored(NamedTuple):
 
     def mapped(self) -> NDArray[Any]:
         with present(self.path):
-            return np.asarray(np.memmap(self.path, self.dtype, "r", self.offset, tuple(self.shape)))
+            return np.ndarray(self.shape, self.dtype, self.map_file(), self.offset)
 
 
 def read_header(path: Path) -> dict[str, Stored]:
@@ -74,9 +76,10 @@ def read_header(path: Path) -> dict[str, Stored]:
     with present(path), path.open("rb") as file:
         (length,) = struct.unpack("<Q", file.read(8))
         header = json.loads(file.read(length))
+    map_file = cache(lambda: np.memmap(path, np.uint8, "r"))
     names = {code: name for name, code in DTYPES.items()}
     return {
-        key: Stored(path, 8 + length + entry["data_offsets"][0], dtype, entry["shape"])
+        key: Stored(path, 8 + length + entry["data_offsets"][0], dtype, entry["shape"], map_file)
         for key, entry in header.items()
         if key != "__metadata__" and (dtype := names.get(entry["dtype"]))
     }

@@ -18,7 +18,7 @@ _ETCD = ("etcd_ca", "etcd_cert", "etcd_key", "etcd_user", "etcd_password_file")
 _WHERE = ("etcd", "job", "dir", *_ETCD)
 _TLS = ("tls_ca", "tls_cert", "tls_key", "tls_name")
 _CALLER = (*_WHERE, "token_file", *_TLS)
-_ROLE = (*_CALLER, "transport", "lease_ttl")
+_ROLE = (*_CALLER, "transport", "lease_ttl", "storage_timeout", "grace_period")
 _SERVER = (*_ROLE, "listen", "advertise", "insecure", "metrics")
 _MASTER = ("pservers", "checkpoint_interval", "keep_checkpoints", "task_timeout")
 

@@ -14,7 +14,7 @@ from shoal.checkpoint.manifest import DamagedError, read_manifest
 from shoal.checkpoint.paddle_tar import write_tar
 from shoal.checkpoint.weights import Weights
 from shoal.cli.options import refusing
-from shoal.errors import ShoalError
+from shoal.errors import ShoalError, StorageError
 from shoal.files import replacing
 from shoal.proto.job_pb2 import Manifest
 
@@ -77,7 +77,7 @@ def _describe(listed: list[Listed]) -> Iterator[dict[str, Any]]:
     for checkpoint in listed:
         try:
             manifest = read_manifest(checkpoint.path)
-        except DamagedError:
+        except (DamagedError, StorageError):  # it may have just been pruned
             manifest = Manifest()
         if latest := checkpoint is listed[0]:
             best = manifest.ledger.hooks.best

@@ -3,7 +3,7 @@
 import signal
 from collections.abc import Callable
 
-from shoal.errors import ShoalError
+from shoal.errors import ShoalError, StorageError
 from shoal.launch.local import Launcher
 from shoal.process.exits import CRASHED, INTERRUPTED, LEFT
 from shoal.process.logs import log
@@ -54,6 +54,9 @@ def _serve(role: Callable[[Settings], int], settings: Settings) -> int:
     """Python's own status for an exception would say that the job has failed."""
     try:
         return role(settings)
+    except StorageError as error:
+        log.error("%s", error)
+        return CRASHED
     except ShoalError:
         raise
     except Exception:

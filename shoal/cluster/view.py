@@ -35,7 +35,8 @@ class View:
             for key, entry in entries.items()
             if key.startswith(MEMBER_PREFIX)
         ]
-        registered.sort(key=lambda pair: pair[0].since or pair[1])
+        self._since = {member.id: member.since or revision for member, revision in registered}
+        registered.sort(key=lambda pair: self._since[pair[0].id])
         self.members: dict[str, Member] = {member.id: member for member, _ in registered}
         job, scale = entries.get(JOB_KEY), entries.get(SCALE_KEY)
         self.job: Job = _decode(job.value, Job) if job else Job()
@@ -47,6 +48,10 @@ class View:
     def revision(self, key: str) -> int:
         entry = self.snapshot.entries.get(key)
         return entry.revision if entry else 0
+
+    def older_than(self, key: str) -> set[str]:
+        """The members that had registered when this key was last written."""
+        return {id for id, since in self._since.items() if since < self.revision(key)}
 
     def lease(self, member: Member) -> int:
         return self.snapshot.entries[MEMBER_PREFIX + member.id].lease

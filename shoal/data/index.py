@@ -13,6 +13,7 @@ from array import array
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,8 +25,9 @@ from shoal.data import storage
 from shoal.data.formats.registry import format_of, refuse_binary_as_text
 from shoal.data.formats.scan import Format, Notes, Scan, fingerprint
 from shoal.data.formats.text import RestartError
-from shoal.errors import JobMismatchError, ShoalError
+from shoal.errors import JobMismatchError, ShoalError, StorageError, as_storage_error
 from shoal.files import sync
+from shoal.process import cgroups, memory
 from shoal.proto import job_pb2
 
 RECORDS, OFFSET, CRC = range(3)
@@ -43,19 +45,25 @@ class Header(NamedTuple):
     entries: int
 
 
-def index_files(data: job_pb2.Data, job_dir: Path) -> list[job_pb2.DataFile]:
+def index_files(
+    data: job_pb2.Data, job_dir: Path, *, read_before: bool = False
+) -> list[job_pb2.DataFile]:
+    """A file that is missing or forbidden is bad input, unless the job has `read_before`."""
     if not data.files:
         return []
-    (job_dir / "index").mkdir(exist_ok=True)
+    with as_storage_error("the dataset's index"):
+        (job_dir / "index").mkdir(exist_ok=True)
     for draft in (job_dir / "index").glob(".*"):  # of a process that was killed
         with suppress(OSError):
             if draft.stat().st_mtime < time.time() - _STALE_DRAFT_SECONDS:
                 draft.unlink()
     # More threads than cores help only to wait for a network.
-    threads = _THREADS if storage.is_url(data.files[0]) else min(_THREADS, os.cpu_count() or 1)
+    threads = _THREADS if storage.is_url(data.files[0]) else min(_THREADS, cgroups.cores())
     format_ = format_of(data)
+    threads = max(1, min(threads, memory.default_limit() // format_.scan_bytes))
+    index = partial(_index_file, data, format_, job_dir, read_before)
     with ThreadPoolExecutor(threads) as pool:  # at an error, `map` cancels what has not begun
-        return list(pool.map(lambda path: _index_file(path, data, format_, job_dir), data.files))
+        return list(pool.map(index, data.files))
 
 
 def copy_path(job_dir: Path, name: str) -> Path:
@@ -87,7 +95,9 @@ def check_unchanged(then: Sequence[job_pb2.DataFile], now: Sequence[job_pb2.Data
             )
 
 
-def _index_file(path: str, data: job_pb2.Data, format_: Format, job_dir: Path) -> job_pb2.DataFile:
+def _index_file(
+    data: job_pb2.Data, format_: Format, job_dir: Path, read_before: bool, path: str
+) -> job_pb2.DataFile:
     try:
         version = storage.version(path)
         key = (_VERSION, path, version, data.format, sorted(data.format_options.items()))
@@ -97,7 +107,8 @@ def _index_file(path: str, data: job_pb2.Data, format_: Format, job_dir: Path) -
             header = _scan(file, version, format_, job_dir, name)
         records = int(load_entries(job_dir, name, 1)[0, RECORDS])
     except OSError as error:
-        raise ShoalError(
+        kind = ShoalError if storage.is_refusal(error) and not read_before else StorageError
+        raise kind(
             f"Cannot index {path!r}: {error}. Every role must be able to read the dataset, and to "
             "write the job's folder, with room for a copy."
         ) from None

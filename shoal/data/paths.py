@@ -4,13 +4,20 @@ import glob
 import os
 import re
 from collections.abc import Iterable
+from typing import Any
 
 from shoal.data import storage
 from shoal.errors import ShoalError
+from shoal.process.logs import log
 
 PathLike = str | os.PathLike[str]
 
-_MARKERS = ("_SUCCESS", "_metadata", "_common_metadata", "__MACOSX")
+_DELTA_LOG = "_delta_log"
+# What Spark, Hadoop and desktops are known to leave beside data.
+_MARKER = re.compile(
+    r"\..*|.*\.crc|__MACOSX|_(SUCCESS|temporary|(common_|spark_)?metadata|(committed|started)_.*)",
+    re.DOTALL,
+)
 
 
 def find_files(sources: PathLike | Iterable[PathLike]) -> tuple[str, ...]:
@@ -31,7 +38,7 @@ def _expand(source: str) -> list[str]:
     if os.path.exists(path):
         matches = [path]
     else:
-        matches = [m for m in glob.glob(path, recursive=True) if not _is_marker(m)]
+        matches = [m for m in glob.glob(path, recursive=True) if _is_data(m, _named_part(path))]
     files = [file for match in matches for file in _walk(os.path.abspath(match))]
     if not files:
         raise ShoalError(
@@ -51,19 +58,20 @@ def _expand_url(url: str) -> list[str]:
     system.invalidate_cache()
 
     def expand() -> list[str]:
-        if system.isfile(path):
+        if (kind := _kind(system, path)) == "file":
             return [url]
-        named = not glob.has_magic(path) or system.isdir(path)
-        matches = {path: {}} if named else system.glob(path, detail=True)
-        files = []
-        for match in (m for m in matches if named or not _is_marker(m)):
-            found = [match] if matches[match].get("type") == "file" else system.find(match)
-            files += [
-                f for f in found if not any(map(_is_marker, f.removeprefix(match).split("/")))
-            ]
-        # What follows "::" says where an archive is. Consoles leave an object "name/" for a folder.
-        outer = "".join(url.partition("::")[1:])
-        return sorted(system.unstrip_protocol(f) + outer for f in files if not f.endswith("/"))
+        if kind:
+            named, matches = f"{path.rstrip('/')}/", {path: {"type": kind}}
+        else:
+            named = _named_part(path)
+            matches = system.glob(path, detail=True) if glob.has_magic(path) else {}
+        found = (
+            [match] if info.get("type") == "file" else system.find(match, on_error="raise")
+            for match, info in matches.items()
+        )
+        # Consoles leave an object "name/" for a folder.
+        files = (f for each in found for f in each if not f.endswith("/") and _is_data(f, named))
+        return sorted(_url_of(file, url) for file in files)
 
     try:
         files = storage.retried(expand)
@@ -74,17 +82,51 @@ def _expand_url(url: str) -> list[str]:
     return files
 
 
+def _kind(system: Any, path: str) -> str:
+    """Empty if nothing is there. fsspec's own isfile() would say no to any error."""
+    try:
+        return str(system.info(path)["type"])
+    except FileNotFoundError as error:
+        if not storage.is_refusal(error):
+            raise
+        return ""
+
+
+def _url_of(file: str, listed: str) -> str:
+    """Some file systems take the host out of a path. What follows "::" says where an archive is."""
+    (system, path), (inner, *outer) = storage.filesystem(listed), listed.partition("::")
+    host = re.fullmatch(r"(.+?://[^/]+)(.*)", inner, re.DOTALL)
+    lost_host = host and host[2].strip("/") == path.strip("/")
+    whole = f"{host[1]}/{file.lstrip('/')}" if host and lost_host else system.unstrip_protocol(file)
+    return "".join((whole, *outer))
+
+
 def _walk(path: str) -> list[str]:
     if not os.path.isdir(path):
         return [path]
     try:
-        names = [name for name in os.listdir(path) if not _is_marker(name)]
+        inside = [os.path.join(path, name) for name in os.listdir(path)]
     except OSError as error:
         raise ShoalError(f"Cannot list {path!r}: {error.strerror}. Check its rights.") from None
-    return [file for name in names for file in _walk(os.path.join(path, name))]
+    return [file for each in inside if _is_data(each, f"{path}/") for file in _walk(each)]
 
 
-def _is_marker(path: str) -> bool:
-    """What Spark, Hadoop and desktops leave beside data."""
-    name = os.path.basename(path)
-    return name.startswith(".") or name.endswith(".crc") or name in _MARKERS
+def _named_part(pattern: str) -> str:
+    return re.split(r"[*?[]", pattern)[0]
+
+
+def _is_data(path: str, named: str) -> bool:
+    """Going by the names that Shoal has found, after the start that the user has `named`."""
+    folder, _, begun = named.rpartition("/")
+    names = path.removeprefix(folder).strip("/").split("/")
+    if _DELTA_LOG in names:
+        raise ShoalError(
+            f"{path.partition(_DELTA_LOG)[0]!r} is a Delta table, whose folder has the files of "
+            "its old versions too. Pass the current ones: deltalake.DeltaTable(path).file_uris()."
+        )
+    if any(map(_MARKER.fullmatch, names)):
+        return False
+    # As for Spark, "_a=1" is a partition and not a hidden name.
+    if hidden := any(name[:1] == "_" and "=" not in name for name in names[bool(begun) :]):
+        log.warning("leaves out %r for its leading underscore; to use it, name it", path)
+    return not hidden

@@ -3,6 +3,7 @@
 import time
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import pairwise
 from pathlib import Path
@@ -17,7 +18,7 @@ from shoal.data.formats.registry import format_of
 from shoal.data.formats.scan import RecordFormat, fingerprint
 from shoal.data.index import OFFSET, RECORDS, copy_path, load_entries, load_header
 from shoal.data.records import RecordColumns, RecordList, Records
-from shoal.errors import ShoalError
+from shoal.errors import ShoalError, as_storage_error
 from shoal.proto import job_pb2
 
 Numbers = NDArray[np.int64]
@@ -34,7 +35,8 @@ class Reader:
         self._catalog, self._format, self._dir = catalog, format_of(data), job_dir
         self.headers, layouts = [], dict[str, str]()
         for file in catalog.files:
-            self.headers.append(header := load_header(job_dir, file.index))
+            with as_storage_error("the dataset's index"):
+                self.headers.append(header := load_header(job_dir, file.index))
             header.notes.layout = layouts.setdefault(header.notes.layout, header.notes.layout)
         self.bad_count = sum(len(header.notes.bad) for header in self.headers)
         self._checked: dict[int, tuple[storage.Version, float]] = {}
@@ -90,7 +92,8 @@ class Reader:
     def _read_spans(self, position: int, numbers: Numbers) -> Iterator[tuple[bytes, Numbers]]:
         """Runs of whole spans, each with the positions in it of the records that are wanted."""
         described, header = self._catalog.files[position], self.headers[position]
-        index, path = self._entries(described.index, header.entries), described.path
+        with as_storage_error("the dataset's index"):
+            index, path = self._entries(described.index, header.entries), described.path
         if header.notes.copied:
             self._check_original(position)
             path = str(copy_path(self._dir, described.index))
@@ -102,10 +105,8 @@ class Reader:
         fetches = (after[:, OFFSET] - before[:, OFFSET]).cumsum() // _FETCH_BYTES
         runs = list(zip(*(a.tolist() for a in (starts, stops, before, after)), strict=True))
         for group in (runs[start:stop] for start, stop in _runs(fetches)):
-            try:
+            with as_storage_error(repr(path)):
                 fetched = storage.read_ranges(path, [(a[OFFSET], b[OFFSET]) for *_, a, b in group])
-            except OSError as error:
-                raise OSError(f"cannot read {path!r}: {error}") from None
             for (start, stop, (first, begin, crc), end), data in zip(group, fetched, strict=True):
                 if zlib.crc32(data, crc) != end[-1]:
                     remedy = "Delete it" if header.notes.copied else "Restore the file"
@@ -121,13 +122,15 @@ class Reader:
         known, due = self._checked.get(position, (self.headers[position].version, 0.0))
         if now < due:
             return
-        version = storage.version(described.path)
-        if version != known and fingerprint(described.path) != (described.size, described.crc32):
-            raise ShoalError(
-                f"{described.path!r} changed during the job. Restore the file and run the job again."
-            )
-        remote = storage.is_url(described.path)
-        self._checked[position] = version, now + _REMOTE_CHECK_SECONDS * remote
+        path = described.path
+        with suppress(OSError):  # the copy serves while the original is away
+            version = storage.version(path)
+            if version != known and fingerprint(path) != (described.size, described.crc32):
+                raise ShoalError(
+                    f"{path!r} changed during the job. Restore the file and run the job again."
+                )
+            known = version
+        self._checked[position] = known, now + _REMOTE_CHECK_SECONDS * storage.is_url(path)
 
 
 def _runs(values: Numbers) -> list[tuple[int, int]]:

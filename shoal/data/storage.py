@@ -1,18 +1,23 @@
-"""Bytes from a local path or an fsspec URL. Every failure is an OSError."""
+"""Bytes from a local path or an fsspec URL. Every failure that may pass is an OSError."""
 
 import io
 import os
 import re
-import time
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
+import tenacity
+
 from shoal.errors import ShoalError
 
 _TRIES, _FIRST_PAUSE_SECONDS = 5, 0.2
-_FINAL = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
-_VERSION_KEYS = ("ETag", "etag", "generation", "LastModified", "last_modified", "updated", "mtime")
+_REFUSALS = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
+_BUSY_STATUSES = (408, 429)
+_VERSION_KEYS = (
+    *("ETag", "etag", "generation"),
+    *("LastModified", "Last-Modified", "last_modified", "updated", "mtime"),
+)
 _REMOTE_READ_BYTES = 8 << 20
 
 T = TypeVar("T")
@@ -34,8 +39,14 @@ def filesystem(url: str) -> tuple[Any, str]:
     """The URL's fsspec file system, and its path there."""
     import fsspec
 
+    options: dict[str, Any] = {}
+    if http := re.search(r"(^|::)(https?)://", url):
+        # A server that compresses ignores ranges, and aiohttp reads HTTPS_PROXY only if told to.
+        client = {"trust_env": True, "headers": {"Accept-Encoding": "identity"}}
+        client |= fsspec.config.conf.get(http[2], {}).get("client_kwargs", {})
+        options = {http[2]: {"client_kwargs": client}} if http[1] else {"client_kwargs": client}
     try:
-        found: tuple[Any, str] = fsspec.url_to_fs(url)
+        found: tuple[Any, str] = fsspec.url_to_fs(url, **options)
     except (ImportError, ValueError) as error:
         raise ShoalError(
             f"Cannot open {url!r}: {error}. Check the URL, and install its fsspec package."
@@ -43,17 +54,38 @@ def filesystem(url: str) -> tuple[Any, str]:
     return found
 
 
+def is_refusal(error: BaseException) -> bool:
+    """Whether the storage has answered that the file is not there, or may not be read."""
+    # fsspec calls every failure of an HTTP request "not found", and gives the truth as its cause.
+    cause = error.__cause__ or error
+    if type(cause).__module__.startswith("aiohttp") or isinstance(cause, TimeoutError):
+        status = getattr(cause, "status", 500)
+        return status < 500 and status not in _BUSY_STATUSES
+    return isinstance(error, _REFUSALS)
+
+
 def retried(action: Callable[[], T]) -> T:
-    for pauses in range(_TRIES):
-        try:
-            return action()
-        except (*_FINAL, ShoalError):
-            raise
-        except Exception as error:  # each file system has errors of its own
-            last = error
-        if pauses < _TRIES - 1:
-            time.sleep(_FIRST_PAUSE_SECONDS * 2**pauses)
-    raise ConnectionError(f"{_TRIES} tries failed, the last with {type(last).__name__}: {last}")
+    """For a few seconds, so that one lost request does not undo the scan of a large file."""
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(_may_pass),
+        stop=tenacity.stop_after_attempt(_TRIES),
+        wait=tenacity.wait_exponential(_FIRST_PAUSE_SECONDS),
+    )
+    try:
+        return retrying(action)
+    except tenacity.RetryError as failed:
+        last = (error := failed.last_attempt.exception()) and (error.__cause__ or error)
+        raise ConnectionError(
+            f"{_TRIES} tries failed, the last with {type(last).__name__}: {last}"
+        ) from None
+    except (OSError, ShoalError):
+        raise
+    except Exception as error:  # an HTTP status such as 403
+        raise PermissionError(str(error)) from None
+
+
+def _may_pass(error: BaseException) -> bool:
+    return isinstance(error, Exception) and not (isinstance(error, ShoalError) or is_refusal(error))
 
 
 def version(path: str) -> Version:
@@ -64,7 +96,7 @@ def version(path: str) -> Version:
     system.invalidate_cache(inner)
     info = retried(lambda: system.info(inner))
     if info.get("size") is None:
-        raise OSError("its server does not tell its size, so it cannot be read in ranges")
+        raise _no_ranges(path, "does not tell its size")
     return Version(info["size"], str(next((info[k] for k in _VERSION_KEYS if k in info), "")))
 
 
@@ -78,12 +110,21 @@ def read_ranges(path: str, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
 
     def fetch() -> list[bytes]:
         found: list[bytes] = system.cat_ranges([inner] * len(ranges), starts, stops)
-        for result in found:
+        for result, (start, stop) in zip(found, ranges, strict=True):
             if isinstance(result, Exception):
                 raise result
+            if len(result) > stop - start:
+                raise _no_ranges(path, "sends the whole file for a part of it")
         return found
 
     return retried(fetch)
+
+
+def _no_ranges(url: str, fault: str) -> ShoalError:
+    return ShoalError(
+        f"{url!r} cannot be read in ranges: its server {fault}. Download the file, or serve it with "
+        "a server that honours Range."
+    )
 
 
 def open_file(path: str) -> io.BufferedReader:
@@ -111,6 +152,6 @@ class _Remote(io.RawIOBase):
             return 0
         (data,) = read_ranges(self._url, [(self._at, stop)])
         if len(data) != stop - self._at:
-            raise OSError("its server ignores ranges, or it has just changed")
+            raise OSError("it has just changed")
         buffer[: len(data)], self._at = data, stop
         return len(data)

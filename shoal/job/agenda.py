@@ -10,6 +10,7 @@ from shoal.proto.job_pb2 import Hook, Hooks
 
 SHOULD_STOP = "should_stop"  # the reason of a job that its own code ended
 SAVED = "saved"  # the prefix of what save_checkpoint() keeps
+MOST_SKIPPED_STEPS = 1000  # in a row, at which a job has diverged
 # One message carries the results of all validation tasks to the trainer that merges them.
 MOST_RESULT_BYTES = 200 << 20
 TOO_MANY_RESULT_BYTES = (

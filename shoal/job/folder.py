@@ -1,6 +1,9 @@
 """The job's folder: making it, and keeping other jobs out of it."""
 
+import errno
 import fcntl
+import fnmatch
+import os
 import secrets
 import tempfile
 import time
@@ -8,9 +11,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from shoal.errors import ShoalError
+from shoal.errors import PASSING_ERRNOS, ShoalError, StorageError
+from shoal.process import forks
 
 MODEL_FILE = "model.safetensors"
+_LOCKS = ".locks"
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
 def new_folder() -> Path:
@@ -19,11 +25,11 @@ def new_folder() -> Path:
 
 def prepare_folder(job_dir: Path) -> None:
     try:
-        (job_dir / ".locks").mkdir(parents=True, exist_ok=True)
+        (job_dir / _LOCKS).mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=job_dir, buffering=0) as probe:
             probe.write(b"?")
     except OSError as error:
-        raise ShoalError(
+        raise (StorageError if error.errno in PASSING_ERRNOS else ShoalError)(
             f"Cannot write to the job's folder {str(job_dir)!r}: {error.strerror}. "
             "Choose another with --dir or Trainer(dir=...)."
         ) from None
@@ -32,19 +38,46 @@ def prepare_folder(job_dir: Path) -> None:
 @contextmanager
 def claim_folder(job_dir: Path, kind: str, owner: str) -> Iterator[None]:
     """Keep out processes of this kind that have another owner. A claim ends with its process."""
-    locks = job_dir / ".locks"
-    mine = locks / f"{kind}-{owner}"
-    with mine.open("a+b") as held:
-        with (locks / "gate").open("ab") as gate:
-            fcntl.flock(gate, fcntl.LOCK_EX)
-            for other in set(locks.glob(f"{kind}-*")) - {mine}:
-                with other.open("ab") as theirs:
-                    try:
-                        fcntl.flock(theirs, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    except BlockingIOError:
-                        raise ShoalError(
-                            f"Another job is running in {str(job_dir)!r}. End it with "
-                            "`shoal stop`, or choose another --dir."
-                        ) from None
+    mine = job_dir / _LOCKS / f"{kind}-{owner}"
+    with mine.open("a+b") as held, forks.in_children(held.close):
+        with _gate(job_dir):
+            if _claims(job_dir, kind) - {mine.name}:
+                raise ShoalError(
+                    f"Another job is running in {str(job_dir)!r}. End it with `shoal stop`, or "
+                    "choose another --dir."
+                )
             fcntl.flock(held, fcntl.LOCK_SH)
         yield
+
+
+def is_in_use(job_dir: Path) -> bool:
+    """Whether a launcher or a master, on any host, has a claim on it."""
+    with _gate(job_dir):
+        return bool(_claims(job_dir, "launcher") or _claims(job_dir, "job"))
+
+
+@contextmanager
+def _gate(job_dir: Path) -> Iterator[None]:
+    """Testing a claim takes its lock for a moment, so only one process may do that at a time."""
+    with (job_dir / _LOCKS / "gate").open("ab") as gate:
+        try:
+            fcntl.flock(gate, fcntl.LOCK_EX)
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
+            raise ShoalError(
+                f"The storage of {str(job_dir)!r} has no flock, which keeps two jobs apart: "
+                f"{error.strerror}. Mount it with locks, or choose another --dir."
+            ) from None
+        yield
+
+
+def _claims(job_dir: Path, kind: str) -> set[str]:
+    held = set()
+    for name in fnmatch.filter(os.listdir(job_dir / _LOCKS), f"{kind}-*"):
+        with (job_dir / _LOCKS / name).open("ab") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                held.add(name)
+    return held

@@ -58,6 +58,7 @@ class JobRecord:
             "epoch": ledger.epoch,
             "step": ledger.steps,
             "report": kept,
+            "provisional": self.job.provisional and not new,
             "checkpoint_time": time.time() if new else self.job.checkpoint_time,
         }
 

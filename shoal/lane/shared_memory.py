@@ -12,6 +12,7 @@ import sys
 # Linux's own numbers: a Python that was built for old systems, as conda's is, lacks their names.
 _CLOSE_ON_EXEC, _ALLOW_SEALING = 1, 2
 _ADD_SEALS, _GET_SEALS, _SEAL_SHRINK = 1033, 1034, 2
+_MAP_FIXED = 0x10
 
 
 def create(size: int) -> int | None:
@@ -30,3 +31,14 @@ def is_sealed(descriptor: int) -> bool:
 
 def view(descriptor: int, size: int) -> memoryview:
     return memoryview(mmap.mmap(descriptor, size))
+
+
+def make_private(memory: memoryview, descriptor: int) -> None:
+    """From now on, what this process writes to a `view` stays in this process."""
+    remap = ctypes.CDLL(None).mmap
+    remap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
+    address, access = (
+        ctypes.addressof(ctypes.c_char.from_buffer(memory)),
+        mmap.PROT_READ | mmap.PROT_WRITE,
+    )
+    remap(address, len(memory), access, mmap.MAP_PRIVATE | _MAP_FIXED, descriptor, 0)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from shoal.cluster.view import PSERVER, TRAINER
-from shoal.process import lifeline
+from shoal.process import cgroups, lifeline
 from shoal.process.settings import Settings
 
 LOCAL_RANK = "SHOAL_LOCAL_RANK"  # tells a trainer which of the host's GPUs is its own
@@ -27,6 +27,8 @@ class Child:
     process: subprocess.Popen[bytes] | None = None
     start_at: float = 0.0
     deaths: int = 0  # since the job last made progress
+    faults: int = 0  # exits with an error, since a process of its last had a long life
+    replaced: bool = False
     dismissed: bool = False
     idle: bool = False  # it found the job ended, and no trainer to take it further
 
@@ -76,8 +78,8 @@ class Spawner:
         if role == PSERVER and settings.metrics:  # the port is the master's
             settings = replace(settings, metrics=settings.metrics.rpartition(":")[0] + ":0")
         if role == TRAINER:
-            cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-            environment.setdefault("OMP_NUM_THREADS", str(max(1, cores // settings.trainers)))
+            threads = max(1, cgroups.cores() // settings.trainers)
+            environment.setdefault("OMP_NUM_THREADS", str(threads))
         else:
             environment |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
             settings = replace(settings, log_level=settings.log_level or "warning")

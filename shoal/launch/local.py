@@ -24,7 +24,8 @@ from shoal.job.status import ask_master
 from shoal.job.stopping import StopRequest
 from shoal.job.stores import open_store
 from shoal.launch.children import Child, Spawner, describe_exit, end
-from shoal.process.exits import FAILED, GRACE_SECONDS, LEFT, REFUSED
+from shoal.process import forks
+from shoal.process.exits import FAILED, LEFT, REFUSED
 from shoal.process.logs import log
 from shoal.process.settings import Settings
 from shoal.proto.job_pb2 import Job
@@ -32,6 +33,8 @@ from shoal.proto.job_pb2 import Job
 # More than a batch's tries, so that a batch that kills its trainer is named first.
 _MOST_DEATHS = 6
 _FIRST_BACK_OFF_SECONDS = 0.1
+# After an exit with an error. The other trainers' progress says nothing of this one's machine.
+_FIRST_FAULT_SECONDS, _MOST_FAULT_SECONDS = 0.5, 300.0
 _TICK_SECONDS = 0.25
 _TRAINER_GRACE_SECONDS = 5.0
 _STRAGGLER_SECONDS = 30.0
@@ -57,7 +60,7 @@ class Launcher:
         self._script_status = 0
         self._dead: set[int] = set()
         self._saw_end: set[int] = set()
-        self._best_step = 0
+        self._first_step = self._best_step = 0
         self._ended_at: float | None = None
 
     def __enter__(self) -> Self:
@@ -76,6 +79,7 @@ class Launcher:
             self._watcher.start()
             self._spawner = Spawner(self.settings, self._script or (), self._watcher.wake)
             cleanup.callback(self._spawner.close)
+            cleanup.enter_context(forks.in_children(self._spawner.close))
             while not self._clear_last_run():
                 self._watcher.pause()
             cleanup.callback(self._end_children)
@@ -97,6 +101,8 @@ class Launcher:
             if exited := self._exited():
                 with suppress(StoreError):
                     watcher.refresh()  # they may have seen the job's end before we did
+            if any(child.deaths for child in self._children) or _has_refused(exited):
+                self._note_progress()
             with watcher.changed:
                 if not self._closing:
                     for child in exited:
@@ -107,7 +113,6 @@ class Launcher:
                 self._revoke(self._dead.__contains__)
                 if self._script and (status := self._outcome()) is not None:
                     return status
-            self._note_progress()
             with watcher.changed:
                 watcher.changed.wait(_TICK_SECONDS)
         return self._script_status or FAILED
@@ -117,6 +122,7 @@ class Launcher:
         try:
             view = self._watcher.refresh()
             self._revoke(lambda pid: not _alive(pid))
+            self._first_step = view.job.step
             ours = view.job.dir == str(self._dir)
             stale = [SCALE_KEY, STOP_KEY] if ours else []
             if view.job.dir and not ours and not self.settings.etcd:
@@ -150,10 +156,12 @@ class Launcher:
         watcher, now = self._watcher, time.monotonic()
         job = watcher.view.job
         # A trainer that is started after the end runs the rest of the script, if the job is done.
-        for child in [c for c in self._children if not c.process and now >= c.start_at]:
-            if child.dismissed or (self._run.ended and (child.role != TRAINER or cut_short(job))):
+        for child in [c for c in self._children if not c.process]:
+            unwanted = child.role != TRAINER or cut_short(job) or child.faults > 1
+            idle = child.idle and self._run.awaited and not watcher.view.staying(TRAINER)
+            if child.dismissed or (self._run.ended and unwanted):
                 self._children.remove(child)
-            elif not (child.idle and self._run.awaited and not watcher.view.staying(TRAINER)):
+            elif now >= child.start_at and not idle:
                 try:
                     child.process = self._spawner.start(child)
                     self._dead.discard(child.process.pid)
@@ -170,23 +178,29 @@ class Launcher:
         ended = self._watcher.view.job.state in ENDS
         if child.dismissed:
             return
-        if code == REFUSED and not self._run.ended:
+        begun = child.replaced or self._best_step > self._first_step
+        if code == REFUSED and not self._run.ended and not begun:
             self._script_status, self.failure = code, f"{what}; its message is above"
         elif child.role == TRAINER and not killed and (code == 0 or ended):
             child.dismissed = True
-            self._script_status = self._script_status or code
+            if not child.faults or pid in self._saw_end:  # or it has only failed to start again
+                self._script_status = self._script_status or code
         elif child.role != TRAINER and not killed and self._run.awaited:
             child.idle = True
-        elif child.deaths + 1 >= _MOST_DEATHS:
+        elif child.deaths + 1 >= _MOST_DEATHS and not self._has_stand_in(child):
             self.failure = (
                 f"The {child.role} is in a crash loop: it died {_MOST_DEATHS} times with no progress "
                 f"between. Last, {what}. Look for the cause in its messages, or in a lack of memory."
             )
         else:
-            child.start_at = time.monotonic() + _FIRST_BACK_OFF_SECONDS * (2**child.deaths - 1)
-            child.deaths += 1
+            pause = _schedule_restart(child, faulty=not killed and code != 0)
             if killed or (code != 0 and not ended):
-                log.warning("%s; starting another", what)
+                log.warning("%s; starting another%s", what, f" in {pause:.0f} s" * (pause >= 1))
+
+    def _has_stand_in(self, child: Child) -> bool:
+        """Whether the job can go on without it. A long hook or step shows no progress."""
+        others = (c for c in self._children if c.role == child.role == TRAINER and c is not child)
+        return any(other.process and not other.deaths for other in others)
 
     def _outcome(self) -> int | None:
         watcher, now = self._watcher, time.monotonic()
@@ -230,8 +244,6 @@ class Launcher:
             child.process.terminate()
 
     def _note_progress(self) -> None:
-        if not any(child.deaths for child in self._children):
-            return
         step = ask_master(self._watcher.view, self._peers)[0].step
         if step > self._best_step:
             self._best_step = step
@@ -249,7 +261,7 @@ class Launcher:
         except BaseException:
             end(servers, 0)
             raise
-        end(servers, GRACE_SECONDS + 1)
+        end(servers, self.settings.grace_period + 1)
         with suppress(StoreError):
             self._stop.withdraw()
             view = self._watcher.refresh()
@@ -266,6 +278,22 @@ class Launcher:
 
     def _is_dead_child(self, pid: int) -> bool:
         return pid in self._dead or any(c.process and c.process.pid == pid for c in self._exited())
+
+
+def _has_refused(exited: Sequence[Child]) -> bool:
+    return any(child.process and child.process.returncode == REFUSED for child in exited)
+
+
+def _schedule_restart(child: Child, *, faulty: bool) -> float:
+    """Return the pause, which grows while its processes keep ending."""
+    now = time.monotonic()
+    child.faults = faulty + (child.faults if now < child.start_at + _MOST_FAULT_SECONDS else 0)
+    pause = _FIRST_BACK_OFF_SECONDS * (2 ** min(child.deaths, 10) - 1)
+    if faulty:
+        pause = max(pause, _FIRST_FAULT_SECONDS * 2 ** min(child.faults - 1, 10))
+    pause = min(pause, _MOST_FAULT_SECONDS)
+    child.start_at, child.deaths, child.replaced = now + pause, child.deaths + 1, True
+    return float(pause)
 
 
 def _alive(pid: int) -> bool:

@@ -5,9 +5,6 @@ import signal
 FINISHED = 0
 FAILED = 1  # the job failed, or a trainer's own loop raised
 REFUSED = 2  # bad input: starting the process again would not help
-CRASHED = 70  # a master or shard did, and another may take its place
+CRASHED = 70  # the trouble is this process's own, and another may take its place
 INTERRUPTED = 128 + signal.SIGINT
 LEFT = 128 + signal.SIGTERM
-
-# A leaving master or shard waits this long for its checkpoint. Kubernetes allows 30 s by default.
-GRACE_SECONDS = 25.0

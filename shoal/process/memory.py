@@ -2,11 +2,11 @@
 
 import mmap
 import os
-from contextlib import suppress
 from pathlib import Path
 
+from shoal.process import cgroups
+
 _SHARE = 0.85  # the rest is for what is in flight, and for the kernel's own books
-_LIMITS = {"": "memory.max", "memory": "memory.limit_in_bytes"}  # by cgroup controller
 
 
 def resident() -> int:
@@ -15,13 +15,9 @@ def resident() -> int:
 
 def default_limit(root: Path = Path("/")) -> int:
     """Most of what the machine has, or its tightest cgroup allows."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE]
-    with suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controller, path = line.split(":", 2)
-            group = Path(path.lstrip("/"))
-            for folder in (group, *group.parents) if controller in _LIMITS else ():
-                file = root / "sys/fs/cgroup" / controller / folder / _LIMITS[controller]
-                with suppress(OSError, ValueError):  # it is not there, or says "max"
-                    limits.append(int(file.read_text()))
-    return int(_SHARE * min(limits))
+    texts = [
+        *cgroups.read(root, "", "memory.max"),
+        *cgroups.read(root, "memory", "memory.limit_in_bytes"),
+    ]
+    limits = [int(text) for text in texts if text.isdecimal()]  # not "max"
+    return int(_SHARE * min([os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE, *limits]))

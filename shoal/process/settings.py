@@ -84,7 +84,13 @@ def _endpoints(text: str) -> str:
         ) from None
 
 
-def _folder(text: str) -> Path:
+def local_folder(path: str | os.PathLike[str]) -> Path:
+    # Path("s3://bucket") has lost a slash.
+    if re.match(r"([\w+.-]+::)*[\w+.-]{2,}:/", text := os.fspath(path)):
+        raise ShoalError(
+            f"{text!r} is a URL, but a job's folder and its checkpoints must be on a file system. "
+            "Name a local or mounted folder."
+        )
     return Path(text).expanduser().resolve()
 
 
@@ -103,7 +109,9 @@ class Settings:
         None, _endpoints, "URL", "etcd's endpoints, with commas. Without it, the store is in DIR."
     )
     job: str | None = _setting(None, str, "NAME", "The job's name in etcd.")
-    dir: Path | None = _setting(None, _folder, "DIR", "The job's folder, which every role sees.")
+    dir: Path | None = _setting(
+        None, local_folder, "DIR", "The job's folder, which every role sees."
+    )
     trainers: int = _setting(1, _count, "N", "How many trainers to start.")
     pservers: int | None = _setting(None, _count, "N", "How many shards the job has. Default: 1.")
     threads: int | None = _setting(
@@ -140,6 +148,13 @@ class Settings:
     )
     checkpoint_interval: float = _setting(
         60.0, _seconds(0), "SECONDS", "How much work a shard's death may cost."
+    )
+    storage_timeout: float = _setting(
+        600.0, _seconds(0), "SECONDS", "How long a job waits for data or a folder that is away."
+    )
+    # Kubernetes allows 30 s by default.
+    grace_period: float = _setting(
+        25.0, _seconds(0), "SECONDS", "How long after SIGTERM a process waits for a checkpoint."
     )
     keep_checkpoints: int = _setting(3, _count, "N", "How many checkpoints to keep for recovery.")
     max_memory: int | None = _setting(

@@ -3,7 +3,10 @@
 `key` and `first_values` are part of the checkpoint format: they must never change.
 """
 
+from collections.abc import Callable
+from contextlib import suppress
 from statistics import NormalDist
+from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
@@ -11,10 +14,20 @@ from numpy.typing import NDArray
 
 from shoal.tensors.rows import BUCKET_SHIFT, BUCKETS, Ids, Values
 
+F = TypeVar("F", bound=Callable[..., Any])
+
 u64 = np.uint64
 f32 = np.float32
 inline = numba.njit(error_model="numpy", inline="always")
-kernel = numba.njit(error_model="numpy", nogil=True, cache=True)
+
+
+def kernel(function: F) -> F:
+    """Compiled at its first call, and cached on disk wherever numba finds a folder to write to."""
+    compiled = numba.njit(error_model="numpy", nogil=True)(function)
+    with suppress(RuntimeError):
+        compiled.enable_caching()
+    return cast(F, compiled)
+
 
 # Interpolating quantiles takes only + and *, which give the same bits on every machine.
 _KNOTS = 4096

@@ -1,4 +1,4 @@
-"""Runs jobs under SIGKILL, SIGSTOP and partitions. Even seeds are sync; some have hooks or tables."""
+"""Runs jobs of real processes under random faults. Even seeds are sync; some have hooks or tables."""
 
 import argparse
 import os

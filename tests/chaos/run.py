@@ -6,7 +6,9 @@ from random import Random
 
 import psutil
 
+from shoal.process.exits import CRASHED, LEFT
 from tests.chaos.hosts import HUB
+from tests.support.faults import away
 from tests.support.job import Job
 from tests.support.waiting import wait_until
 
@@ -26,13 +28,14 @@ class Run:
             "hooks": seed % 8 < 6,
             "tables": seed % 4 < 2,
         }
-        self.fired = []
+        self.fired, self._ended = [], set()
         self._pservers = self._random.randint(1, 3)
         # The job cannot end before the last fault: its trainers wait some steps short of the end.
         self._gate = 130 if self.sync else 520
         job = self.job = Job(folder, etcd)
         job.options = self.options | {"gates": [self._gate], "batch_seconds": 0.06}
         job.environment |= {"SHOAL_CHECKPOINT_INTERVAL": 0.5, "SHOAL_TASK_TIMEOUT": 5}
+        job.environment["SHOAL_GRACE_PERIOD"] = 6
 
     def play(self):
         """Returns the model's bytes."""
@@ -40,12 +43,13 @@ class Run:
         for role, count in zip(ROLES, (2, self._pservers, random.randint(2, 3)), strict=True):
             for _ in range(count):
                 self._start(role)
-        faults = [self._kill, self._pause, self._partition]
-        faults += random.choices(faults, k=random.randint(2, 4))
+        faults = [self._kill, self._pause, self._partition, self._drain, self._lose_storage]
+        faults += random.choices(faults, k=random.randint(0, 2))
         roles = [*ROLES, *random.choices(ROLES, k=len(faults) - len(ROLES))]
         random.shuffle(faults)
         random.shuffle(roles)
         job.wait_status("the job to run", lambda status: status["state"] == "running")
+        self.fired.append(self._sicken())  # first, while the others are not yet at the gate
         resized, resize_at = self._pservers % 3 + 1, random.randrange(len(faults))
         for number, (fault, role) in enumerate(zip(faults, roles, strict=True)):
             if self.options["tables"] and number == resize_at:
@@ -57,20 +61,20 @@ class Run:
             self.fired.append(f"resize from {self._pservers} to {resized} shards")
         job.open_gate(self._gate)
         model = job.finish()
-        killed = sum(fault.startswith("SIGKILL") for fault in self.fired)
-        statuses = sorted(process.wait() for process in job.processes)
-        assert statuses == [-signal.SIGKILL] * killed + [0] * (len(statuses) - killed), statuses
+        statuses = [process.wait() for process in job.processes if process not in self._ended]
+        assert not any(statuses), statuses
         return model
 
-    def _start(self, role):
+    def _start(self, role, **options):
         host, job = self._random.choice(self._hosts), self.job
         if role == "trainer":
-            process = job.trainer(network=host.namespace)
+            process = job.trainer(options=options, network=host.namespace)
         elif role == "pserver":
             process = job.pserver("--listen", host.address, network=host.namespace)
         else:
             process = job.master(self._pservers, "--listen", host.address, network=host.namespace)
         process.host = host
+        return process
 
     def _resize(self, pservers):
         for _ in range(pservers - self._pservers):
@@ -85,8 +89,47 @@ class Run:
 
     def _kill(self, victim):
         victim.kill()
+        self._ended.add(victim)
         self._start(victim.role)
         return f"SIGKILL {victim.role}"
+
+    def _drain(self, victim):
+        victims = [victim, *(self._victim(role) for role in ROLES if role != victim.role)]
+        victims = victims[: self._random.randint(2, 3)]
+        for each in victims:
+            each.signal(signal.SIGTERM)
+        for each in victims:
+            assert each.wait() in (LEFT, -signal.SIGTERM)  # it may not have had a handler yet
+            self._ended.add(each)
+            self._start(each.role)
+        return f"SIGTERM {' and '.join(each.role for each in victims)}"
+
+    def _lose_storage(self, victim):
+        """With the death of a process whose successor needs it."""
+        job, role = self.job, "master" if victim.role == "trainer" else victim.role
+
+        def started():
+            ready = {int(path.suffix[1:]) for path in job.folder.glob("ready.*")}
+            return all(p.pid in ready for p in job.processes if p.role == "trainer" and p.running)
+
+        def complaints():
+            masters = (process for process in job.processes if process.role == "master")
+            return sum(master.output.count("waiting for the storage") for master in masters)
+
+        wait_until(started, "the trainers to have listed the data")
+        job.wait_status("the job to run", lambda status: status["state"] == "running")
+        before = complaints()
+        with away(job.dir / "checkpoints", job.data):
+            killed = self._kill(self._victim(role))
+            wait_until(lambda: complaints() > before, "a master to miss the storage")
+            time.sleep(self._random.random() * _LEASE)
+        return f"storage away and {killed}"
+
+    def _sicken(self):
+        sick = self._start("trainer", sick=(how := self._random.choice(["raises", "nan"])))
+        assert sick.wait() == CRASHED and "is put out of the job" in sick.output
+        self._ended.add(sick)
+        return f"a sick trainer ({how})"
 
     def _pause(self, victim):
         victim.signal(signal.SIGSTOP)

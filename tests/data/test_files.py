@@ -127,3 +127,29 @@ def test_bad_arguments(arguments, message):
     Path("a").touch()
     with pytest.raises(ShoalError, match=message):
         Dataset(**{"files": "a", "batch_size": 1} | arguments)
+
+
+@pytest.mark.parametrize("source", ["table", "table/**/*.txt", "table/*"])
+def test_what_spark_leaves_in_a_folder_is_no_data(source, caplog):
+    for name in ("day=1/a.txt", "_temporary/0/a.txt", "_committed_7", "_notes.txt", "_k=2/b.txt"):
+        Path("table", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("table", name).write_text(name)
+    assert records(source) == ["_k=2/b.txt", "day=1/a.txt"]
+    assert "_notes.txt" in caplog.text and "_temporary" not in caplog.text
+    assert records("table/_n*") == records("table/_notes.txt") == ["_notes.txt"]
+
+
+def test_a_delta_table_is_refused():
+    Path("table/_delta_log").mkdir(parents=True)
+    with pytest.raises(ShoalError, match="is a Delta table"):
+        records("table")
+
+
+def test_fewer_parquet_files_are_indexed_at_once_in_little_memory(monkeypatch):
+    pools, pool = [], index.ThreadPoolExecutor
+    monkeypatch.setattr(index, "ThreadPoolExecutor", lambda count: pools.append(count) or pool())
+    monkeypatch.setattr(index.cgroups, "cores", lambda: 64)
+    monkeypatch.setattr(index.memory, "default_limit", lambda: 870 << 20)
+    opened(saved("a.parquet", b""))
+    opened(saved("a.txt", b""))
+    assert pools == [1, 8]

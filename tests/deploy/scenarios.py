@@ -18,7 +18,7 @@ def start_etcd(cluster):
 
 
 def start_servers(cluster):
-    """Returns the master and then the shards, once their probes pass."""
+    """Returns the masters and then the shards, once their probes pass."""
     for role in ("master", "pserver", "trainer"):
         cluster.containers[role].environment["SHOAL_LEASE_TTL"] = "2"  # not 10 s of waiting
     servers = cluster.up("master") + cluster.up("pserver")
@@ -70,7 +70,7 @@ def short_demo_with_a_shard_replaced(cluster):
 
 def demo_with_a_shard_replaced(cluster, epochs=DEMO_EPOCHS):
     start_etcd(cluster)
-    master, victim, survivor = start_servers(cluster)
+    servers = start_servers(cluster)
     trainers = cluster.up("trainer")
     assert len(trainers) == 2
 
@@ -79,18 +79,20 @@ def demo_with_a_shard_replaced(cluster, epochs=DEMO_EPOCHS):
         return any("epoch" in trainer.output for trainer in trainers)
 
     wait_until(training, "the first epoch")
+    shards = [m for m in cluster.status()["members"] if m["role"] == "pserver" and not m["standby"]]
+    victim = next(s for s in servers if shards[0]["address"].startswith(f"{s.host.address}:"))
     victim.kill()
     victim.host.unplug()
     replacement = cluster.start("pserver")
     assert replacement.host.address != victim.host.address
 
-    tasks = [master, survivor, replacement, *trainers]
+    tasks = [task for task in (*servers, replacement, *trainers) if task is not victim]
     status = finish(cluster, tasks)
-    assert "a shard is gone" in master.output
     assert (status["step"], status["pservers"]) == (epochs * EPOCH_STEPS, 2)
     said = "".join(task.output for task in tasks)
+    assert "a shard is gone" in said
     assert float(re.search(r"test accuracy (\S+)", said)[1]) > 0.9
-    token = (master.container.mounts["/etc/shoal/token"] / "token").read_text().strip()
+    token = (servers[0].container.mounts["/etc/shoal/token"] / "token").read_text().strip()
     assert len(token) >= 32
     assert token not in said
 

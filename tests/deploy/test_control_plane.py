@@ -149,9 +149,9 @@ def test_the_namespace_refuses_a_pod_that_may_gain_privileges(namespace):
 
 
 def test_preempted_pods_are_replaced_for_free_and_the_jobs_complete(demo):
-    counts = dict(zip(ROLES, (1, 2, 2), strict=True))
-    demo.end(demo.wait_pods("master", 1)[0], 1, preempted=True)
-    demo.end(demo.wait_pods("pserver", 2)[0], 137, preempted=True)
+    counts = dict(zip(ROLES, (2, 3, 2), strict=True))
+    demo.end(demo.wait_pods("master", 2)[0], 1, preempted=True)
+    demo.end(demo.wait_pods("pserver", 3)[0], 137, preempted=True)
     demo.end(demo.wait_pods("trainer", 2)[0], 143)
     for role, count in counts.items():
         for pod in demo.wait_pods(role, count):
@@ -162,18 +162,18 @@ def test_preempted_pods_are_replaced_for_free_and_the_jobs_complete(demo):
 
 
 def test_a_failed_master_and_bad_input_are_final_and_a_crash_is_counted(demo):
-    demo.end(demo.wait_pods("master", 1)[0], 1)
-    demo.end(demo.wait_pods("pserver", 2)[0], 1)
+    demo.end(demo.wait_pods("master", 2)[0], 1)
+    demo.end(demo.wait_pods("pserver", 3)[0], 1)
     demo.end(demo.wait_pods("trainer", 2)[0], 2)
     for role in ("master", "trainer"):
         assert demo.wait_job(role, "Failed")["reason"] == "PodFailurePolicy"
-    demo.wait_pods("pserver", 2)
+    demo.wait_pods("pserver", 3)
     assert demo.status("pserver")["failed"] == 1
 
 
 def test_the_documented_scaling_and_running_again(demo):
     demo.shell(documented("kubectl patch job"))
     demo.wait_pods("trainer", 8)
-    first = demo.wait_pods("pserver", 4)
+    first = demo.wait_pods("pserver", 5)
     demo.shell(documented("kubectl delete jobs"))
-    assert not set(first) & set(demo.wait_pods("pserver", 2))
+    assert not set(first) & set(demo.wait_pods("pserver", 3))

@@ -93,7 +93,8 @@ def test_settings_are_shoal_s_and_their_files_are_mounted(manifests):
         assert set(mounts.values()) == {volume["name"] for volume in manifests.pod(role)["volumes"]}
         for path in (value for value in settings.values() if value.startswith("/")):
             assert str(Path(path).parent) in mounts
-    assert int(settings["SHOAL_PSERVERS"]) == manifests.workloads["pserver"]["spec"]["parallelism"]
+    pods = [manifests.workloads[role]["spec"]["parallelism"] for role in ("master", "pserver")]
+    assert pods == [2, int(settings["SHOAL_PSERVERS"]) + 1], "one of each stands by"
 
 
 def test_every_pod_is_confined_and_has_time_to_leave(manifests):
@@ -102,7 +103,7 @@ def test_every_pod_is_confined_and_has_time_to_leave(manifests):
         assert manifests.main(role)["securityContext"]["readOnlyRootFilesystem"]
         assert manifests.main(role)["resources"]["requests"].keys() >= {"cpu", "memory"}
     for role in ROLES:
-        assert manifests.pod(role)["terminationGracePeriodSeconds"] > exits.GRACE_SECONDS
+        assert manifests.pod(role)["terminationGracePeriodSeconds"] > Settings.grace_period
 
 
 def test_failure_policies_know_shoal_s_exit_statuses():
@@ -113,8 +114,8 @@ def test_failure_policies_know_shoal_s_exit_statuses():
             for rule in rules
             for status in rule.get("onExitCodes", {}).get("values", [])
         }
-        final = {exits.FAILED: "FailJob"} if role == "master" else {}
-        assert actions == {exits.LEFT: "Ignore", exits.REFUSED: "FailJob"} | final
+        own = {"master": {exits.FAILED: "FailJob"}, "trainer": {exits.CRASHED: "Ignore"}}
+        assert actions == {exits.LEFT: "Ignore", exits.REFUSED: "FailJob"} | own.get(role, {})
 
 
 def test_only_trainers_go_to_spot_nodes_and_get_a_gpu():

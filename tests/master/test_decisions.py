@@ -24,7 +24,6 @@ HEALTHY = Situation(
     resized=False,
     stop=False,
     leaving=False,
-    successor=False,
     trainers=True,
     loaded=True,
 )
@@ -78,14 +77,24 @@ def test_a_hook_runs_between_two_seals():
     ])  # fmt: skip
 
 
-def test_a_leaving_master_saves_first_unless_another_takes_over_or_it_cannot():
+def test_a_leaving_master_saves_first_unless_it_cannot():
     play(next_action, [
         ("leaving busy",                        Action.WAIT),
         ("leaving",                             Action.CHECKPOINT),
-        ("leaving busy successor",              Action.RESIGN),
+        ("leaving busy hurried",                Action.CHECKPOINT),
         ("leaving backing_off",                 Action.RESIGN),
         ("leaving -intact",                     Action.RESIGN),
         ("leaving -loaded",                     Action.RESIGN),
+    ])  # fmt: skip
+
+
+def test_a_job_that_must_fail_saves_first_unless_it_cannot():
+    play(next_action, [
+        ("failed busy",                         Action.WAIT),
+        ("failed busy hurried",                 Action.CHECKPOINT),
+        ("failed rewind_due -level",            Action.CHECKPOINT),
+        ("failed leaving backing_off",          Action.FAIL),
+        ("failed -intact",                      Action.FAIL),
     ])  # fmt: skip
 
 

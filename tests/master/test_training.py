@@ -6,9 +6,10 @@ import pytest
 
 from shoal.errors import ShoalError
 from shoal.job.agenda import CALL_FIELDS, hook_name
+from shoal.master.blame import MOST_TRIES
 from shoal.master.decisions import Action, barrier, next_action
 from shoal.master.roster import Roster
-from shoal.master.training import MOST_TRIES, Training
+from shoal.master.training import Training
 from shoal.proto import job_pb2
 from shoal.proto import master_pb2 as pb
 from shoal.proto.job_pb2 import Batch, Hooks, Job, Ledger, Member, Skip
@@ -17,7 +18,7 @@ from tests.master.test_decisions import HEALTHY
 
 pytestmark = pytest.mark.pure
 
-PATIENCE = 10
+PATIENCE, STORAGE_TIMEOUT = 10, 600
 SPEC = job_pb2.Spec(data=job_pb2.Data(batch_size=1))
 HOOKS = pb.Agenda()
 CLUSTER = replace(HEALTHY, loaded=False)  # what the store alone says
@@ -30,14 +31,16 @@ class Stage:
         self.members, self.last, self.now, self.generation = {}, {}, 0, 1
         plan = job_pb2.Plan(records=4, task_batches=4, run_records=1)
         roster = Roster("dir", SPEC, "", lambda: self.members)
-        self.training = Training(Job(term=1), roster, job_pb2.Manifest(spec=SPEC, plan=plan))
+        self.training = Training(
+            Job(term=1), roster, job_pb2.Manifest(spec=SPEC, plan=plan), PATIENCE, STORAGE_TIMEOUT
+        )
         self.limits = {"max_steps": 4} | limits
         for trainer in trainers:
             self.join(trainer)
         self.training.load(1, 0, [ledger or Ledger()], self.now)
 
     def join(self, trainer, **limits):
-        self.members[trainer] = Member(id=trainer)
+        self.members[trainer] = Member(id=trainer, role="trainer")
         request = pb.JoinRequest(trainer=trainer, spec=SPEC, limits=self.limits | limits)
         self.training.roster.admit(request)
         self.training.welcome(request)
@@ -64,7 +67,7 @@ class Stage:
         return None
 
     def decide(self):
-        situation = self.training.assess(CLUSTER, self.now, PATIENCE)
+        situation = self.training.assess(CLUSTER, self.now)
         self.training.hold(barrier(situation) is not None)
         return next_action(situation)
 
@@ -72,7 +75,7 @@ class Stage:
         assert self.decide() is Action.RECLAIM
         gone = self.training.begin_reclaim()
         self.training.observe([at(applied)])
-        return self.training.reclaim(gone, (), self.now, PATIENCE)
+        return self.training.reclaim(gone, (), self.now)
 
     def seal(self, applied=0, full="", **requests):
         """Returns the hooks' state that the shards end with."""
@@ -123,7 +126,7 @@ def test_a_trainer_that_dies_while_the_ledgers_are_read_waits_for_the_next_readi
     stage.ask("a")
     gone = stage.training.begin_reclaim()
     del stage.members["a"]
-    assert stage.training.reclaim(gone, (), stage.now, PATIENCE).lost == []
+    assert stage.training.reclaim(gone, (), stage.now).lost == []
     assert stage.reclaim(applied=0).lost == ["a"]
 
 
@@ -214,7 +217,7 @@ def test_a_slow_hook_is_never_given_to_another_but_a_dead_trainers_is():
     stage.seal()
     stage.ask("a")
     stage.now = PATIENCE
-    assert stage.training.chase_calls(stage.now, PATIENCE) == "on_fit_start to return in a"
+    assert stage.training.chase_calls(stage.now) == "on_fit_start to return in a"
     assert stage.ask("b") is None
     del stage.members["a"]
     assert stage.ask("b") is None  # until the death has been counted
@@ -225,7 +228,7 @@ def test_a_global_zero_that_never_asks_for_its_hook_is_replaced():
     stage = Stage("ab", agenda=HOOKS)
     stage.seal()
     for now, work in [(PATIENCE - 1, None), (PATIENCE, "on_fit_start")]:
-        stage.training.chase_calls(now, PATIENCE)
+        stage.training.chase_calls(now)
         assert stage.ask("b") == work
 
 
@@ -239,7 +242,7 @@ def test_validation_is_shared_and_its_hook_waits_for_every_task():
 def test_overdue_validation_goes_to_another_trainer_and_the_first_answer_wins():
     stage = before_validation_ends(tasks=1)
     assert [stage.ask("b"), stage.ask("a")] == [0, None]
-    assert "b makes none in validation" in stage.training.chase_calls(PATIENCE, PATIENCE)
+    assert "b makes none in validation" in stage.training.chase_calls(PATIENCE)
     assert stage.ask("a") == 0
     stage.ask("b", answer={"result": b"first"})
     stage.ask("a", answer={"result": b"second"})

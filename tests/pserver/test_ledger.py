@@ -70,7 +70,9 @@ def test_a_skipped_batch_is_a_step_without_records_and_is_listed_once():
     ledger, skip = Ledger(make_plan(), job_pb2.Ledger()), job_pb2.Skip(reason="why")
     skipped = push(records=0, skips=(skip,))
     assert [offer(ledger, skipped), offer(ledger, skipped)] == [APPLIED, REPEATED]
-    assert ledger.message() == job_pb2.Ledger(open={0: 1}, steps=1, skips=[skip])
+    assert ledger.message() == job_pb2.Ledger(
+        open={0: 1}, steps=1, skips=[skip], skipped_in_a_row=1
+    )
 
 
 def ask(journal, **request):

@@ -146,6 +146,8 @@ def step_fn(model, records):
         os.kill(os.getpid(), signal.SIGKILL)
     if option("raising_record") in records.tolist():
         raise ArithmeticError("the model cannot take this record")
+    if option("sick") == "raises":
+        raise RuntimeError("CUDA error: uncorrectable ECC error")
     if name := option("logs"):
         trainer.log(name, trainer.global_step)
     loss = -share(records) * sum(counts[records].sum() for counts in model.counts)
@@ -155,7 +157,8 @@ def step_fn(model, records):
         noise = torch.rand(len(records), 8, device=records.device) / 10
         inputs = inputs_of(records) + noise + rows_of(records)
         loss = loss + (model.network(inputs).squeeze(1) - records / RECORDS).square().mean()
-    return loss
+    finite = option("sick") != "nan" and not set(option("nan_records", ())) & set(records.tolist())
+    return loss if finite else loss * math.nan
 
 
 torch.manual_seed(0)
@@ -189,9 +192,13 @@ trainer = shoal.Trainer(
     max_staleness=option("max_staleness"),
     compression=option("compression"),
     device=option("device"),
+    skip_nonfinite=option("skip_nonfinite", False),
     **extras,
 )
 limits = {"max_epochs": option("epochs", 2), "max_steps": option("steps")}
+limits["ckpt_path"] = option("ckpt_path")
+if (folder / "bad-set-up").exists():
+    raise ConnectionError("a download timed out")
 if option("hooks"):
     limits["validation"] = shoal.Dataset(folder / "data", batch_size=64, decode=decode)
     limits["callbacks"] = [

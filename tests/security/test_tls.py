@@ -4,6 +4,7 @@ from dataclasses import replace
 import grpc
 import pytest
 from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from shoal import ShoalError
 from shoal.cluster.net import rpc
@@ -126,3 +127,12 @@ def test_a_peers_wrong_or_expired_certificate_is_named(new_job, authority, tmp_p
         ours[f"SHOAL_TLS_{part.upper()}"].write_bytes(expired[part].read_bytes())
     job.environment = plain | authority.variables("TLS")
     job.trainer().says("its certificate is refused (certificate has expired)")
+
+
+@pytest.mark.parametrize("kind", ["Ed25519", "P-521"])
+def test_a_key_that_grpc_cannot_use_is_refused_by_name(authority, kind):
+    key = (
+        ec.generate_private_key(ec.SECP521R1()) if kind == "P-521" else Ed25519PrivateKey.generate()
+    )
+    with pytest.raises(ShoalError, match=kind):
+        Access(Settings.load({f"tls_{n}": path for n, path in authority.issue(key=key).items()}))

@@ -51,10 +51,12 @@ class Model:
     def __init__(self, spec, stop=None, work=lambda: None):
         """`stop` is who ends the job early, "hook" or "push". `work` takes the time of a call."""
         self._spec, self._stop, self._work = spec, stop, work
+        self._weights = np.zeros((2 * COPIES, spec.data.length), np.float32)
 
     def write_initial(self, folder):
-        zeros = np.zeros(self._spec.data.length, np.float32)
-        runs = [Run(tensor.name, WEIGHT, 0, zeros) for tensor in self._spec.tensors]
+        """As in a real trainer, these are the weights that it has now."""
+        held = zip(self._spec.tensors, self._weights, strict=True)
+        runs = [Run(tensor.name, WEIGHT, 0, values) for tensor, values in held]
         return write_part(folder, 0, runs + (table.initial_runs() if self._spec.tables else []))
 
     def batches(self, session):

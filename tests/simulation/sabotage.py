@@ -4,7 +4,10 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 from shoal.checkpoint import folders
+from shoal.errors import StorageError
 from shoal.job.record import JobRecord
+from shoal.master import decisions
+from shoal.master.blame import Blame
 from shoal.master.checkpoints import files as checkpoints
 from shoal.master.training import Training
 from shoal.proto.job_pb2 import Job
@@ -80,6 +83,27 @@ def finish_with_pointer():
     return _wrap(JobRecord, "write", write)
 
 
+def wait_for_checkpoints():
+    def visible(original, files, last, expected):
+        try:
+            return original(files, None, False)
+        except StorageError:
+            return []
+
+    return _wrap(checkpoints.CheckpointFiles, "_visible", visible)
+
+
+def ask_a_witness():
+    return patch.object(Blame, "_witnesses", lambda *_: set())
+
+
+def save_before_resigning():
+    def decide(original, now):
+        return decisions.Action.RESIGN if now.leaving else original(now)
+
+    return _wrap(decisions, "next_action", decide)
+
+
 def roll_back_rows():
     def load(original, shard, request):
         old, reply = shard._state, original(shard, request)
@@ -99,6 +123,9 @@ SABOTAGE = {
         equal_ledgers,
         prune_only_older,
         finish_with_pointer,
+        wait_for_checkpoints,
+        ask_a_witness,
+        save_before_resigning,
         roll_back_rows,
     )
 }

@@ -102,7 +102,7 @@ class Scheduler:
                 "Lock": lambda: Condition(self, reentrant=False),
                 "Condition": lambda lock=None: lock or Condition(self),
             },
-            time: {"monotonic": lambda: self.now, "time": lambda: self.now},
+            time: {"monotonic": lambda: self.now, "time": lambda: self.now, "sleep": self.sleep},
             queue: {"SimpleQueue": lambda: Queue(self)},
             secrets: {"token_hex": lambda size: self.random.randbytes(size).hex()},
         }

@@ -6,6 +6,8 @@ from tests.simulation.world import Work, World, simulate
 
 FAULTS = [f"{how} {role}" for how in ("kill", "pause") for role in ("master", "pserver", "trainer")]
 FAULTS += [f"{how} in a hook or validation" for how in ("kill", "pause")]
+FAULTS += [f"storage {how}" for how in ("fails", "loses checkpoints/", "loses the folder")]
+FAULTS += ["drain several roles", "put out"]
 # Only to save time: where a search from 0 last found its failure.
 FIRST_SEEDS = {"equal_ledgers": 40, "prune_only_older": 40}
 

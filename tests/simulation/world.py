@@ -7,7 +7,7 @@ import tempfile
 from collections import Counter
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from random import Random
 from unittest.mock import patch
@@ -23,6 +23,7 @@ from shoal.cluster.net.access import Access
 from shoal.cluster.store.messages import decode, encode
 from shoal.cluster.view import JOB_KEY, MASTER, PSERVER, SCALE_KEY, TRAINER, View
 from shoal.data.plan import Plan
+from shoal.errors import DismissedError, ShoalError
 from shoal.job.folder import claim_folder
 from shoal.job.run import Run
 from shoal.master.process import campaign
@@ -30,6 +31,7 @@ from shoal.master.service import MasterService
 from shoal.process.settings import Settings
 from shoal.proto import job_pb2, master_pb2
 from shoal.proto.job_pb2 import Job
+from shoal.proto.master_pb2 import Failure
 from shoal.pserver import process as pserver_process
 from shoal.pserver.lanes.stream import serve_stream
 from shoal.pserver.service import ShardService
@@ -42,10 +44,11 @@ from tests.simulation import hooks, store, table
 from tests.simulation.model import COPIES, Model, expected_counts, make_spec
 from tests.simulation.network import Network
 from tests.simulation.scheduler import Process, Scheduler
+from tests.simulation.storage import Storage
 
 _MEMORY_DISK = "/dev/shm" if os.path.isdir("/dev/shm") else None
 _LEASE = 2.0
-_CALM_SECONDS = 200.0  # a job that has not ended this long after its last fault hangs
+_CALM_SECONDS = 500.0  # a job that has not ended this long after its last fault hangs
 
 
 @dataclass(frozen=True)
@@ -62,19 +65,31 @@ class Work:
 
 
 class CheckedShard(Shard):
-    def __init__(self, id, scheduler):
+    def __init__(self, id, world):
         super().__init__(id)
-        self._scheduler = scheduler
+        self._world, self._scheduler = world, world.scheduler
+
+    @property
+    def steps(self):
+        return self._state.ledger.steps if self._state else 0
 
     def save(self, request):
         """Shards do not save at the same moment, and a trainer may push in between."""
         self._scheduler.sleep(self._scheduler.random.choice([0, 0, 0.1, 1.5]))
         return super().save(request)
 
+    def exchange(self, *arguments):
+        try:
+            return super().exchange(*arguments)
+        finally:
+            self._world.most_applied = max(self._world.most_applied, self.steps)
+
     def load(self, request):
-        before = self._generation, self._state.ledger.steps if self._state else 0
+        before, applied = (self._generation, self.steps), self._world.most_applied
         reply = super().load(request)
         assert (request.fence.generation, reply.ledger.steps) >= before, "P1: applied work was lost"
+        if self._world.theme == "drains" and request.fence.generation > before[0]:
+            assert reply.ledger.steps >= applied, "P4: a drain has cost some steps"
         return reply
 
 
@@ -91,7 +106,9 @@ class World:
             stop=(None, "hook", None, "push", None)[seed % 5],
             table=seed % 2 == 1,
         )
-        self.fired = Counter()
+        # A theme leaves out the faults under which its own promise need not hold.
+        self.theme = None if self.calm else {5: "sickness", 6: "drains"}.get(seed % 7)
+        self.fired, self.most_applied = Counter(), 0
         self.scheduler = Scheduler(random)
         self.network = Network(self.scheduler, self.fired)
         self.store = store.Server(self.scheduler, self._check_write)
@@ -108,7 +125,7 @@ class World:
             pservers=1 if self.calm else random.randint(1, COPIES),
             checkpoint_interval=1e9 if self.calm else random.choice([0.3, 1.5, 5]),
             keep_checkpoints=random.choice([1, 3]),
-            task_timeout=random.choice([1, 4, 20]),
+            task_timeout=20 if self.theme else random.choice([1, 4, 20]),
             transport="grpc",
         )
         self.batch_seconds = random.choice([0.05, 0.5, 1.0])
@@ -119,20 +136,22 @@ class World:
         """Return the final weights. Raises AssertionError if a promise is broken."""
         with ExitStack() as stack:
             folder = tempfile.TemporaryDirectory(prefix="simulation-", dir=_MEMORY_DISK)
-            self.dir = Path(stack.enter_context(folder))
+            self.storage = Storage(self.scheduler, Path(stack.enter_context(folder)))
+            self.dir = self.storage.dir
             self._simulate_surroundings(stack)
             stack.callback(self.scheduler.close)
             self._start_all()
             last_fault = 0.0 if self.calm else self._plan_faults()
             self.scheduler.run(self._all_exited, last_fault + _CALM_SECONDS)
+            self.storage.end()
             return self._check_end()
 
     # Processes.
 
-    def start(self, role, delay):
+    def start(self, role, delay, sick=False):
         process = Process(f"{role}{len(self.processes)}")
         process.role, process.terminated, process.membership = role, False, None
-        process.in_call = False
+        process.in_call, process.sick = False, sick
         process.store = store.Client(self.store, self.network)
         self.processes.append(process)
         main = {MASTER: self._master, PSERVER: self._shard, TRAINER: self._trainer}[role]
@@ -162,11 +181,11 @@ class World:
         assert Run(member).over or member.leaving
 
     def _shard(self, process, member):
-        shard = CheckedShard(member.id, self.scheduler)
+        shard = CheckedShard(member.id, self)
         handler = lambda requests, _: serve_stream(shard, requests)  # noqa: E731
         self.network.servers[process.name] = process, ShardService(shard, ""), handler
         member.start()
-        pserver_process.serve(member)
+        pserver_process.serve(member, self.settings.grace_period)
         assert Run(member).over or member.leaving
 
     def _trainer(self, process, member):
@@ -181,16 +200,38 @@ class World:
         model = Model(self.spec, self.work.stop, work_in_call)
         join = master_pb2.JoinRequest(spec=self.spec, limits=self.limits)
         session = Session(JobHandle(self.settings, membership=member), join, model.write_initial)
-        for batch in model.batches(session):
-            rows = model.look_up(session, batch)
-            work()
-            if process.terminated:
-                return session.leave()
-            if not session.void:
-                self.note(f"{process.name} pushes {tuple(batch)}")
-                session.push(*model.gradients(batch, rows))
+        try:
+            for batch in model.batches(session):
+                rows = model.look_up(session, batch)
+                work()
+                if process.terminated:
+                    return session.leave()
+                if not session.void and not self._fails(process, session, batch):
+                    self.note(f"{process.name} pushes {tuple(batch)}")
+                    session.push(*model.gradients(batch, rows))
+        except ShoalError as error:
+            if isinstance(error, DismissedError):
+                assert process.sick, "P4: a healthy trainer was put out"
+                self.fired["put out"] += 1
+            else:
+                assert "Cannot write the initial values" in str(error), f"the job failed: {error}"
+            return self.start(TRAINER, 5 * self.random.random(), process.sick)
         assert session.end.state == Job.FINISHED, session.end.reason
         return self.results.append(self._weights(final_checkpoint(session.end)))
+
+    def _fails(self, process, session, batch):
+        """The dataset is on the job's storage."""
+        if self.storage.trouble in ("fails", "loses the folder"):
+            kind = Failure.STORAGE
+        elif process.sick and self.random.random() < 0.8:
+            kind = self.random.choice([Failure.RAISED, Failure.NOT_FINITE])
+            skips = kind == Failure.NOT_FINITE and session.confirm_non_finite(batch)
+            assert not skips, "P1: a sound batch was skipped"
+        else:
+            return False
+        self.note(f"{process.name} fails {tuple(batch)}: {Failure.Kind.Name(kind)}")
+        session.fail(batch, "it is sick, or cannot read", kind)
+        return True
 
     def _all_exited(self):
         return not any(process.alive for process in self.processes)
@@ -201,16 +242,27 @@ class World:
         random = self.random
         span = 2 + self.work.steps * self.batch_seconds * (1 + self.work.hooks)
         faults = [self._kill] * 4 + [self._pause] * 4 + [self._terminate, self._cut_off] * 2
-        faults += [self._restart_store, self._scale, self._lose_everything]
+        faults += [self._scale, self._drain, self._lose_storage, self._lose_storage]
+        if self.theme == "drains":
+            faults = [self._drain]
+        elif self.theme == "sickness":
+            self.scheduler.at(2 + random.random() * span / 2, self._sicken)
+        else:
+            faults += [self._restart_store, self._lose_everything]
         for _ in range(random.randint(1, 8)):
             self.scheduler.at(random.random() * span, random.choice(faults))
-        self.network.trouble = random.choice([0, 0.003, 0.02])
+        self.network.trouble = 0 if self.theme else random.choice([0, 0.003, 0.02])
         self.scheduler.at(span + 10, lambda: setattr(self.network, "trouble", 0.0))
         return span + 10
 
-    def _victim(self, fault):
-        role = self.random.choice([MASTER, PSERVER, TRAINER])
-        live = [p for p in self.processes if p.role == role and p.alive and p.membership]
+    def _vulnerable(self):
+        """A sick trainer is found out only beside a healthy one, so one of those is spared."""
+        spared = self.theme == "sickness" and next(p for p in self.processes if p.role == TRAINER)
+        return [p for p in self.processes if p.alive and p.membership and p is not spared]
+
+    def _victim(self, fault, role=None):
+        role = role or self.random.choice([MASTER, PSERVER, TRAINER])
+        live = [p for p in self._vulnerable() if p.role == role]
         if not live:
             return None
         victim = self.random.choice([p for p in live if p.in_call] or live)
@@ -219,17 +271,39 @@ class World:
         self.note(f"{fault} {victim.name}")
         return victim
 
-    def _kill(self):
-        if victim := self._victim("kill"):
+    def _kill(self, role=None):
+        if victim := self._victim("kill", role):
             self.scheduler.kill(victim)
             self.start(victim.role, self.random.random() * 4)
 
-    def _terminate(self):
-        if victim := self._victim("terminate"):
+    def _terminate(self, victim=None):
+        if victim := victim or self._victim("terminate"):
             victim.terminated = True
             if victim.role != TRAINER:
                 self.scheduler.spawn(victim, victim.membership.announce_leaving)
             self.start(victim.role, self.random.random() * 4)
+
+    def _drain(self):
+        share = self.random.choice([0.5, 1])
+        victims = [
+            p for p in self._vulnerable() if not p.terminated and self.random.random() < share
+        ]
+        self.fired["drain several roles"] += len({victim.role for victim in victims}) > 1
+        self.note(f"drain {[victim.name for victim in victims]}")
+        for victim in victims:
+            self.scheduler.at(self.random.random() * 0.05, partial(self._terminate, victim))
+
+    def _sicken(self):
+        self.fired["sick trainer"] += 1
+        self.start(TRAINER, 0, sick=True)
+
+    def _lose_storage(self):
+        trouble = self.random.choice(["fails", "loses checkpoints/", "loses the folder"])
+        if self.storage.begin(trouble, self.random.random() * 6 * _LEASE):
+            self.fired[f"storage {trouble}"] += 1
+            self.note(f"the storage {trouble}")
+            if role := self.random.choice([None, MASTER, PSERVER]):  # so that it is needed
+                self._kill(role)
 
     def _pause(self, victim=None):
         if victim := victim or self._victim("pause"):
@@ -270,6 +344,7 @@ class World:
         if any(self.network.suffers("slow disk") for _ in range(risk)):
             self._pause(self.scheduler.current())
         self.scheduler.sleep(self.random.random() ** 3 * self.disk_seconds)
+        self.storage.use()
 
     def _slowly(self, work):
         """A shard has let go of its lock meanwhile, so other requests come in between."""
@@ -288,6 +363,10 @@ class World:
         return View(self.store.read()).job
 
     def _weights(self, folder):
+        with self.storage.seen():
+            return self._checked_weights(folder)
+
+    def _checked_weights(self, folder):
         """P1 and P5: a checkpoint opens, and holds each record as often as its ledger says."""
         try:
             stored = manifest.read_manifest(folder)
@@ -316,7 +395,7 @@ class World:
             )
             assert before.state != Job.FINISHED, "P4: a finished job was taken up again"
             assert after.state != Job.FAILED, f"the job failed: {after.reason}"
-            if after.checkpoint != before.checkpoint and after.state != Job.RECOVERING:
+            if after.checkpoint not in ("", before.checkpoint) and after.state != Job.RECOVERING:
                 self._weights(final_checkpoint(after))
 
     def _check_end(self):

@@ -13,9 +13,7 @@ PEM = serialization.Encoding.PEM
 
 def write_key(path, key):
     path.write_bytes(
-        key.private_bytes(
-            PEM, serialization.PrivateFormat.TraditionalOpenSSL, serialization.NoEncryption()
-        )
+        key.private_bytes(PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
     )
     return path
 
@@ -27,9 +25,9 @@ class Authority:
         self._key, self._name = ec.generate_private_key(ec.SECP256R1()), _name(self._folder.name)
         self.path = self._sign(self._name, self._key, x509.BasicConstraints(True, None), 3600)
 
-    def issue(self, name="shoal", seconds=3600):
+    def issue(self, name="shoal", seconds=3600, key=None):
         """The files of the CA, a certificate and its key."""
-        key = ec.generate_private_key(ec.SECP256R1())
+        key = key or ec.generate_private_key(ec.SECP256R1())
         names = [x509.DNSName(name), x509.IPAddress(ip_address("127.0.0.1"))]
         path = self._sign(_name(name), key, x509.SubjectAlternativeName(names), seconds)
         return {"ca": self.path, "cert": path, "key": write_key(path.with_suffix(".key"), key)}

@@ -1,9 +1,10 @@
-"""Faults at exact points in the product. Each is installed in a new process before it starts."""
+"""Faults at exact points in the product. Most are installed in a new process before it starts."""
 
 import errno
 import os
 import signal
 import time
+from contextlib import contextmanager
 
 from tests.support.waiting import wait_until
 
@@ -16,6 +17,18 @@ def _before(owner, name, action):
         return original(*args, **keywords)
 
     setattr(owner, name, wrapper)
+
+
+@contextmanager
+def away(*folders):
+    """As when a mount drops out. It is for the test's own process."""
+    for folder in folders:
+        folder.rename(f"{folder}.away")
+    try:
+        yield
+    finally:
+        for folder in folders:
+            os.rename(f"{folder}.away", folder)
 
 
 def die_between_shards(pushes):

@@ -13,8 +13,13 @@ class Relay:
         self._target, self._delay = target, delay
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        self._sources, self._frozen = [], set()
         self.sent, self.returned = bytearray(), bytearray()
         threading.Thread(target=self._accept, daemon=True).start()
+
+    def freeze(self):
+        """The connections that there are stay open, and carry nothing more."""
+        self._frozen = set(self._sources)
 
     def close(self):
         self._listener.shutdown(socket.SHUT_RDWR)
@@ -29,9 +34,11 @@ class Relay:
                     threading.Thread(target=self._carry, args=way, daemon=True).start()
 
     def _carry(self, source, sink, seen):
+        self._sources.append(source)
         with suppress(OSError), sink:
             while data := source.recv(1 << 22):
                 time.sleep(self._delay)
                 seen += data
-                sink.sendall(data)
+                if source not in self._frozen:
+                    sink.sendall(data)
             sink.shutdown(socket.SHUT_RDWR)

@@ -3,6 +3,7 @@
 import errno
 import socket
 import sys
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -15,25 +16,15 @@ from numpy.typing import NDArray
 from shoal.data.catalog import Catalog
 from shoal.data.plan import BatchId, Plan
 from shoal.data.records import Positions, Records
+from shoal.errors import PASSING_ERRNOS
 from shoal.proto import job_pb2
 from shoal.proto.master_pb2 import Grant
 from shoal.trainer.batches.seeds import seed_all
 from shoal.trainer.batches.sources import Source
-from shoal.trainer.failures import Failure, summary
+from shoal.trainer.failures import RAISED, STORAGE, Failure, summary
 from shoal.trainer.model.devices import moved
 
-_MACHINES_ERRORS = (
-    MemoryError,
-    torch.cuda.OutOfMemoryError,
-    ConnectionError,
-    TimeoutError,
-    socket.gaierror,
-)
-_MACHINES_ERRNOS = (
-    *(errno.EIO, errno.ESTALE, errno.ENOSPC, errno.EDQUOT),
-    *(errno.EMFILE, errno.ENFILE, errno.ENOMEM),
-    *(errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH),
-)
+_MACHINES_ERRNOS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 @dataclass(slots=True)
@@ -55,22 +46,30 @@ class BadRecordError(Exception):
     """Its argument names the record, and its cause is what decoding it raised."""
 
 
-def _is_the_machines(error: BaseException | None, outer: BaseException | None) -> bool:
-    """Such an error says nothing of the record, so it must never cause a skip.
+class UnreadableError(Exception):
+    """Its cause is what `decode` raised when the storage or a server failed it."""
 
-    Libraries wrap them in errors of their own. `outer` is one that the script is handling anyway.
-    """
+
+def _causes(error: BaseException | None, outer: BaseException | None) -> Iterator[BaseException]:
+    """Libraries wrap errors in their own. `outer` is one that the script is handling anyway."""
     seen = {id(outer)}
     while error is not None and id(error) not in seen:
-        if (
-            isinstance(error, _MACHINES_ERRORS)
-            or (isinstance(error, OSError) and error.errno in _MACHINES_ERRNOS)
-            or (isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error))
-        ):
-            return True
+        yield error
         seen.add(id(error))
         error = error.__cause__ or error.__context__
-    return False
+
+
+def _is_the_storages(error: BaseException) -> bool:
+    network = isinstance(error, ConnectionError | TimeoutError | socket.gaierror)
+    return network or (isinstance(error, OSError) and error.errno in PASSING_ERRNOS)
+
+
+def _is_the_machines(error: BaseException) -> bool:
+    return (
+        isinstance(error, MemoryError | torch.cuda.OutOfMemoryError)
+        or (isinstance(error, OSError) and error.errno in _MACHINES_ERRNOS)
+        or (isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error))
+    )
 
 
 class Feed:
@@ -96,7 +95,8 @@ class Feed:
         epoch, number, index = batch
         if not (task := self._tasks.get(key := (epoch, number))):
             ahead = self._ahead.pop(key, None)
-            task = self._tasks[key] = ahead.result() if ahead else self._read(*key)
+            read = ahead and not ahead.exception()  # an error of that time may have passed
+            task = self._tasks[key] = ahead.result() if ahead and read else self._read(*key)
         span, whole = task.spans[index], None
         try:
             decoded = Decoded(batch, self._decode(task, index, span), len(span), ())
@@ -113,12 +113,16 @@ class Feed:
 
     def blame(self, batch: BatchId, error: BaseException, what: str = "batch") -> Failure:
         """Name the records that the user's code raised on."""
-        if isinstance(error, BadRecordError) and error.__cause__:
+        kind = RAISED
+        if isinstance(error, UnreadableError) and error.__cause__:
+            where, error, remedy = f"Decoding {self.name(batch)}", error.__cause__, ""
+            kind = STORAGE
+        elif isinstance(error, BadRecordError) and error.__cause__:
             where, error = f"Decoding {error}", error.__cause__
             remedy = " Mend it" + (", or set max_bad_records." if self._catalog.files else ".")
         else:
             where, remedy = f"The {what} of {self.name(batch)}", ""
-        return Failure(f"{where} raised {summary(error).rstrip('.')}.{remedy}", error, final=False)
+        return Failure(f"{where} raised {summary(error).rstrip('.')}.{remedy}", error, kind)
 
     def close(self) -> None:
         self._reader.shutdown(wait=False, cancel_futures=True)
@@ -136,13 +140,21 @@ class Feed:
         """A record is bad if two copies of it cannot be decoded. One alone often loses a dimension."""
         numbers, records, good, skips = task.numbers, task.records, [], []
         outer = sys.exception()
+
+        def check_is_the_records(error: Exception) -> None:
+            """Other errors say nothing of a record, so they must never cause a skip."""
+            if any(map(_is_the_storages, _causes(error, outer))):
+                raise UnreadableError from error
+            if any(map(_is_the_machines, _causes(error, outer))):
+                raise error
+
+        check_is_the_records(whole)
         for at in task.spans[batch.index]:
             try:
                 self._decode(task, batch.index, [at] * min(2, self._plan.batch_size))
                 good.append(at)
             except Exception as error:
-                if _is_the_machines(error, outer):
-                    raise
+                check_is_the_records(error)
                 if not self._source.max_bad_records:
                     text = f" ({shown})" if (shown := records.show(at)) else ""
                     raise BadRecordError(self._catalog.name(numbers[at : at + 1]) + text) from error

@@ -12,6 +12,7 @@ from shoal.job.agenda import Agenda
 from shoal.job.folder import MODEL_FILE
 from shoal.job.run import Run
 from shoal.job.spec import check_same
+from shoal.process.waiting import wait_out
 from shoal.proto import master_pb2
 from shoal.proto.job_pb2 import Job
 from shoal.trainer.client.handle import JobHandle
@@ -35,7 +36,8 @@ class Ending:
 
     def _satisfies(self, job: Job) -> bool:
         if self._satisfied is None:
-            self._satisfied = self._has_done_all(job)
+            timeout = self._handle.settings.storage_timeout
+            self._satisfied = wait_out(lambda: self._has_done_all(job), timeout)
         return self._satisfied
 
     def _has_done_all(self, job: Job) -> bool:

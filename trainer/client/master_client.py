@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -22,6 +23,7 @@ from shoal.job.spec import check_same
 from shoal.process import logs
 from shoal.process.logs import log
 from shoal.process.settings import Settings
+from shoal.process.waiting import wait_out
 from shoal.proto import job_pb2, master_pb2
 from shoal.proto.job_pb2 import Job
 from shoal.trainer.client.ending import final_checkpoint
@@ -52,6 +54,7 @@ class MasterClient:
         handle = JobHandle(settings)
         self._membership, self._peers = handle.membership, Peers(handle.membership, handle.access)
         self._close = weakref.finalize(self, _leave, self._membership, self._peers)
+        self._wait_out = partial(wait_out, timeout=settings.storage_timeout)
         self._join: master_pb2.JoinRequest | None = None
         self._source: tuple[Plan, Catalog, Reader] | None = None
         self._records: Iterator[Any] = iter(())
@@ -177,14 +180,15 @@ class MasterClient:
         assert self._join
         if (reply := self._master.join()) and not self._source:
             spec, catalog = self._join.spec, Catalog(reply.files)
-            reader = Reader(spec.data, catalog, Path(reply.dir))
+            reader = self._wait_out(partial(Reader, spec.data, catalog, Path(reply.dir)))
             self._source = Plan(spec, reply.plan), catalog, reader
 
     def _read(self, task: int) -> Iterator[Any]:
         assert self._source and self._join
         plan, catalog, reader = self._source
         self._epoch, number = divmod(task, plan.tasks)
-        records = reader.read(numbers := plan.task_records(self._epoch, number))
+        numbers = plan.task_records(self._epoch, number)
+        records = self._wait_out(lambda: reader.read(numbers))
         try:
             return iter(records.rows(range(len(numbers))))
         except ValueError:
@@ -208,8 +212,9 @@ class MasterClient:
 
 
 def _leave(membership: Membership, peers: Peers) -> None:
-    peers.close()
-    membership.close()
+    if os.getpid() == membership.member.pid:  # and not a forked child's
+        peers.close()
+        membership.close()
 
 
 def _no_weights(folder: Path) -> job_pb2.Part:

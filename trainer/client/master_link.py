@@ -10,8 +10,9 @@ from shoal.cluster.membership import Membership
 from shoal.cluster.net.rpc import CallError
 from shoal.cluster.peers import Peers
 from shoal.cluster.view import View
-from shoal.errors import JobMismatchError, ShoalError
+from shoal.errors import DismissedError, JobMismatchError, ShoalError
 from shoal.job.run import Run
+from shoal.process.logs import log
 from shoal.proto import job_pb2
 from shoal.proto import master_pb2 as pb
 
@@ -34,6 +35,7 @@ class MasterLink:
         self._admitted = False  # so a master that refuses the token is the one at fault
         self._join = pb.JoinRequest(trainer=membership.id)
         self._join.MergeFrom(join)
+        self._spec = join.spec  # the caller's own
         self.joined = False  # a new master has to be joined again
         self.holds_work = False  # as far as the master knows
         self.serial: int | None = None  # of the hooks' state that the trainer has
@@ -50,6 +52,8 @@ class MasterLink:
                 raise ShoalError(f"Cannot join the job: {error}.") from None
             raise
         self._admitted = True
+        if reply.dismissal:
+            raise DismissedError(reply.dismissal)
         if reply.refusal:
             raise JobMismatchError(reply.refusal)
         if reply.initial_folder:
@@ -66,6 +70,8 @@ class MasterLink:
                 ) from None
             self._join.initial_folder = reply.initial_folder
         self.joined = reply.HasField("plan")
+        if self.joined:
+            self._take_files([file.path for file in reply.files])
         return reply if self.joined else None
 
     def begin(self, grant: pb.Grant) -> None:
@@ -91,6 +97,16 @@ class MasterLink:
         reply: pb.TakeReply = self._call("Take", request, _POLL_SECONDS)
         self.joined = not reply.join
         return reply
+
+    def _take_files(self, paths: list[str]) -> None:
+        """A running job keeps the files that it has, whatever this trainer has found."""
+        if differing := sorted(set(paths).symmetric_difference(self._spec.data.files)):
+            log.warning(
+                "the dataset has gained or lost %d files since the job began, such as %r; the job "
+                "goes on with the files that it began with",
+                *(len(differing), differing[0]),
+            )
+            self._spec.data.files[:] = self._join.spec.data.files[:] = paths
 
     def _forget_report(self) -> None:
         self.report = pb.NextRequest()  # what the master has not heard yet

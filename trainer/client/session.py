@@ -4,9 +4,11 @@ Nothing is ever sent twice from here. When a call fails, the trainer tells the m
 got, and asks again; the ledgers make it harmless if a batch then runs twice.
 """
 
+import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 from shoal.cluster.net.rpc import CallError
 from shoal.cluster.peers import Peers
@@ -17,6 +19,9 @@ from shoal.job.agenda import CALL_FIELDS, VALIDATION_HOOKS, answers
 from shoal.job.stopping import StopRequest
 from shoal.lane.headers import Exchange, Push
 from shoal.lane.payload import Lent
+from shoal.process.logs import log
+from shoal.process.outages import Outage, waiting_for_storage
+from shoal.process.waiting import wait_out
 from shoal.proto import job_pb2
 from shoal.proto.master_pb2 import Answer, Call, Failure, Grant, JoinRequest, NextReply
 from shoal.tensors.rows import Rows
@@ -26,6 +31,9 @@ from shoal.trainer.client.handle import JobHandle
 from shoal.trainer.client.master_link import MasterLink
 from shoal.trainer.client.shard_link import ShardLink
 from shoal.trainer.client.stopwatch import Stopwatch
+from shoal.trainer.failures import Kind
+
+T = TypeVar("T")
 
 _AFTER_FAILURE_SECONDS = 0.5
 
@@ -40,6 +48,7 @@ class Session:
     ) -> None:
         """`write_initial` saves the model's first values, if a new job asks this trainer for them."""
         membership = self._membership = handle.membership
+        self._settings, self._outage = handle.settings, Outage(handle.settings.storage_timeout)
         self._spec, self._limits, self._sync = join.spec, join.limits, join.spec.batches_per_step
         peers = self._peers = Peers(membership, handle.access)
         self.stopwatch = Stopwatch()
@@ -48,6 +57,7 @@ class Session:
         self._ending = Ending(handle, join)
         self._plan: Plan | None = None
         self._trouble = ""  # why the last call failed
+        self._grant = Grant()  # the last one
         self._fresh = False  # the weights are those of this trainer's own last push
         self._staged: set[BatchId] = set()  # sync: pushed for the current step
         self._first_step = 0  # sync: of the last grant's tasks
@@ -79,7 +89,7 @@ class Session:
                         yield from self._run_call(work)
                 elif work:
                     self._master.begin(work)
-                    self._pulled = None
+                    self._grant, self._pulled = work, None
                     yield from self._run_steps(work) if self._sync else self._run_task(work)
                     self.stopwatch.computed()
             except CallError as error:
@@ -145,17 +155,39 @@ class Session:
             self._answer = answer
         self._master.report.answer.CopyFrom(answer)
 
-    def fail(self, batch: BatchId | None, message: str, *, final: bool) -> None:
+    def confirm_non_finite(self, batch: BatchId) -> bool:
+        """Whether this trainer's finding settles it. If not, `fail` has another try the batch."""
+        if doubted := batch.message() in self._grant.doubted:
+            self._master.report.not_finite.append(batch.message())
+        return doubted or self._grant.alone
+
+    def tell_schedule(self, state: job_pb2.ScheduleState | None) -> None:
+        if state:
+            self._master.report.schedule.CopyFrom(state)
+
+    def fail(self, batch: BatchId | None, message: str, kind: Kind) -> None:
         """Give up the batch or call in hand. It is tried again, unless that has been done enough."""
         text = message.encode(errors="backslashreplace").decode()
         named = batch.message() if batch else None
-        self._master.failure = Failure(batch=named, message=text, final=final)
+        self._master.failure = Failure(batch=named, message=text, kind=kind)
 
     def leave(self) -> None:
         """Hand back this trainer's tasks, and pass on a failure if there is one."""
+        final = self._master.failure and self._master.failure.kind == Failure.FINAL
         self._shards.drop()
         self._hand_back()
         self._membership.announce_leaving()
+        if (
+            final
+        ):  # the job saves its work first, and should be known to fail when this process exits
+            self._pause(self._settings.grace_period)
+
+    def wait_out(self, action: Callable[[], T]) -> T:
+        return wait_out(action, self._settings.storage_timeout)
+
+    def disown(self) -> object:
+        """In a forked child: have every call refused, and return what must not be freed."""
+        return self._shards.disown()
 
     def stop(self) -> None:
         """Have the job end where it is, and wait for that."""
@@ -165,7 +197,19 @@ class Session:
         self._shards.drop()
         self._peers.close()
 
+    def _pause(self, seconds: float) -> None:
+        self._membership.wait_for(lambda: self._ending.run.ended, seconds)
+
+    def _pause_after(self, failure: Failure) -> None:
+        """Let a passing fault pass."""
+        if failure.kind == Failure.STORAGE:
+            log.warning("waiting for %s", waiting_for_storage(failure.message))
+            self._pause(self._outage.pause(time.monotonic()))
+        elif failure.kind != Failure.NOT_FINITE:
+            self._pause(_AFTER_FAILURE_SECONDS)
+
     def _over(self) -> bool:
+        self._shards.check_not_forked()
         self.end = self._ending.reached()
         return self.end is not None
 
@@ -197,10 +241,13 @@ class Session:
 
     def _ask(self, fresh: bool) -> Generator[Event, None, Grant | Call | None]:
         master = self._master
+        progressed = master.report.HasField("last") or master.report.HasField("answer")
         failed, reply = master.failure, self._tell_master()
-        if failed:  # let another trainer try the batch, or a passing fault pass
-            self._membership.wait_for(lambda: self._ending.run.ended, _AFTER_FAILURE_SECONDS)
+        if failed:
+            self._pause_after(failed)
             return None
+        if progressed:
+            self._outage = Outage(self._settings.storage_timeout)
         self._trouble = ""
         yield reply
         if master.failure:

@@ -8,6 +8,7 @@ import grpc
 from shoal.cluster.net.rpc import CallError
 from shoal.cluster.peers import Peers, whereabouts
 from shoal.cluster.view import View
+from shoal.errors import ShoalError
 from shoal.lane import shared_memory
 from shoal.lane.headers import MALFORMED, Exchange, Reply
 from shoal.lane.payload import EXACT, Lent, Spans, row_headers, unpack_rows
@@ -44,6 +45,8 @@ class ShardLink:
         self._may_share = handle.settings.transport == "auto" and not spec.compression
         self._compression, self._stopwatch = compression, stopwatch
         self._lanes: list[Lane] = []
+        self._shared: int | None = None  # the descriptor of their memory
+        self._forked = False
         self._replies: list[Reply] = []  # since the last update was taken
         self._term = self._barrier = 0  # of the work in hand
         self.exact = False  # that work is a call, which must see the weights uncompressed
@@ -59,6 +62,7 @@ class ShardLink:
         pieces = self._layout.pieces(len(self._shards))
         self._routing = Routing(pieces)
         shared = shared_memory.create(2 * size) if self._may_share and not job.grpc_only else None
+        self._shared = shared
         try:
             memory = (
                 lazy_memory(2 * size) if shared is None else shared_memory.view(shared, 2 * size)
@@ -72,18 +76,31 @@ class ShardLink:
         except CallError:
             self.drop()
             raise
-        finally:
-            if shared is not None:
-                os.close(shared)
         self._memory, self.connected = memory, True
         lends = all(isinstance(lane, StreamLane) for lane in self._lanes)
         return Connected(self.generation, memory, lends)
 
     def drop(self) -> None:
         lanes, self._lanes, self.connected = self._lanes, [], False
-        self._memory = memoryview(b"")
+        self._memory, shared, self._shared = memoryview(b""), self._shared, None
+        if shared is not None:
+            os.close(shared)
         for lane in lanes:
             lane.close()
+
+    def disown(self) -> list[Lane]:
+        """In a forked child, which must neither use the lanes nor close them."""
+        if self.connected and self._shared is not None:
+            shared_memory.make_private(self._memory, self._shared)
+        lanes, self._lanes, self.connected, self._forked = self._lanes, [], False, True
+        return lanes
+
+    def check_not_forked(self) -> None:
+        if self._forked:
+            raise ShoalError(
+                "A forked process cannot look up a table's rows or train in its parent's job. Do "
+                "that in the parent, and pass the result to the child."
+            )
 
     def work_on(self, work: Grant | Call) -> None:
         self._term, self._barrier, self.exact = work.term, work.barrier, isinstance(work, Call)
@@ -177,6 +194,7 @@ class ShardLink:
 
     def _begin_call(self) -> None:
         if not self.connected:
+            self.check_not_forked()
             raise CallError("the shards were lost")
         self._stopwatch.computed()
 

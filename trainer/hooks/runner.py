@@ -55,6 +55,7 @@ class HookRunner:
     def hear(self, reply: master_pb2.NextReply) -> None:
         state = self.state
         state.global_zero = reply.global_zero
+        self.schedule.hear(reply.schedule)
         if reply.HasField("hooks"):
             self._take_hooks(reply.hooks)
         if reply.HasField("grant") or reply.HasField("call"):
@@ -109,8 +110,9 @@ class HookRunner:
             return True
         return False
 
-    def finish(self, job: job_pb2.Job, ledger: job_pb2.Ledger) -> None:
-        state = self.state
+    def finish(self, job: job_pb2.Job, manifest: job_pb2.Manifest) -> None:
+        state, ledger = self.state, manifest.ledger
+        self.schedule.hear(manifest.schedule)
         state.dir, state.means = Path(job.dir), means_of(ledger.metrics)
         state.stop, state.stopped = False, job.reason == SHOULD_STOP
         self._take_hooks(ledger.hooks)

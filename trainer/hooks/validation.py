@@ -48,11 +48,11 @@ class Validation:
         self.described.shuffle = False
         self._feed: Feed | None = None
 
-    def open(self, job_dir: Path) -> int:
+    def open(self, job_dir: Path, step: int = 0) -> int:
         """Index the data, unless that has been done, and return the number of tasks."""
         if not self._feed:
             spec = job_pb2.Spec(data=self.described, seed=self._options.seed)
-            files = index_files(self.described, job_dir)
+            files = index_files(self.described, job_dir, read_before=step > 0)
             try:
                 self._plan, self._catalog = Plan(spec, make_plan(spec, files)), Catalog(files)
             except ShoalError as error:

@@ -61,7 +61,7 @@ def load(
             return 0
         saved = read_saved(found, averaged, max(sizes, default=0))
     except OSError as error:
-        raise ShoalError(f"Cannot read {str(path)!r}: {error.strerror}.") from None
+        raise ShoalError(f"Cannot read {str(path)!r}: {error.strerror or error}.") from None
     sources = _renamed(saved.paddle or saved.tensors, rename)
     if saved.paddle:
         sources = _from_paddle(saved, sources, ours, embedding_names(model))

@@ -13,9 +13,11 @@ from shoal.checkpoint.manifest import read_manifest
 from shoal.checkpoint.paddle_tar import GZIP_MAGIC, Parameter, read_tar
 from shoal.checkpoint.weights import Weights
 from shoal.errors import ShoalError
+from shoal.process.logs import log
 from shoal.trainer.failures import summary
 
 _WRAPPERS = ("state_dict", "model_state_dict", "model")  # where scripts put one in a larger dict
+_SAFE_TORCH = "2.10"  # CVE-2025-32434 and CVE-2026-24747 get past weights_only=True
 _STEPS = ("global_step", "step")
 
 
@@ -64,6 +66,11 @@ def _read_safetensors(path: Path) -> Saved:
 
 
 def _read_torch(path: Path) -> Saved:
+    if torch.__version__ < _SAFE_TORCH:
+        log.warning(
+            "a crafted file can run code in torch before %s; load %r only if you trust it",
+            *(_SAFE_TORCH, str(path)),
+        )
     try:
         with path.open("rb") as file:  # given a path, torch would go by its name
             whole = torch.load(file, map_location="cpu", weights_only=True)

@@ -11,6 +11,7 @@ from shoal.errors import ShoalError
 from shoal.trainer.private_apis import mark_updated, reduction_of
 
 _MOST_VALUES = 1000  # of one metric
+_MERGES_ONLY_TWO = "NormalizedRootMeanSquaredError"
 
 
 class Metrics:
@@ -80,6 +81,11 @@ class Metrics:
                 raise ShoalError(
                     f"The metric {name!r} got no data in validation. Have step_fn return "
                     "(loss, predictions, targets), or update the metric itself."
+                )
+            if type(metric).__name__ == _MERGES_ONLY_TWO and sum(map(bool, packed)) > 2:
+                raise ShoalError(
+                    f"torchmetrics cannot merge the metric {name!r} from more than two tasks. Use "
+                    "MeanSquaredError(squared=False), and divide by the targets' mean or range."
                 )
             mark_updated(metric)
             values.update(_flattened(name, metric.compute()))

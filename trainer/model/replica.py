@@ -14,7 +14,6 @@ from torch import clear_autocast_cache, nn
 from shoal.checkpoint.parts import STEP, WEIGHT, Run, write_part
 from shoal.checkpoint.weights import Weights
 from shoal.errors import ShoalError
-from shoal.files import sync
 from shoal.lane.payload import Lent
 from shoal.proto import job_pb2
 from shoal.tensors.blocks import BLOCK, Layout
@@ -69,9 +68,7 @@ class Replica:
         self._batches, self._next_audit = 0, 1
 
     def write_initial(self, folder: Path) -> job_pb2.Part:
-        part = write_part(folder, 0, self._initial_runs())
-        sync(folder / part.file)
-        return part
+        return write_part(folder, 0, self._initial_runs())
 
     def bind(self, memory: memoryview) -> None:
         raw, size = torch.frombuffer(memory, dtype=torch.uint8), self._layout.size

@@ -8,14 +8,17 @@ from weakref import WeakKeyDictionary
 
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from shoal.checkpoint import folders
+from shoal.checkpoint.listing import list_checkpoints
 from shoal.errors import ShoalError
+from shoal.proto.job_pb2 import ScheduleState
 from shoal.trainer.failures import blamed
 from shoal.trainer.model.optimizers import Optimizers
+from shoal.trainer.model.schedule_state import StateCodec
 from shoal.trainer.private_apis import mark_stepped
 
 # The folder of each scheduler's last job, and its state and its optimizer's options at step 0.
 _origins: WeakKeyDictionary[LRScheduler, tuple[Path | None, Any]] = WeakKeyDictionary()
+_WORTH_SKIPPING_STEPS = 32
 
 
 class Schedule:
@@ -44,16 +47,31 @@ class Schedule:
         self._position = 0
         self._plateau: Mapping[int, float] = {}
         self._counts: list[Any] = []
+        self._recent = ScheduleState()  # the job's
 
     def begin(self, folder: Path | None, *, resumes: bool) -> None:
         """A job that this process has run before starts from where its schedulers were then."""
         known = [_origins.get(scheduler) for scheduler in self._all]
-        begun = folder and folders.whole(folder)
+        begun = any(known) and folder and folder.exists() and list_checkpoints(folder)
         again = all(origin and (resumes or (begun and origin[0] == folder)) for origin in known)
         for scheduler, origin in zip(self._all, known, strict=True):
-            _origins[scheduler] = folder, origin[1] if origin and again else _snapshot(scheduler)
+            _origins[scheduler] = (
+                folder,
+                origin[1] if origin and again else _copied(_state(scheduler), scheduler),
+            )
+        self._codec = StateCodec(self._origins(), [type(scheduler) for scheduler in self._all])
         self._rewind()
         self._optimizers.describe()
+
+    def packed(self) -> ScheduleState | None:
+        """For trainers that join later. To replay epochs costs too little for that."""
+        if not (self._all and self._by_step):
+            return None
+        return self._codec.pack(self._position, [_state(scheduler) for scheduler in self._all])
+
+    def hear(self, recent: ScheduleState) -> None:
+        if self._by_step and self._codec.fits(recent):
+            self._recent = recent
 
     def follow(self, plateau: Mapping[int, float]) -> None:
         """Take the job's record of the monitored metric, which a rollback may have changed."""
@@ -68,7 +86,11 @@ class Schedule:
         if not self._all or (target == self._position and self.options):
             return
         self._check_counts()
-        if target < self._position:
+        start, recent = self._position if target >= self._position else 0, self._recent
+        # Not the target's own state: a step() must follow, in case a lambda has been changed.
+        if start + _WORTH_SKIPPING_STEPS < recent.step < target:
+            self._set(self._codec.unpack(recent), recent.step)
+        elif target < self._position:
             self._rewind()
         with self._optimizers.rescheduling(), blamed("The scheduler"):
             for position in range(self._position, target):
@@ -95,21 +117,27 @@ class Schedule:
     def _current_counts(self) -> list[Any]:
         return [getattr(scheduler, "last_epoch", None) for scheduler in self._all]
 
+    def _origins(self) -> list[Any]:
+        return [_origins[scheduler][1] for scheduler in self._all]
+
     def _rewind(self) -> None:
+        self._set(self._origins(), 0)
+
+    def _set(self, states: Sequence[Any], position: int) -> None:
         with self._optimizers.rescheduling():
-            for scheduler in self._all:
-                state, groups = _copied(_origins[scheduler][1], scheduler)
+            for scheduler, saved in zip(self._all, states, strict=True):
+                state, groups = _copied(saved, scheduler)
                 scheduler.load_state_dict(state)
                 for group, options in zip(scheduler.optimizer.param_groups, groups, strict=True):
                     group.update(options)
                 mark_stepped(scheduler.optimizer)
-        self._position, self.options, self._counts = 0, b"", self._current_counts()
+        self._position, self.options, self._counts = position, b"", self._current_counts()
 
 
-def _snapshot(scheduler: LRScheduler) -> Any:
+def _state(scheduler: LRScheduler) -> Any:
     groups = scheduler.optimizer.param_groups
     options = [{key: value for key, value in g.items() if key != "params"} for g in groups]
-    return _copied((scheduler.state_dict(), options), scheduler)
+    return scheduler.state_dict(), options
 
 
 def _copied(origin: Any, scheduler: LRScheduler) -> Any:

@@ -1,5 +1,6 @@
 """A model's tables in a job: their spec, their initial rows, their gradients and their final rows."""
 
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -115,6 +116,8 @@ def _chunks(contents: Contents, dim: int, field: str) -> Iterator[NDArray[Any]]:
 
 def _describe(name: str, table: Table, optimizers: Optimizers) -> job_pb2.Table:
     table._check_placeholder()
+    if sys.platform != "linux":
+        raise ShoalError(f"The table {name!r} can be trained only on Linux. Use nn.Embedding here.")
     if table.weight.dtype != torch.float32:
         raise ShoalError(f"The table {name!r} must be float32 in a job. Call model.float().")
     group = optimizers.group_of(table.weight)

@@ -1,6 +1,7 @@
 """Where a trainer finds its job: `shoal trainer` has joined one, or else it launches its own."""
 
 import inspect
+import os
 import threading
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
@@ -40,6 +41,7 @@ def close_loops() -> None:
 
 
 private_apis.before_threads_end(close_loops)
+os.register_at_fork(after_in_child=open_loops.clear)
 
 
 @contextmanager

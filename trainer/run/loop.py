@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import torch
 
 from shoal.data.plan import BatchId, Plan
-from shoal.errors import ShoalError
+from shoal.errors import ShoalError, StorageError
 from shoal.lane.headers import Push
 from shoal.process.logs import log
 from shoal.process.signals import Termination
@@ -16,7 +16,15 @@ from shoal.trainer.batches.feed import Decoded, Feed
 from shoal.trainer.batches.sources import Source
 from shoal.trainer.client.events import Connected, Planned, Update
 from shoal.trainer.client.session import Session
-from shoal.trainer.failures import Failure, NonFiniteError, blamed, summary
+from shoal.trainer.failures import (
+    NOT_FINITE,
+    RAISED,
+    STORAGE,
+    Failure,
+    NonFiniteError,
+    blamed,
+    summary,
+)
 from shoal.trainer.hooks.runner import HookRunner
 from shoal.trainer.model.replica import Gradients, Replica
 from shoal.trainer.options import Options
@@ -43,6 +51,7 @@ class BatchLoop:
         self.termination = Termination()
         self._in_hand: Decoded | None = None
         self._misused = self._lends = False
+        self._grants_last_index = 0
 
     def batches(self) -> Iterator[Any]:
         """Yield each decoded batch to the code that runs the model, which then ends it here."""
@@ -76,13 +85,7 @@ class BatchLoop:
         try:
             gradients = replica.nothing if self._session.void else replica.collect(self._lends)
         except NonFiniteError as error:
-            if not options.skip_nonfinite:
-                raise ShoalError(
-                    f"In the batch of {self._feed.name(decoded.id)}, {error}. The weights are "
-                    "unharmed. Check those records and the learning rate, or pass "
-                    "skip_nonfinite=True to the Trainer."
-                ) from None
-            self.skip_batch(str(error))
+            self._end_non_finite(decoded, error)
         else:
             if loss is not None:
                 values["train_loss"] = loss.item()
@@ -125,6 +128,8 @@ class BatchLoop:
         self.batch, hooks, stopwatch = batch, self._hooks, self._session.stopwatch
         try:
             hooks.move_to(batch.epoch, self._session.step)
+            if batch.index == self._grants_last_index:
+                self._session.tell_schedule(hooks.schedule.packed())
             stopwatch.computed()
             decoded = self._feed.get(batch)
             stopwatch.decoded()
@@ -134,6 +139,8 @@ class BatchLoop:
                 self._in_hand = decoded
                 return decoded
             self._push(self._empty_push(decoded), self._replica.nothing)
+        except StorageError as error:
+            self._report(Failure(str(error), error, STORAGE), batch)
         except ShoalError:
             raise
         except Exception as error:
@@ -161,6 +168,19 @@ class BatchLoop:
                 hooks.end_batch(decoded, loss, self._plan)
         except Failure as failure:
             self._report(failure, decoded.id)
+
+    def _end_non_finite(self, decoded: Decoded, error: NonFiniteError) -> None:
+        confirmed = self._session.confirm_non_finite(decoded.id)
+        if confirmed and self._options.skip_nonfinite:
+            self.skip_batch(str(error))
+            return
+        finding = f"In the batch of {self._feed.name(decoded.id)}, {error}."
+        if confirmed:
+            raise ShoalError(
+                f"{finding} The weights are unharmed. Check those records and the learning rate, or "
+                "pass skip_nonfinite=True to the Trainer."
+            ) from None
+        self._report(Failure(finding, ShoalError(finding), NOT_FINITE), decoded.id)
 
     def _push(self, push: Push, gradients: Gradients) -> None:
         session, hooks = self._session, self._hooks
@@ -209,7 +229,7 @@ class BatchLoop:
         (plan, catalog, job_dir), folder = planned, self._options.dir
         if folder and folder != job_dir:
             log.warning("the job's folder is %r, not the script's %r", str(job_dir), str(folder))
-        self._source.open(catalog, job_dir)
+        self._session.wait_out(lambda: self._source.open(catalog, job_dir))
         self._plan, self._feed = plan, Feed(self._source, plan, catalog, self._options.device)
         self.progress = Progress(plan, lines=not self._hooks.callbacks.log_interval)
         self._state.dir, self._state.epoch_steps = job_dir, plan.epoch_steps
@@ -232,6 +252,7 @@ class BatchLoop:
             self._report(failure, None)
         if reply.HasField("grant"):
             self._feed.expect(reply.grant)
+            self._grants_last_index = reply.grant.stop - 1
         if reply.global_zero and self.progress and reply.total_steps:
             self.progress.show(reply.step, reply.total_steps, self._state.means.get("train_loss"))
 
@@ -254,7 +275,8 @@ class BatchLoop:
         self._replica.clear()
         if self._session.void:
             return
-        if not failure.final and (not self.failure or self.failure.headline != failure.headline):
+        repeated = self.failure and self.failure.headline == failure.headline
+        if failure.kind == RAISED and not repeated:
             log.info("a batch raised %s; it is tried again", summary(failure.error))
         self.failure = failure
-        self._session.fail(batch, failure.report, final=failure.final)
+        self._session.fail(batch, failure.report, failure.kind)

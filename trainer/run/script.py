@@ -4,11 +4,14 @@ import os
 import runpy
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 
-from shoal.errors import JobFailedError, ShoalError
+from shoal.cluster.store.interface import StoreError
+from shoal.errors import DismissedError, JobFailedError, JobMismatchError, ShoalError
 from shoal.process import lifeline, logs
-from shoal.process.exits import FAILED, FINISHED, INTERRUPTED, REFUSED
+from shoal.process.exits import CRASHED, FAILED, FINISHED, INTERRUPTED, REFUSED
 from shoal.process.settings import Settings
+from shoal.proto.job_pb2 import Job
 from shoal.trainer.client.handle import JobHandle
 from shoal.trainer.failures import users_traceback
 from shoal.trainer.run import joining
@@ -17,6 +20,7 @@ from shoal.trainer.run import joining
 def run_trainer(settings: Settings, command: Sequence[str]) -> int:
     # Registered before the script's slow imports, so that the other roles know one is coming.
     script = joining.script = joining.Script(JobHandle(settings))
+    membership, pid = script.handle.membership, os.getpid()
     sys.argv = list(command)
     sys.path.insert(0, os.path.dirname(os.path.realpath(command[0])))
     try:
@@ -26,20 +30,42 @@ def run_trainer(settings: Settings, command: Sequence[str]) -> int:
             joining.close_loops()
         return FINISHED
     except SystemExit as error:
-        if error.code in (None, 0) or script.has_begun:
+        if error.code in (None, 0) or script.has_begun or os.getpid() != pid:
             raise
         if not isinstance(error.code, int):
             logs.show(str(error.code))
-        return REFUSED
+        return _status_outside_job(script.handle)
     except KeyboardInterrupt:
         return INTERRUPTED
     except Exception as error:
-        if isinstance(error, JobFailedError) and lifeline.held():
-            return FAILED  # `shoal run` says why, once for all trainers
-        logs.show(users_traceback(error))
-        if script.report_crash:
-            script.report_crash(error)
-        in_job = script.report_crash and not isinstance(error, ShoalError)
-        return FAILED if in_job or isinstance(error, JobFailedError) else REFUSED
+        if os.getpid() != pid:
+            raise
+        return _report(script, error)
     finally:
-        script.handle.membership.close()
+        if os.getpid() == pid:  # a forked child may end here too
+            membership.close()
+
+
+def _report(script: joining.Script, error: Exception) -> int:
+    if isinstance(error, JobFailedError) and lifeline.held():
+        return FAILED  # `shoal run` says why, once for all trainers
+    logs.show(users_traceback(error))
+    if script.report_crash:
+        script.report_crash(error)
+    if isinstance(error, JobFailedError) or (
+        script.report_crash and not isinstance(error, ShoalError)
+    ):
+        return FAILED
+    if isinstance(error, JobMismatchError):
+        return CRASHED if isinstance(error, DismissedError) else REFUSED
+    return _status_outside_job(script.handle)
+
+
+def _status_outside_job(handle: JobHandle) -> int:
+    """A script that has worked in another trainer is not bad input. A launcher knows that itself."""
+    if lifeline.held():
+        return REFUSED
+    with suppress(StoreError):
+        handle.membership.refresh()
+    begun = handle.membership.view.job.state in (Job.RUNNING, Job.RECOVERING)
+    return CRASHED if begun else REFUSED

@@ -9,9 +9,10 @@ import torch
 
 from shoal.checkpoint.manifest import read_manifest
 from shoal.checkpoint.weights import Weights
-from shoal.errors import JobFailedError, ShoalError
+from shoal.errors import DismissedError, JobFailedError, ShoalError
 from shoal.job.run import Run
 from shoal.job.spec import check_same
+from shoal.process import forks
 from shoal.process.allocator import keep_freed_memory
 from shoal.process.logs import log
 from shoal.proto import job_pb2
@@ -21,7 +22,7 @@ from shoal.trainer.batches.sources import Source
 from shoal.trainer.client.ending import final_checkpoint
 from shoal.trainer.client.handle import JobHandle
 from shoal.trainer.client.session import Session
-from shoal.trainer.failures import Failure
+from shoal.trainer.failures import Failure, kind_of
 from shoal.trainer.hooks.runner import HookRunner
 from shoal.trainer.model.optimizers import Optimizers
 from shoal.trainer.model.replica import Replica
@@ -65,19 +66,21 @@ class Stage:
         )
         self.result: Result | None = None
         self.checkpoint: Path | None = None  # the final one
+        self._forked = False
 
     def batches(self) -> Generator[Any, None, None]:
-        with joining.join_job(self._options.dir) as handle, ExitStack() as cleanup:
+        with ExitStack() as cleanup:
+            handle = cleanup.enter_context(joining.join_job(self._options.dir))
             self._enter(handle, cleanup)
             try:
                 yield from self.loop.batches()
             except GeneratorExit:
-                self._leave_early(handle)
+                if not self._forked:
+                    self._leave_early(handle)
                 return
             except BaseException as error:
-                if isinstance(error, ShoalError) and self.loop.batch:
-                    self._session.fail(self.loop.batch, str(error), final=True)
-                self._session.leave()
+                if not self._forked:
+                    self._leave_with(error)
                 raise
             self._finish(handle)
 
@@ -98,11 +101,24 @@ class Stage:
         cleanup.enter_context(self.loop.termination)
         for close in (self._release, self._hooks.close, self._session.close, self.loop.close):
             cleanup.callback(close)
+        cleanup.enter_context(forks.in_children(lambda: self._disown(cleanup)))
         self._replica.clear()
+
+    def _disown(self, cleanup: ExitStack) -> object:
+        """In a forked child, which may leave the loop but must not leave the job."""
+        self._forked = True
+        self.loop.termination.__exit__()
+        return cleanup.pop_all(), self._session.disown()
 
     def _release(self) -> None:
         self._replica.release()
         self._replica.tables.release(trained=self._state.step > 0)
+
+    def _leave_with(self, error: BaseException) -> None:
+        batch, dismissed = self.loop.batch, isinstance(error, DismissedError)
+        if isinstance(error, ShoalError) and batch and not dismissed:
+            self._session.fail(batch, str(error), kind_of(error))
+        self._session.leave()
 
     def _leave_early(self, handle: JobHandle) -> None:
         """The user's loop ended by `break` or an exception; a generator cannot tell which."""
@@ -125,7 +141,7 @@ class Stage:
 
         def report_crash(error: BaseException) -> None:
             if isinstance(error, ShoalError):
-                session.fail(batch, str(error), final=True)
+                session.fail(batch, str(error), kind_of(error))
             else:
                 self.loop.fail_batch(error)
             session.leave()
@@ -133,6 +149,13 @@ class Stage:
 
         if joining.script:
             joining.script.report_crash = report_crash
+
+    def _load(self, checkpoint: Path, handle: JobHandle) -> job_pb2.Manifest:
+        manifest = read_manifest(checkpoint)
+        check_same(manifest.spec, self._join.spec)
+        # Only a script that runs its own jobs can start another, which goes on from this state.
+        self._replica.load(Weights(checkpoint, manifest), optimizer_state=bool(handle.launcher))
+        return manifest
 
     def _finish(self, handle: JobHandle) -> None:
         job, membership = self._session.end, handle.membership
@@ -148,13 +171,11 @@ class Stage:
                 cause = None if isinstance(failure.error, ShoalError) else failure.error
                 raise JobFailedError(failure.headline) from cause
             raise JobFailedError(job.reason)
-        manifest = read_manifest(checkpoint := final_checkpoint(job))
-        check_same(manifest.spec, self._join.spec)
-        # Only a script that runs its own jobs can start another, which goes on from this state.
-        self._replica.load(Weights(checkpoint, manifest), optimizer_state=bool(handle.launcher))
+        checkpoint = final_checkpoint(job)
+        manifest = self._session.wait_out(lambda: self._load(checkpoint, handle))
         result = result_of(job, manifest)
         try:
-            self._hooks.finish(job, manifest.ledger)
+            self._hooks.finish(job, manifest)
         except Failure as failure:
             raise JobFailedError(failure.headline) from failure.error
         self.result, self.checkpoint = result, checkpoint

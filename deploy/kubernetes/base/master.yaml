@@ -6,7 +6,8 @@ metadata:
     app.kubernetes.io/component: master
 spec:
   # No `completions`: then this can change while the job runs, and exit status 0 ends the Job.
-  parallelism: 1
+  # One stands by, because a pod on a dead node is not replaced until the node is removed.
+  parallelism: 2
   backoffLimit: 6
   podFailurePolicy:
     rules:
@@ -24,6 +25,13 @@ spec:
         app.kubernetes.io/component: master
     spec:
       restartPolicy: Never
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              app.kubernetes.io/component: master
       containers:
         - name: main
           args: [shoal, master]

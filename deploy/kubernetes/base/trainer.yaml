@@ -13,8 +13,9 @@ spec:
       - action: Ignore
         onPodConditions:
           - {type: DisruptionTarget, status: "True"}
+      # Status 70 is one trainer's trouble in a job that goes on.
       - action: Ignore
-        onExitCodes: {operator: In, values: [143]}
+        onExitCodes: {operator: In, values: [70, 143]}
       # Status 1 may be this trainer's own crash, so it only counts toward backoffLimit.
       - action: FailJob
         onExitCodes: {operator: In, values: [2]}

@@ -1,5 +1,6 @@
 """Certificates: reading them, and saying what is wrong with one."""
 
+import base64
 import re
 import socket
 import ssl
@@ -16,6 +17,12 @@ _PROBE_SECONDS = 1.0
 # What gRPC says of a peer that was reached. It does not pass on why a handshake failed.
 _REACHED = re.compile("TSI_|handshake|verification|Socket closed|reset|Broken pipe", re.I)
 _NOT_TLS = ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE")
+# Python's OpenSSL takes these and gRPC's BoringSSL does not. Each mark begins such a key in DER.
+_UNUSABLE_KEYS = {
+    "302a300506032b6570": "Ed25519",
+    "3043300506032b6571": "Ed448",
+    "06072a8648ce3d020106052b81040023": "P-521",
+}
 
 
 @dataclass(frozen=True)
@@ -87,6 +94,13 @@ class Certificates:
         self, client: ssl.SSLContext, server: ssl.SSLContext, name: str | None, wanted: str
     ) -> None:
         """Shake hands with ourselves, as a peer would."""
+        own = re.search(rb"BEGIN CERTIFICATE-+([^-]+)", _read(self.cert) or b"")
+        for mark, kind in _UNUSABLE_KEYS.items():
+            if own and bytes.fromhex(mark) in base64.b64decode(own[1]):
+                raise ShoalError(
+                    f"The certificate {str(self.cert)!r} has a key of the kind {kind}, which gRPC "
+                    "cannot use. Make one with P-256, P-384 or RSA."
+                )
         to_client, to_server = ssl.MemoryBIO(), ssl.MemoryBIO()
         ends = (
             client.wrap_bio(to_client, to_server, False, name),

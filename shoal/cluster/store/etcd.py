@@ -59,13 +59,10 @@ class EtcdStore:
     ) -> None:
         self._endpoints, self._timeout = endpoints, timeout
         self._certificates, self._login, self._token = certificates, login, ""
-        credentials = certificates.for_channel() if certificates else None
-        self._channels = [
-            rpc.open_channel(endpoint.removeprefix(HTTPS), credentials=credentials)
-            for endpoint in endpoints
-        ]
+        self._credentials = certificates.for_channel() if certificates else None
         self._current = 0
-        self._watches: set[Any] = set()
+        self._channel = self._open()
+        self._closed = False
         self._lock = threading.Lock()
         # Quoting keeps "/" out of the name, so no job's prefix is a prefix of another's.
         self._prefix = f"/shoal/{quote(job, safe='', errors='surrogateescape')}/".encode()
@@ -104,8 +101,6 @@ class EtcdStore:
         )
         with self._endpoint() as channel:
             watch = self._stream(channel, "Watch/Watch", pb.WatchRequest(create=create), timeout)
-            with self._lock:
-                self._watches.add(watch)
             try:
                 for reply in map(pb.WatchResponse.FromString, watch):
                     if reply.events or reply.canceled:
@@ -119,8 +114,6 @@ class EtcdStore:
                     raise
             finally:
                 watch.cancel()
-                with self._lock:
-                    self._watches.discard(watch)
 
     def grant(self, ttl: float) -> int:
         request = pb.GrantRequest(ttl=math.ceil(ttl))
@@ -135,12 +128,13 @@ class EtcdStore:
             self._call("Lease/LeaseRevoke", pb.LeaseRequest(id=lease), pb.LeaseResponse)
 
     def close(self) -> None:
-        for channel in self._channels:
-            channel.close()
+        with self._lock:
+            self._closed = True
+        self._channel.close()
 
     def _call(self, method: str, request: Message, reply: type[_M]) -> _M:
         """Try each endpoint once. Repeating is safe: a write compares, or sets the same value."""
-        for tries_left in reversed(range(len(self._channels))):
+        for tries_left in reversed(range(len(self._endpoints))):
             try:
                 if self._token or not self._login:
                     with suppress(_LoggedOut):
@@ -172,9 +166,10 @@ class EtcdStore:
 
     @contextmanager
     def _endpoint(self) -> Iterator[grpc.Channel]:
-        used = self._current
+        with self._lock:
+            used, channel = self._current, self._channel
         try:
-            yield self._channels[used]
+            yield channel
         except ValueError as error:  # grpc's word for a closed channel
             raise StoreError(f"etcd: {error}") from None
         except grpc.RpcError as error:
@@ -187,7 +182,7 @@ class EtcdStore:
                 raise _LoggedOut(details) from None
             if refused := next((text for sign, text in _REFUSALS.items() if sign in details), ""):
                 raise CredentialsError(f"etcd refuses {refused}") from None
-            self._move_on(used)
+            self._move_on(channel)
             where = ", ".join(self._endpoints)
             why, address = rpc.explain(error), self._endpoints[used].removeprefix(HTTPS)
             if self._certificates and (cause := self._certificates.explain(details, address)):
@@ -196,9 +191,15 @@ class EtcdStore:
                 why = "it closed the connection, as it would if its URL should begin with https://"
             raise StoreError(f"cannot reach etcd at {where} ({why})") from None
 
-    def _move_on(self, failed: int) -> None:
+    def _open(self) -> grpc.Channel:
+        address = self._endpoints[self._current].removeprefix(HTTPS)
+        return rpc.open_channel(address, credentials=self._credentials)
+
+    def _move_on(self, failed: grpc.Channel) -> None:
+        """Always to a new channel: one address may stand for several members, or for a new one."""
         with self._lock:
-            if self._current == failed:
-                self._current = (failed + 1) % len(self._channels)
-                for watch in self._watches:
-                    watch.cancel()
+            if self._channel is not failed or self._closed:
+                return
+            self._current = (self._current + 1) % len(self._endpoints)
+            self._channel = self._open()
+        failed.close()  # which ends its watches

@@ -107,7 +107,7 @@ class SqliteStore:
 
     def _open(self) -> sqlite3.Connection:
         db = sqlite3.connect(
-            self._path, self._timeout, isolation_level=None, check_same_thread=False
+            self._path, timeout=self._timeout, isolation_level=None, check_same_thread=False
         )
         db.execute("PRAGMA journal_mode = WAL")
         # A loss of power may cost the last writes, which the checkpoints make good.

@@ -7,12 +7,21 @@ import pyarrow.parquet as pq
 
 from shoal.data import storage
 from shoal.data.formats.columns import ColumnFormat, layout_text, spans_of
-from shoal.data.formats.scan import MOST_RECORD_BYTES, READ_BYTES, Scan, Span, byte_limit
+from shoal.data.formats.scan import (
+    MOST_RECORD_BYTES,
+    READ_BYTES,
+    Scan,
+    Span,
+    byte_limit,
+    is_the_storages,
+)
 
 _MOST_BATCH_ROWS = 8192
 
 
 class Parquet(ColumnFormat):
+    scan_bytes = 512 << 20  # Arrow buffers each column by itself, and there may be hundreds
+
     def __init__(
         self,
         *,
@@ -48,7 +57,7 @@ class Parquet(ColumnFormat):
                 if done != source.metadata.num_rows:
                     raise ValueError(f"it claims {source.metadata.num_rows} rows, and has {done}")
             except (pa.ArrowException, OSError, ValueError) as error:
-                if isinstance(error, ConnectionError):
+                if is_the_storages(error):
                     raise
                 raise file.refusal(
                     f"is cut, corrupt or no Parquet file, in {where}: {error}",

@@ -43,6 +43,8 @@ class Notes:
 class Format(ABC):
     """Its constructor's keywords are its `format_options`. Derive from RecordFormat or ColumnFormat."""
 
+    scan_bytes = 64 << 20  # the memory to allow for each scan that runs at once
+
     @abstractmethod
     def scan(self, file: "Scan") -> Iterator[Span]:
         """The file's own bytes, back to back from `notes.start`, unless `notes.copied` is set first."""
@@ -89,7 +91,7 @@ class Scan:
 
                     yield pyarrow.CompressedInputStream(file, "zstd")
             except (EOFError, zlib.error, OSError) as error:
-                if isinstance(error, ConnectionError) or getattr(error, "errno", None):
+                if is_the_storages(error):
                     raise
                 where = "" if file.closed else f" before byte {file.tell()}"
                 raise self.refusal(
@@ -113,6 +115,13 @@ class Scan:
             f"has {what} of over {limit} bytes",
             f"If that is right, raise format_options[{option!r}].",
         )
+
+
+def is_the_storages(error: Exception) -> bool:
+    """Decoders raise OSError for bad content too, but with no number."""
+    return isinstance(error, ConnectionError | FileNotFoundError | PermissionError) or bool(
+        getattr(error, "errno", None)
+    )
 
 
 def fingerprint(path: str) -> tuple[int, int]:

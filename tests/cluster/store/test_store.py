@@ -10,6 +10,7 @@ from shoal.cluster.store.etcd import EtcdStore
 from shoal.cluster.store.interface import StoreError
 from shoal.cluster.store.sqlite import SqliteStore
 from tests.support.etcd import free_port
+from tests.support.links import Relay
 from tests.support.waiting import wait_until
 
 FOREVER = 1000  # longer than the test's own time-out
@@ -116,3 +117,14 @@ def test_etcd_is_reached_through_any_endpoint(etcd):
         pytest.raises(StoreError, match=dead),
     ):
         store.read()
+
+
+def test_a_silent_connection_to_the_only_endpoint_is_replaced(etcd):
+    with closing(Relay(int(etcd.endpoints[0].rpartition(":")[2]))) as balancer:
+        store = EtcdStore([balancer.address], "silent", 1)
+        lease = store.grant(60)
+        balancer.freeze()
+        with pytest.raises(StoreError, match="no answer in time"):
+            store.renew(lease)
+        assert store.renew(lease)
+        store.close()

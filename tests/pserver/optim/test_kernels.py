@@ -10,6 +10,7 @@ from shoal.checkpoint.parts import WEIGHT
 from shoal.proto import job_pb2
 from shoal.pserver.dense.blocks import Blocks
 from shoal.pserver.optim.options import PackedOptions
+from shoal.tensors import row_kernels
 from shoal.tensors.blocks import lazy_memory
 from shoal.trainer.model.optimizers import Optimizers
 from shoal.trainer.model.replica import Replica
@@ -60,3 +61,8 @@ def test_a_subnormal_square_is_kept_where_it_matters(rule, eps, square):
 def test_momentum_is_dropped_before_its_product_with_the_rate_is_subnormal(rule, mean):
     assert state_after(rule, [1e-28])[mean] > 0
     assert state_after(rule, [1e-28] + [0] * 50)[mean] == 0
+
+
+def test_a_kernel_that_has_nowhere_to_be_cached_is_compiled_all_the_same():
+    exec("def double(value): return 2 * value", names := {})  # numba finds no folder for it
+    assert row_kernels.kernel(names["double"])(3) == 6

@@ -119,3 +119,14 @@ def test_a_closed_client_refuses_a_dataset(tmp_path):
     (client := shoal.MasterClient(dir=tmp_path)).close()
     with pytest.raises(shoal.ShoalError, match="The client is closed"):
         client.set_dataset(saved(tmp_path / "rows", "1\n"))
+
+
+def test_an_idle_job_does_not_rewrite_its_manifest(new_job, etcd):
+    job = new_job(etcd, ours=True)
+    master = job.master()
+    with shoal.MasterClient(etcd.url, job.name) as client:
+        client.set_dataset(job.data)
+        client.next_record()
+    before = list((job.dir / "checkpoints").iterdir())
+    master.says("waiting for a client")  # which it does only after some rounds of saving
+    assert list((job.dir / "checkpoints").iterdir()) == before

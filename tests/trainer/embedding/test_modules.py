@@ -1,6 +1,7 @@
 """Tables outside a job, after one, and given bad input."""
 
 import copy
+import os
 import pickle
 import shutil
 import subprocess
@@ -8,6 +9,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import pytest
 import torch
@@ -243,3 +245,23 @@ def test_bad_input_is_refused(action, message):
     with pytest.raises(shoal.ShoalError, match=message):
         action()
     assert not list(Path().iterdir())
+
+
+def test_open_files_do_not_grow_with_tables_times_shards(forked_roles, monkeypatch):
+    monkeypatch.setenv("SHOAL_PSERVERS", "2")
+    model = torch.nn.ModuleList(shoal.Embedding(4) for _ in range(10))
+    optimizer = torch.optim.SparseAdam(model.parameters())
+    trainer = shoal.Trainer(
+        model, optimizer, step_fn=lambda model, ids: sum(t(ids).sum() for t in model), dir="job"
+    )
+    trainer.fit(torch.utils.data.DataLoader(torch.arange(64), 32), max_epochs=1)
+    held = [file for file in psutil.Process().open_files() if os.getcwd() in file.path]
+    assert len([file for file in held if file.path.endswith(".safetensors")]) == 2
+
+
+def test_a_table_is_refused_where_shards_cannot_grow_it(monkeypatch):
+    table = shoal.Embedding(4)
+    optimizer = torch.optim.SparseAdam(table.parameters())
+    monkeypatch.setattr(sys, "platform", "darwin")
+    with pytest.raises(shoal.ShoalError, match="only on Linux"):
+        shoal.Trainer(table, optimizer)

@@ -195,3 +195,11 @@ def test_paddles_own_housing_model(real_data):
     features = (features - features.mean(0)) / (features.amax(0) - features.amin(0))
     shoal.load(model := nn.Linear(13, 1), real_data / "housing/fit_a_line.tar")
     assert round((model(features[404:]) - rows[404:, 13:]).square().mean().item(), 2) == 13.33
+
+
+def test_a_torch_file_is_loaded_with_a_warning_where_that_is_not_safe(monkeypatch, caplog):
+    torch.save((model := torch.nn.Linear(1, 1)).state_dict(), "weights.pt")
+    for version, warns in [("2.10.0", False), ("2.9.1", True)]:
+        monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion(version))
+        shoal.load(model, "weights.pt")
+        assert ("only if you trust it" in caplog.text) == warns

@@ -12,6 +12,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import shoal
 from shoal.trainer.model import devices
+from shoal.trainer.model.optimizers import Optimizers
+from shoal.trainer.model.schedule import Schedule
 from tests.support.gpu import needs_gpu
 from tests.support.small import adding, numbers, total
 
@@ -192,3 +194,57 @@ def test_a_rate_that_is_not_finite_fails_the_job():
     )
     with pytest.raises(shoal.ShoalError, match="The optimizer's lr is nan"):
         trainer.fit(numbers(), max_epochs=1)
+
+
+SCHEDULES = {
+    "cosine": lambda o: lr_scheduler.CosineAnnealingLR(o, 1000),
+    "sequential": warm_up_then_cosine,
+    "one-cycle": lambda o: lr_scheduler.OneCycleLR(o, 0.1, 1000),
+    "milestones": lambda o: lr_scheduler.MultiStepLR(o, [50, 205]),
+    "restarts": lambda o: lr_scheduler.CosineAnnealingWarmRestarts(o, 30, 2),
+    "lambda": lambda o: lr_scheduler.LambdaLR(o, lambda step: 1 / (1 + step)),
+}
+
+
+def scheduled(schedule, rate=0.1):
+    optimizer = torch.optim.AdamW([nn.Parameter(torch.zeros(1))], rate)
+    made = Schedule(schedule(optimizer), "step", "", Optimizers(optimizer))
+    made.begin(None, resumes=False)
+    return made
+
+
+@pytest.mark.parametrize("kind", [float, torch.tensor])
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_a_schedule_that_takes_over_anothers_state_gives_the_same_bits(name, kind):
+    first, late = (scheduled(SCHEDULES[name], kind(0.1)) for _ in range(2))
+    first.move_to(0, 200)
+    late.hear(first.packed())
+    assert late._recent.step == 200
+    for step in (210, 203, 20):
+        first.move_to(0, step)
+        late.move_to(0, step)
+        assert late.options == first.options
+
+
+def test_a_changed_scheduler_takes_no_state_from_the_old_one():
+    old, new, fresh = (scheduled(lambda o, n=n: lr_scheduler.StepLR(o, n)) for n in (90, 70, 70))
+    old.move_to(0, 200)
+    new.hear(old.packed())
+    for schedule in (new, fresh):
+        schedule.move_to(0, 201)
+    assert new.options == fresh.options
+
+
+def test_a_trainer_that_resumes_late_does_not_replay_its_scheduler():
+    class Counted(lr_scheduler.CosineAnnealingLR):
+        def step(self):
+            calls.append(self.last_epoch)
+            super().step()
+
+    for steps in (300, 301, 301):
+        calls = []
+        trainer = one_weight(lambda o: Counted(o, 1000), scheduler_interval="step")
+        trainer.fit(DataLoader(torch.ones(400)), max_steps=steps)
+        assert steps == 300 or len(calls) < 5
+    rates = 0.05 * (1 + np.cos(np.pi * np.arange(301) / 1000))
+    assert total(trainer) == pytest.approx(-rates.sum(), rel=1e-5)

@@ -6,7 +6,7 @@ metadata:
 spec:
   template:
     spec:
-      # A leaving shard waits up to 25 s for its checkpoint.
+      # Keep this above SHOAL_GRACE_PERIOD, for which a leaving shard waits for its checkpoint.
       terminationGracePeriodSeconds: 40
       containers:
         - name: main
