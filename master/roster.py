@@ -25,12 +25,18 @@ class Roster:
         self._initializer = "", ""  # a trainer, and the folder that it is to fill
         self._dismissed: dict[str, str] = {}
         self.running = False  # some trainer has had work, which no newcomer's trouble may end
-        self.survived: Callable[[str], bool] = lambda trainer: False  # from the last term
+        self._master, self._survivors = "", set[str]()
 
     def take_over(self, running: bool, survivors: Collection[str], master: str) -> None:
         """Of a job that has not ended. `survivors` are the processes that were there last term."""
-        self.running = running
-        self.survived = lambda trainer: master in survivors or trainer in survivors
+        self.running, self._master, self._survivors = running, master, set(survivors)
+
+    def continues(self, trainer: str) -> bool:
+        """Whether it or this master was in the job last term. If neither was, all started anew."""
+        return not self._survivors.isdisjoint((self._master, trainer))
+
+    def note_work(self) -> None:
+        self.running = True
 
     def admit(self, request: JoinRequest) -> None:
         """Raises JobMismatchError."""

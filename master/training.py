@@ -84,8 +84,7 @@ class Training:
         """Where trainers' limits disagree, the job goes as far as any of them asks."""
         limits, manifest, epoch_steps = request.limits, self._manifest, self._plan.epoch_steps
         agenda = self._agenda or Agenda.of(limits, epoch_steps)
-        # A job whose processes have all been started anew has only the limits that they bring.
-        inherited = self._last_terms_goal if self.roster.survived(request.trainer) else (0, "")
+        inherited = self._last_terms_goal if self.roster.continues(request.trainer) else (0, "")
         self._agenda = replace(agenda, goal=max(agenda.goal, goal(limits, epoch_steps), inherited))
         self._max_bad_records = max(self._max_bad_records, limits.max_bad_records)
         if limits.HasField("max_staleness"):
@@ -150,7 +149,8 @@ class Training:
         if loaded.halted or loaded.full or limit <= step:
             queue.hold(True)
         if grant := queue.take(trainer, now):
-            loaded.sealed, self.roster.running = None, True
+            loaded.sealed = None
+            self.roster.note_work()
             self._blame.add_doubts(grant, trainer, now)
         return grant
 
@@ -191,7 +191,7 @@ class Training:
         loaded.queue.observe(ledgers)
         if _has_request(ledgers):
             loaded.halt()
-        self._check_skips(ledgers[0])
+        self._check_skips(ledgers)
 
     def hooks_to_seal(self, now: float) -> Hooks:
         """The hooks' state, with what the hook that has just returned has decided."""
@@ -203,8 +203,7 @@ class Training:
     def note_seal(self, barrier: int, replies: Sequence[LedgerReply]) -> Hooks | None:
         """If trainers' requests have come meanwhile, this returns the hooks to seal with instead."""
         loaded, ledgers = self._require_loaded(), [reply.ledger for reply in replies]
-        if ledgers[0].diverged:
-            self._check_skips(ledgers[0])
+        self._check_skips(ledgers)
         common, asks = common_ledger(ledgers), _has_request(ledgers)
         if common and asks and self._agenda:
             return self._agenda.after_requests(common)
@@ -424,8 +423,9 @@ class Training:
             due = bool(work and calls and work[0] == calls.call.serial)
         return due and self._blame.must_wait(trainer, now)
 
-    def _check_skips(self, ledger: Ledger) -> None:
+    def _check_skips(self, ledgers: Sequence[Ledger]) -> None:
         if self._agenda:
+            ledger = max(ledgers, key=lambda ledger: ledger.diverged)
             check_skips(ledger, self._catalog, self._max_bad_records, self._last_step)
 
     def _name(self, batch: BatchId) -> str:

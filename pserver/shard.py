@@ -104,12 +104,11 @@ class Shard:
                     file = unless_written.enter_context(path.open("xb"))
                 except FileExistsError:  # a late copy of the request must not rewrite a checkpoint
                     raise RefusedError("it has written that part already") from None
-                part = state.write(file)
-                unless_written.pop_all()
-                abandoned, self._saved = self._saved, file
-                if abandoned:
+                if abandoned := self._saved:
                     with suppress(OSError):
                         abandoned.close()
+                self._saved, part = file, state.write(file)
+                unless_written.pop_all()
             return pb.SaveReply(part=part, ledger=state.stored_ledger())
 
     def flush(self, request: pb.SaveRequest) -> pb.FlushReply:

@@ -66,7 +66,7 @@ def _expand_url(url: str) -> list[str]:
             named = _named_part(path)
             matches = system.glob(path, detail=True) if glob.has_magic(path) else {}
         found = (
-            [match] if info.get("type") == "file" else system.find(match, on_error="raise")
+            [match] if info.get("type") == "file" else system.find(match)
             for match, info in matches.items()
         )
         # Consoles leave an object "name/" for a folder.

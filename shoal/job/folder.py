@@ -3,19 +3,22 @@
 import errno
 import fcntl
 import fnmatch
+import hashlib
 import os
 import secrets
+import socket
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from shoal.errors import PASSING_ERRNOS, ShoalError, StorageError
+from shoal.errors import PASSING_ERRNOS, ShoalError, StorageError, as_storage_error
 from shoal.process import forks
 
 MODEL_FILE = "model.safetensors"
 _LOCKS = ".locks"
+_CLOCK_FILES = (Path("/proc/sys/kernel/random/boot_id"), Path("/proc/self/timens_offsets"))
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
@@ -39,7 +42,7 @@ def prepare_folder(job_dir: Path) -> None:
 def claim_folder(job_dir: Path, kind: str, owner: str) -> Iterator[None]:
     """Keep out processes of this kind that have another owner. A claim ends with its process."""
     mine = job_dir / _LOCKS / f"{kind}-{owner}"
-    with mine.open("a+b") as held, forks.in_children(held.close):
+    with mine.open("a+b", buffering=0) as held, forks.in_children(held.close):
         with _gate(job_dir):
             if _claims(job_dir, kind) - {mine.name}:
                 raise ShoalError(
@@ -47,13 +50,26 @@ def claim_folder(job_dir: Path, kind: str, owner: str) -> Iterator[None]:
                     "choose another --dir."
                 )
             fcntl.flock(held, fcntl.LOCK_SH)
+            held.truncate(0)
+            with suppress(OSError):  # a full disk must not keep a master from taking over
+                held.write(f"{_clock()} {socket.gethostname()}".encode())
         yield
 
 
-def is_in_use(job_dir: Path) -> bool:
-    """Whether a launcher or a master, on any host, has a claim on it."""
-    with _gate(job_dir):
-        return bool(_claims(job_dir, "launcher") or _claims(job_dir, "job"))
+def other_machine_using(job_dir: Path) -> str | None:
+    """The name of a host other than this one whose launcher or master has a claim there."""
+    with as_storage_error(f"the job's folder {str(job_dir)!r}"), _gate(job_dir):
+        for name in _claims(job_dir, "*"):
+            clock, _, host = (job_dir / _LOCKS / name).read_text().partition(" ")
+            if host and clock != _clock():
+                return host
+    return None
+
+
+def _clock() -> str:
+    """The same for processes that share a monotonic clock, as one machine's containers do."""
+    known = b"".join(path.read_bytes() for path in _CLOCK_FILES if path.exists())
+    return hashlib.sha256(known or socket.gethostname().encode()).hexdigest()
 
 
 @contextmanager

@@ -1,9 +1,6 @@
 """Finds and opens the store of a job: etcd, or a SQLite file in its folder."""
 
 import json
-import socket
-import sys
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,20 +8,18 @@ from shoal.cluster.net.tls import Certificates
 from shoal.cluster.store.etcd import CredentialsError, EtcdStore
 from shoal.cluster.store.interface import Store, StoreError
 from shoal.cluster.store.sqlite import SqliteStore
-from shoal.errors import ShoalError, as_storage_error
+from shoal.errors import ShoalError
 from shoal.files import replacing
-from shoal.job.folder import is_in_use, prepare_folder
+from shoal.job.folder import other_machine_using, prepare_folder
 from shoal.process.settings import HTTPS, Settings
 
 _STORE_FILE = "store.sqlite"
 _WHERE_FILE = "job.json"
-_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 def note_store(job_dir: Path, settings: Settings) -> None:
     """Let commands that are given only --dir find the job's store."""
-    where = {"etcd": settings.etcd, "job": settings.job}
-    text = json.dumps(where | ({} if settings.etcd else _this_machine())).encode()
+    text = json.dumps({"etcd": settings.etcd, "job": settings.job}).encode()
     path = job_dir / _WHERE_FILE
     if not path.exists() or path.read_bytes() != text:
         with replacing(path) as file:
@@ -49,26 +44,14 @@ def open_store(settings: Settings) -> Store:
         return _open_etcd(settings, settings.etcd.split(","), settings.job, timeout)
     if settings.dir and not settings.etcd:
         prepare_folder(settings.dir)
-        _check_same_machine(settings.dir)
-        return SqliteStore(settings.dir / _STORE_FILE, timeout)
-    raise ShoalError("Name the job: pass --etcd URL and --job NAME or, on one host, --dir DIR.")
-
-
-def _this_machine() -> dict[str, str]:
-    """Containers of one machine have other names, but the same boot and so the same clock."""
-    boot = _BOOT_ID.read_text().strip() if sys.platform == "linux" else socket.gethostname()
-    return {"host": socket.gethostname(), "boot": boot}
-
-
-def _check_same_machine(job_dir: Path) -> None:
-    """By another machine's clock every lease has ended, and SQLite's locks do not reach there."""
-    with as_storage_error(f"the job's folder {str(job_dir)!r}"), suppress(FileNotFoundError):
-        where, boot = json.loads((job_dir / _WHERE_FILE).read_bytes()), _this_machine()["boot"]
-        if where.get("boot", boot) != boot and is_in_use(job_dir):
+        # By another machine's clock every lease has ended, and SQLite's locks do not reach there.
+        if host := other_machine_using(settings.dir):
             raise ShoalError(
-                f"The job in {str(job_dir)!r} is running on {where['host']!r}, and without etcd only "
+                f"The job in {str(settings.dir)!r} is running on {host!r}, and without etcd only "
                 "that host can reach it. Run this there, or start the job with --etcd."
             )
+        return SqliteStore(settings.dir / _STORE_FILE, timeout)
+    raise ShoalError("Name the job: pass --etcd URL and --job NAME or, on one host, --dir DIR.")
 
 
 def _open_etcd(settings: Settings, endpoints: list[str], job: str, timeout: float) -> Store:

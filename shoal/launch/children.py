@@ -16,6 +16,7 @@ from shoal.process import cgroups, lifeline
 from shoal.process.settings import Settings
 
 LOCAL_RANK = "SHOAL_LOCAL_RANK"  # tells a trainer which of the host's GPUs is its own
+_FIRST_DEATH_SECONDS, _FIRST_FAULT_SECONDS, _MOST_PAUSE_SECONDS = 0.1, 0.5, 300.0
 
 
 @dataclass(eq=False)
@@ -27,10 +28,20 @@ class Child:
     process: subprocess.Popen[bytes] | None = None
     start_at: float = 0.0
     deaths: int = 0  # since the job last made progress
-    faults: int = 0  # exits with an error, since a process of its last had a long life
+    # Exits with an error. Others' progress says nothing of its machine, so only a long life ends them.
+    faults: int = 0
     replaced: bool = False
     dismissed: bool = False
     idle: bool = False  # it found the job ended, and no trainer to take it further
+
+    def schedule_restart(self, now: float, *, faulty: bool) -> float:
+        """Return the pause, which grows while its processes keep ending."""
+        self.faults = faulty + (self.faults if now < self.start_at + _MOST_PAUSE_SECONDS else 0)
+        after_death = _FIRST_DEATH_SECONDS * (2.0 ** min(self.deaths, 12) - 1)
+        after_fault = _FIRST_FAULT_SECONDS * 2.0 ** min(self.faults - 1, 12) * faulty
+        pause = min(max(after_death, after_fault), _MOST_PAUSE_SECONDS)
+        self.start_at, self.deaths, self.replaced = now + pause, self.deaths + 1, True
+        return pause
 
 
 def describe_exit(code: int) -> str:

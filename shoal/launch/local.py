@@ -32,9 +32,6 @@ from shoal.proto.job_pb2 import Job
 
 # More than a batch's tries, so that a batch that kills its trainer is named first.
 _MOST_DEATHS = 6
-_FIRST_BACK_OFF_SECONDS = 0.1
-# After an exit with an error. The other trainers' progress says nothing of this one's machine.
-_FIRST_FAULT_SECONDS, _MOST_FAULT_SECONDS = 0.5, 300.0
 _TICK_SECONDS = 0.25
 _TRAINER_GRACE_SECONDS = 5.0
 _STRAGGLER_SECONDS = 30.0
@@ -157,7 +154,7 @@ class Launcher:
         job = watcher.view.job
         # A trainer that is started after the end runs the rest of the script, if the job is done.
         for child in [c for c in self._children if not c.process]:
-            unwanted = child.role != TRAINER or cut_short(job) or child.faults > 1
+            unwanted = child.role != TRAINER or cut_short(job) or self._is_spare(child)
             idle = child.idle and self._run.awaited and not watcher.view.staying(TRAINER)
             if child.dismissed or (self._run.ended and unwanted):
                 self._children.remove(child)
@@ -183,7 +180,9 @@ class Launcher:
             self._script_status, self.failure = code, f"{what}; its message is above"
         elif child.role == TRAINER and not killed and (code == 0 or ended):
             child.dismissed = True
-            if not child.faults or pid in self._saw_end:  # or it has only failed to start again
+            if not code:
+                self._saw_end.add(pid)
+            elif pid in self._saw_end or not self._is_spare(child):
                 self._script_status = self._script_status or code
         elif child.role != TRAINER and not killed and self._run.awaited:
             child.idle = True
@@ -193,9 +192,13 @@ class Launcher:
                 f"between. Last, {what}. Look for the cause in its messages, or in a lack of memory."
             )
         else:
-            pause = _schedule_restart(child, faulty=not killed and code != 0)
+            pause = child.schedule_restart(time.monotonic(), faulty=not killed and code != 0)
             if killed or (code != 0 and not ended):
                 log.warning("%s; starting another%s", what, f" in {pause:.0f} s" * (pause >= 1))
+
+    def _is_spare(self, child: Child) -> bool:
+        """Whether it keeps failing, while another trainer runs the rest of the script."""
+        return bool(child.faults and self._saw_end)
 
     def _has_stand_in(self, child: Child) -> bool:
         """Whether the job can go on without it. A long hook or step shows no progress."""
@@ -282,18 +285,6 @@ class Launcher:
 
 def _has_refused(exited: Sequence[Child]) -> bool:
     return any(child.process and child.process.returncode == REFUSED for child in exited)
-
-
-def _schedule_restart(child: Child, *, faulty: bool) -> float:
-    """Return the pause, which grows while its processes keep ending."""
-    now = time.monotonic()
-    child.faults = faulty + (child.faults if now < child.start_at + _MOST_FAULT_SECONDS else 0)
-    pause = _FIRST_BACK_OFF_SECONDS * (2 ** min(child.deaths, 10) - 1)
-    if faulty:
-        pause = max(pause, _FIRST_FAULT_SECONDS * 2 ** min(child.faults - 1, 10))
-    pause = min(pause, _MOST_FAULT_SECONDS)
-    child.start_at, child.deaths, child.replaced = now + pause, child.deaths + 1, True
-    return float(pause)
 
 
 def _alive(pid: int) -> bool:

@@ -2,16 +2,17 @@
 
 import errno
 import fcntl
-import json
 import os
+import socket
 from pathlib import Path
 
 import pytest
 
 from shoal import ShoalError
 from shoal.files import replacing
+from shoal.job import folder
 from shoal.job.folder import claim_folder, prepare_folder
-from shoal.job.stores import find_store, note_store, open_store
+from shoal.job.stores import find_store, open_store
 from shoal.process.settings import Settings
 from tests.support.small import adding, numbers
 
@@ -28,16 +29,15 @@ def test_a_url_is_never_taken_for_a_local_path(url):
     assert os.listdir() == ["numbers.txt"]
 
 
-def test_the_store_of_a_job_that_runs_on_another_machine_is_left_alone(tmp_path):
-    settings, where = Settings(dir=tmp_path), tmp_path / "job.json"
-    open_store(settings).read()
-    note_store(tmp_path, settings)
+def test_the_store_of_a_job_that_runs_on_another_machine_is_left_alone(tmp_path, monkeypatch):
+    open_store(settings := Settings(dir=tmp_path)).read()
     with claim_folder(tmp_path, "launcher", "theirs"):
         find_store(settings).close()
-        where.write_text(json.dumps(json.loads(where.read_text()) | {"host": "far", "boot": "1"}))
-        with pytest.raises(ShoalError, match="is running on 'far'"):
+        monkeypatch.setattr(folder, "_CLOCK_FILES", [Path(__file__)])
+        with pytest.raises(ShoalError, match=f"is running on {socket.gethostname()!r}"):
             find_store(settings)
-    find_store(settings).close()  # it has ended, or this machine has been restarted
+    with claim_folder(tmp_path, "launcher", "ours"):  # the job has moved to this machine
+        find_store(settings).close()
 
 
 def test_storage_without_locks_is_named(tmp_path, monkeypatch):

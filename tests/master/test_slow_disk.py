@@ -68,10 +68,10 @@ def index_until_a_lenient_trainer_joins(marks):
         admit(roster, request)
         joined[request.trainer] = True
 
-    def index(*arguments):
+    def index(*arguments, **options):
         (marks / "indexing").touch()
         wait_until(lambda: len(joined) == 2, "the second trainer")
-        return index_files(*arguments)
+        return index_files(*arguments, **options)
 
     Roster.admit, term.index_files = admit_leniently, index
     term.Reader.check_bad = lambda reader, most: (marks / "allowed").write_text(str(most))

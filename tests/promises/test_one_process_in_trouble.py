@@ -15,6 +15,8 @@ from shoal.process.exits import CRASHED, REFUSED
 from tests.support.small import adding
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("sync", [None, 4], ids=["async", "sync"])
 @pytest.mark.parametrize("sick", ["raises", "nan"])

@@ -12,6 +12,8 @@ from shoal.errors import JobFailedError
 from tests.support.faults import away
 from tests.support.small import adding, decode, numbers, total
 
+pytestmark = pytest.mark.slow
+
 
 def waits_for_storage(job):
     status = job.wait_status("the wait", lambda s: "the storage" in (s["waiting_for"] or ""))

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 from shoal.checkpoint.manifest import write_manifest
@@ -90,6 +91,18 @@ def test_old_terms_and_generations_and_strangers_are_refused():
     assert rig.load(generation=2, term=2).steps == 0
     with pytest.raises(RefusedError):
         rig.push(0, 0, term=2)
+
+
+def test_a_part_is_closed_only_by_the_flush_that_training_does_not_wait_for():
+    def is_open():
+        return any(f"{Path.cwd()}/next/" in file.path for file in psutil.Process().open_files())
+
+    rig, request = Rig(), pb.SaveRequest(fence=FENCE, folder="next")
+    Path("next").mkdir()
+    rig.shard.save(request)
+    assert is_open()
+    rig.shard.flush(request)
+    assert not is_open()
 
 
 def test_a_repeated_save_leaves_the_part_as_it_is():

@@ -55,6 +55,7 @@ class Model:
 
     def write_initial(self, folder):
         """As in a real trainer, these are the weights that it has now."""
+        assert not self._weights.any(), "P1: trained weights would be taken for initial values"
         held = zip(self._spec.tensors, self._weights, strict=True)
         runs = [Run(tensor.name, WEIGHT, 0, values) for tensor, values in held]
         return write_part(folder, 0, runs + (table.initial_runs() if self._spec.tables else []))

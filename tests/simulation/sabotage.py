@@ -85,6 +85,8 @@ def finish_with_pointer():
 
 def wait_for_checkpoints():
     def visible(original, files, last, expected):
+        if expected:  # only a term's first look takes what it cannot see for absent
+            return original(files, last, expected)
         try:
             return original(files, None, False)
         except StorageError:

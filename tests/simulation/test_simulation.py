@@ -9,7 +9,12 @@ FAULTS += [f"{how} in a hook or validation" for how in ("kill", "pause")]
 FAULTS += [f"storage {how}" for how in ("fails", "loses checkpoints/", "loses the folder")]
 FAULTS += ["drain several roles", "put out"]
 # Only to save time: where a search from 0 last found its failure.
-FIRST_SEEDS = {"equal_ledgers": 40, "prune_only_older": 40}
+FIRST_SEEDS = {
+    "refuse_old_requests": 30,
+    "equal_ledgers": 70,
+    "roll_back_rows": 30,
+    "wait_for_checkpoints": 50,
+}
 
 
 def test_the_promises_hold_under_random_faults():

@@ -23,7 +23,7 @@ from shoal.cluster.net.access import Access
 from shoal.cluster.store.messages import decode, encode
 from shoal.cluster.view import JOB_KEY, MASTER, PSERVER, SCALE_KEY, TRAINER, View
 from shoal.data.plan import Plan
-from shoal.errors import DismissedError, ShoalError
+from shoal.errors import DismissedError, ShoalError, StorageError
 from shoal.job.folder import claim_folder
 from shoal.job.run import Run
 from shoal.master.process import campaign
@@ -371,7 +371,7 @@ class World:
         try:
             stored = manifest.read_manifest(folder)
             parts, plan = Parts(folder, stored), Plan(stored.spec, stored.plan)
-        except manifest.DamagedError as error:
+        except (manifest.DamagedError, StorageError) as error:
             raise AssertionError(f"P5: {error}") from None
         weights = np.array([parts.tensor(tensor) for tensor in stored.spec.tensors])
         counts = expected_counts(plan, stored.ledger, self.work.records)

@@ -59,6 +59,14 @@ def _causes(error: BaseException | None, outer: BaseException | None) -> Iterato
         error = error.__cause__ or error.__context__
 
 
+def _check_is_the_records(error: Exception, outer: BaseException | None) -> None:
+    """Other errors say nothing of a record, so they must never cause a skip."""
+    if any(map(_is_the_storages, _causes(error, outer))):
+        raise UnreadableError from error
+    if any(map(_is_the_machines, _causes(error, outer))):
+        raise error
+
+
 def _is_the_storages(error: BaseException) -> bool:
     network = isinstance(error, ConnectionError | TimeoutError | socket.gaierror)
     return network or (isinstance(error, OSError) and error.errno in PASSING_ERRNOS)
@@ -140,21 +148,13 @@ class Feed:
         """A record is bad if two copies of it cannot be decoded. One alone often loses a dimension."""
         numbers, records, good, skips = task.numbers, task.records, [], []
         outer = sys.exception()
-
-        def check_is_the_records(error: Exception) -> None:
-            """Other errors say nothing of a record, so they must never cause a skip."""
-            if any(map(_is_the_storages, _causes(error, outer))):
-                raise UnreadableError from error
-            if any(map(_is_the_machines, _causes(error, outer))):
-                raise error
-
-        check_is_the_records(whole)
+        _check_is_the_records(whole, outer)
         for at in task.spans[batch.index]:
             try:
                 self._decode(task, batch.index, [at] * min(2, self._plan.batch_size))
                 good.append(at)
             except Exception as error:
-                check_is_the_records(error)
+                _check_is_the_records(error, outer)
                 if not self._source.max_bad_records:
                     text = f" ({shown})" if (shown := records.show(at)) else ""
                     raise BadRecordError(self._catalog.name(numbers[at : at + 1]) + text) from error

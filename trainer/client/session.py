@@ -177,9 +177,8 @@ class Session:
         self._shards.drop()
         self._hand_back()
         self._membership.announce_leaving()
-        if (
-            final
-        ):  # the job saves its work first, and should be known to fail when this process exits
+        # The job saves its work first, and should be known to have failed when this process exits.
+        if final and not self._master.failure:
             self._pause(self._settings.grace_period)
 
     def wait_out(self, action: Callable[[], T]) -> T:

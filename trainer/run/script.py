@@ -52,9 +52,8 @@ def _report(script: joining.Script, error: Exception) -> int:
     logs.show(users_traceback(error))
     if script.report_crash:
         script.report_crash(error)
-    if isinstance(error, JobFailedError) or (
-        script.report_crash and not isinstance(error, ShoalError)
-    ):
+    in_loop = script.report_crash and not isinstance(error, ShoalError)
+    if in_loop or isinstance(error, JobFailedError):
         return FAILED
     if isinstance(error, JobMismatchError):
         return CRASHED if isinstance(error, DismissedError) else REFUSED

@@ -21,7 +21,7 @@ from shoal.data.plan import Plan
 from shoal.lane.headers import decode_reply
 from shoal.proto import job_pb2
 from shoal.tensors.blocks import BLOCK
-from shoal.trainer.batches.feed import _is_the_machines
+from shoal.trainer.batches.feed import UnreadableError, _check_is_the_records
 from shoal.trainer.batches.seeds import seed_all
 from shoal.trainer.client.lanes import StreamLane
 from shoal.trainer.client.shard_link import ShardLink
@@ -166,10 +166,13 @@ def test_errors_of_the_machine_are_told_from_those_of_a_record():
     wrapped.__context__ = socket.gaierror(socket.EAI_AGAIN, "try again")
     with pytest.raises(RuntimeError) as too_large:
         torch.empty(2**60, dtype=torch.uint8)
-    for error in (wrapped, too_large.value, *(OSError(n, "") for n in (errno.ENOSPC, errno.EIO))):
-        assert _is_the_machines(error, None)
-    assert not _is_the_machines(wrapped, wrapped.__context__)
+    for error in (wrapped, *(OSError(n, "") for n in (errno.ENOSPC, errno.EIO))):
+        with pytest.raises(UnreadableError):
+            _check_is_the_records(error, None)
+    with pytest.raises(RuntimeError, match="alloc"):
+        _check_is_the_records(too_large.value, None)
+    _check_is_the_records(wrapped, wrapped.__context__)
     circular = ValueError()
     circular.__cause__ = circular
     for error in (circular, FileNotFoundError(errno.ENOENT, ""), RuntimeError("shapes differ")):
-        assert not _is_the_machines(error, None)
+        _check_is_the_records(error, None)

@@ -5,6 +5,7 @@ from tests.support.processes import ROOT
 SCRIPT = ROOT / "tests/scripts/forks.py"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("where", "how", "transport"),
     [("loop", "python", "auto"), ("step_fn", "python", "grpc"), ("hook", "run", "grpc")],
