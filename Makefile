@@ -28,7 +28,9 @@ test-slow: kernels etcd
 test-oldest: $(READY)
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(OLDEST)
 	$(BIN)/uv pip install --quiet --python $(OLDEST) --resolution lowest-direct -e .
-	$(BIN)/uv pip install --quiet --python $(OLDEST) pytest pytest-timeout pytest-xdist hypothesis psutil
+	$(BIN)/uv pip freeze --quiet --python $(OLDEST) --exclude-editable > $(OLDEST)/lowest.txt
+	$(BIN)/uv pip install --quiet --python $(OLDEST) -c $(OLDEST)/lowest.txt \
+		pytest pytest-timeout pytest-xdist hypothesis psutil scikit-learn
 	$(OLDEST)/bin/python -m pytest -n 2 --dist worksteal -m "not slow" $(ARGS) tests/data/formats \
 		tests/pserver/optim tests/trainer/model/test_schedules.py tests/cli
 

@@ -1,6 +1,6 @@
 import pytest
 
-from shoal.process.exits import GRACE_SECONDS
+from shoal.process.settings import Settings
 from tests.deploy import scenarios
 from tests.deploy.cluster import play
 from tests.deploy.definitions import ROLES, compose_file, from_compose
@@ -32,7 +32,7 @@ def test_roles_can_be_scaled_and_stopped_and_are_not_restarted_for_ever():
     for role in ROLES:
         policy, _, times = services[role]["restart"].partition(":")
         assert policy == "on-failure" and int(times) > 0
-        assert int(services[role]["stop_grace_period"].removesuffix("s")) > GRACE_SECONDS
+        assert int(services[role]["stop_grace_period"].removesuffix("s")) > Settings.grace_period
         assert services[role]["depends_on"].keys() == {"etcd", "token"}
 
 

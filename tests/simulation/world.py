@@ -299,6 +299,8 @@ class World:
 
     def _lose_storage(self):
         trouble = self.random.choice(["fails", "loses checkpoints/", "loses the folder"])
+        if self.theme and not self.job().generation:
+            trouble = "fails"  # a trainer gives up on a folder that it has never seen
         if self.storage.begin(trouble, self.random.random() * 6 * _LEASE):
             self.fired[f"storage {trouble}"] += 1
             self.note(f"the storage {trouble}")

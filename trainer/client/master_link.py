@@ -10,7 +10,7 @@ from shoal.cluster.membership import Membership
 from shoal.cluster.net.rpc import CallError
 from shoal.cluster.peers import Peers
 from shoal.cluster.view import View
-from shoal.errors import DismissedError, JobMismatchError, ShoalError
+from shoal.errors import PASSING_ERRNOS, DismissedError, JobMismatchError, ShoalError, StorageError
 from shoal.job.run import Run
 from shoal.process.logs import log
 from shoal.proto import job_pb2
@@ -61,10 +61,11 @@ class MasterLink:
             try:
                 self._join.initial.CopyFrom(self._write_initial(folder))
             except OSError as error:
-                if folder != self._unwritable:
+                passing = error.errno in PASSING_ERRNOS
+                if folder != self._unwritable and not passing:
                     self._unwritable = folder
                     return None  # the master may have given up on us, and pruned the folder
-                raise ShoalError(
+                raise (StorageError if passing else ShoalError)(
                     f"Cannot write the initial values to {str(folder)!r}: {error.strerror}. "
                     "The job's folder must be on storage that all roles see, with room to spare."
                 ) from None

@@ -219,7 +219,7 @@ class Session:
         if not fresh:
             membership.say_waiting(self._trouble)
         if not master.joined:
-            if (joined := master.join()) and not self._plan:
+            if (joined := self.wait_out(master.join)) and not self._plan:
                 self._plan = Plan(self._spec, joined.plan)
                 yield Planned(self._plan, Catalog(joined.files), Path(joined.dir))
         elif shards.connected and view.serves(shards.generation):
