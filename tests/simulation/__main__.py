@@ -33,6 +33,7 @@ def main():
             simulate(args.seed, trace=True)
         return 0
     gc.freeze()  # or each collection walks all of numba
+    gc.set_threshold(50_000)
     fired, failures = Counter(), 0
     with ProcessPoolExecutor(args.jobs) as pool:
         seeds = range(args.first, args.first + args.seeds)

@@ -45,6 +45,11 @@ def test_a_trainer_that_wakes_to_find_its_initial_folder_pruned(monkeypatch):
     assert (found, len(world.results)) == ([True, False], 2)
 
 
+def test_trainers_join_a_new_master_that_has_to_begin_the_job_again():
+    fired = simulate(1855).fired
+    assert fired["storage loses checkpoints/"] and fired["kill master"]
+
+
 def test_a_seed_replays_exactly(capsys):
     def trace(seed):
         simulate(seed, trace=True)

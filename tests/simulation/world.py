@@ -6,8 +6,9 @@ import sys
 import tempfile
 from collections import Counter
 from contextlib import ExitStack, nullcontext
+from copy import copy
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from random import Random
 from unittest.mock import patch
@@ -47,6 +48,7 @@ from tests.simulation.scheduler import Process, Scheduler
 from tests.simulation.storage import Storage
 
 _MEMORY_DISK = "/dev/shm" if os.path.isdir("/dev/shm") else None
+_decoded = lru_cache(16)(decode)  # every role reads the same manifests, and JSON is slow
 _LEASE = 2.0
 _CALM_SECONDS = 500.0  # a job that has not ended this long after its last fault hangs
 
@@ -449,6 +451,7 @@ class World:
                 swap(module, name, stand_ins[id(vars(module)[name])])
         for method in ("__init__", "write"):
             swap(ShardState, method, self._slowly(getattr(ShardState, method)))
+        swap(manifest, "decode", lambda text, kind: copy(_decoded(text, kind)))
         swap(os, "fsync", self._disk)
         prune = folders.prune
         swap(folders, "prune", lambda *args: (self._disk(risk=30), prune(*args)))

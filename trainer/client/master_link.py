@@ -37,6 +37,7 @@ class MasterLink:
         self._join.MergeFrom(join)
         self._spec = join.spec  # the caller's own
         self.joined = False  # a new master has to be joined again
+        self.term = 0  # in which it last joined
         self.holds_work = False  # as far as the master knows
         self.serial: int | None = None  # of the hooks' state that the trainer has
         self._forget_report()
@@ -45,6 +46,7 @@ class MasterLink:
         """None if the job has no plan yet."""
         # Until the master has noted the job's folder, a launcher's token cannot be found there.
         settled = not self._admitted and self._membership.view.job.dir
+        term = self._membership.view.job.term
         try:
             reply: pb.JoinReply = self._call("Join", self._join, _POLL_SECONDS)
         except CallError as error:
@@ -72,6 +74,7 @@ class MasterLink:
             self._join.initial_folder = reply.initial_folder
         self.joined = reply.HasField("plan")
         if self.joined:
+            self.term = term
             self._take_files([file.path for file in reply.files])
         return reply if self.joined else None
 

@@ -234,6 +234,8 @@ class Session:
                 self._staged.clear()
                 self._pulled, master.serial, self.void = None, None, False
                 yield connected
+            elif view.job.term != master.term:  # its master may need a trainer before it can serve
+                master.joined = False
             else:
                 membership.wait_for(lambda: membership.view is not view, 1.0)
         return None
