@@ -28,10 +28,9 @@ class Storage:
         return True
 
     def end(self):
-        if self._hidden:
-            if self._hidden.exists():  # a job that had saved nothing may have begun anew
-                shutil.copytree(self._hidden, self._away, dirs_exist_ok=True)
-                shutil.rmtree(self._hidden)
+        if self._hidden and self._hidden.exists():  # a job that had never run has begun anew
+            shutil.rmtree(self._away)
+        elif self._hidden:
             self._away.rename(self._hidden)
         self.trouble = self._hidden = None
 
