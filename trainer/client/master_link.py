@@ -51,7 +51,7 @@ class MasterLink:
             reply: pb.JoinReply = self._call("Join", self._join, _POLL_SECONDS)
         except CallError as error:
             if settled and error.code == grpc.StatusCode.UNAUTHENTICATED:
-                raise ShoalError(f"Cannot join the job: {error}.") from None
+                raise JobMismatchError(f"Cannot join the job: {error}.") from None
             raise
         self._admitted = True
         if reply.dismissal:
