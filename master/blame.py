@@ -42,7 +42,7 @@ class News:
 
 class Blame:
     def __init__(self, roster: Roster, patience: float, storage_timeout: float) -> None:
-        self._roster, self._patience, self._storage_timeout = roster, patience, storage_timeout
+        self._roster, self._patience = roster, patience
         self._cases: dict[Work, _Case] = {}
         self._heard: dict[str, float] = {}  # when each trainer last asked for work
         self._without_storage: set[str] = set()
@@ -162,7 +162,8 @@ class Blame:
 
     def _hear_outage(self, error: str, position: object, now: float) -> None:
         if position != self._outage_at:
-            self._outage, self._outage_at = Outage(self._storage_timeout), position
+            self._outage.end()
+            self._outage_at = position
         self._news.hold_up = waiting_for_storage(error)
         try:
             self._outage.check(error, now)

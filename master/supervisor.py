@@ -210,7 +210,8 @@ class Supervisor:
 
     def _note_stored(self) -> None:
         """A checkpoint has been written or loaded."""
-        self._saved_at, self._outage = time.monotonic(), Outage(self._settings.storage_timeout)
+        self._saved_at = time.monotonic()
+        self._outage.end()
 
     def _reclaim(self) -> None:
         training, staged = self._training, None

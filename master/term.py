@@ -162,8 +162,14 @@ class Term:
                 if settled:
                     raise
             else:
-                manifest = Manifest(spec=spec, plan=stored.plan, files=files, origin=stored.origin)
-                manifest.MergeFrom(Manifest(embeddings=stored.embeddings, schedule=stored.schedule))
+                manifest = Manifest(
+                    spec=spec,
+                    plan=stored.plan,
+                    files=files,
+                    origin=stored.origin,
+                    embeddings=stored.embeddings,
+                    schedule=stored.schedule,
+                )
                 return manifest, stored
         if stored:
             log.warning("the model or data has changed since the job failed, so it starts afresh")

@@ -50,6 +50,11 @@ class Membership(Watcher):
     def leaving(self) -> bool:
         return self.member.leaving
 
+    @property
+    def forked(self) -> bool:
+        """Whether this process is a child of the member, and so must leave its entry alone."""
+        return os.getpid() != self.member.pid
+
     def announce_leaving(self) -> None:
         with self.changing():
             self.member.leaving, self._published = True, False

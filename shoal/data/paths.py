@@ -38,7 +38,8 @@ def _expand(source: str) -> list[str]:
     if os.path.exists(path):
         matches = [path]
     else:
-        matches = [m for m in glob.glob(path, recursive=True) if _is_data(m, _named_part(path))]
+        named = _named_part(path)
+        matches = [m for m in glob.glob(path, recursive=True) if _is_data(m, named)]
     files = [file for match in matches for file in _walk(os.path.abspath(match))]
     if not files:
         raise ShoalError(

@@ -6,7 +6,7 @@ _LEAST_PAUSE_SECONDS, _MOST_PAUSE_SECONDS = 0.25, 30.0
 
 
 class Outage:
-    """It lasts from the first error until it is dropped for a new one."""
+    """It lasts from the first error until `end`."""
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
@@ -23,6 +23,9 @@ class Outage:
                 f"The storage has been failing for {self._timeout:g} s, which is the "
                 f"--storage-timeout. {error}"
             )
+
+    def end(self) -> None:
+        self._since = None
 
     def _age(self, now: float) -> float:
         self._since = now if self._since is None else self._since

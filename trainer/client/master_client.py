@@ -212,7 +212,7 @@ class MasterClient:
 
 
 def _leave(membership: Membership, peers: Peers) -> None:
-    if os.getpid() == membership.member.pid:  # and not a forked child's
+    if not membership.forked:
         peers.close()
         membership.close()
 

@@ -248,7 +248,7 @@ class Session:
             self._pause_after(failed)
             return None
         if progressed:
-            self._outage = Outage(self._settings.storage_timeout)
+            self._outage.end()
         self._trouble = ""
         yield reply
         if master.failure:

@@ -22,21 +22,17 @@ class StateCodec:
     """A state has the containers of the `origin`, the state at step 0, with other values in them."""
 
     def __init__(self, origin: Any, classes: Sequence[type]) -> None:
-        self._origin, self._shape = origin, None
-        try:
-            self._shape, values = _split(origin)
-        except _NotPlainError:
-            values = []
+        self._origin = origin
+        self._shape, values = _split(origin)
         names = [kind.__qualname__ for kind in classes]
         self._digest = hashlib.sha256(repr((names, self._shape, values)).encode()).hexdigest()[:16]
 
     def pack(self, step: int, state: Any) -> ScheduleState | None:
         """None if the state holds other objects, or has grown."""
-        try:
-            shape, values = _split(state) if self._shape else (None, [])
-        except _NotPlainError:
+        if not self._shape:
             return None
-        if not shape or shape != self._shape:
+        shape, values = _split(state)
+        if shape != self._shape:
             return None
         return ScheduleState(step=step, origin=self._digest, values=json.dumps(values))
 
@@ -53,8 +49,8 @@ class StateCodec:
         return _mapped(self._origin, restore)
 
 
-def _split(state: Any) -> tuple[str, list[Any]]:
-    """Its shape, as text, and its values."""
+def _split(state: Any) -> tuple[str | None, list[Any]]:
+    """Its shape, as text, and its values. A state that is not plain has no shape."""
     values: list[Any] = []
 
     def take(value: Any) -> bool:
@@ -65,7 +61,10 @@ def _split(state: Any) -> tuple[str, list[Any]]:
         values.append(value.item() if is_tensor else value)
         return is_tensor
 
-    return repr(_mapped(state, take, lambda _: "function")), values
+    try:
+        return repr(_mapped(state, take, lambda _: "function")), values
+    except _NotPlainError:
+        return None, []
 
 
 def _mapped(

@@ -20,7 +20,7 @@ from shoal.trainer.run import joining
 def run_trainer(settings: Settings, command: Sequence[str]) -> int:
     # Registered before the script's slow imports, so that the other roles know one is coming.
     script = joining.script = joining.Script(JobHandle(settings))
-    membership, pid = script.handle.membership, os.getpid()
+    membership = script.handle.membership
     sys.argv = list(command)
     sys.path.insert(0, os.path.dirname(os.path.realpath(command[0])))
     try:
@@ -30,7 +30,7 @@ def run_trainer(settings: Settings, command: Sequence[str]) -> int:
             joining.close_loops()
         return FINISHED
     except SystemExit as error:
-        if error.code in (None, 0) or script.has_begun or os.getpid() != pid:
+        if error.code in (None, 0) or script.has_begun or membership.forked:
             raise
         if not isinstance(error.code, int):
             logs.show(str(error.code))
@@ -38,11 +38,11 @@ def run_trainer(settings: Settings, command: Sequence[str]) -> int:
     except KeyboardInterrupt:
         return INTERRUPTED
     except Exception as error:
-        if os.getpid() != pid:
+        if membership.forked:
             raise
         return _report(script, error)
     finally:
-        if os.getpid() == pid:  # a forked child may end here too
+        if not membership.forked:
             membership.close()
 
 

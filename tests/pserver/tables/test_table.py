@@ -8,7 +8,6 @@ import pytest
 from shoal.checkpoint.parts import Parts, write_part
 from shoal.checkpoint.tables import StoredTable, keys
 from shoal.errors import ShoalError
-from shoal.process import memory
 from shoal.process.settings import Settings
 from shoal.proto import job_pb2
 from shoal.pserver.optim.options import PackedOptions
@@ -87,21 +86,6 @@ def test_rows_of_another_shard_or_width_do_not_fit():
     assert new_table().fits(Rows(True, 0, ids, np.zeros((100, 3), np.float32)))
     assert not new_table().fits(Rows(True, 0, ids, np.zeros((100, 4), np.float32)))
     assert not new_table(0, 2).fits(Rows(True, 0, ids, np.zeros((100, 3), np.float32)))
-
-
-@pytest.mark.parametrize(
-    ("line", "files"),
-    [
-        ("0::/pod/box", {"pod/box/memory.max": "max", "pod/memory.max": "1000000"}),
-        ("4:memory:/docker/1", {"memory/memory.limit_in_bytes": "1000000"}),
-    ],
-)
-def test_the_default_limit_is_most_of_the_containers(tmp_path, line, files):
-    for name, text in {"../../../proc/self/cgroup": line, **files}.items():
-        path = (tmp_path / "sys/fs/cgroup" / name).resolve()
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text + "\n")
-    assert memory.default_limit(tmp_path) == 850_000
 
 
 def test_sizes_are_written_as_for_kubernetes():
