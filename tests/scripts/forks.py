@@ -2,7 +2,9 @@
 
 import multiprocessing
 import os
+import signal
 import sys
+import time
 
 import torch
 from torch import nn
@@ -33,6 +35,11 @@ def fork():
     (child := context.Process(target=meddle)).start()
     child.join()
     assert (child.exitcode, model.dense.weight.item()) == (0, before)
+    if not (pid := os.fork()):
+        time.sleep(30)  # which only a lost signal lets it finish
+        os._exit(0)
+    os.kill(pid, signal.SIGTERM)
+    assert os.waitstatus_to_exitcode(os.wait4(pid, 0)[1]) == -signal.SIGTERM
     if not (pid := os.fork()):
         sys.exit(7)  # which unwinds the child's copy of the loop
     assert os.waitstatus_to_exitcode(os.wait4(pid, 0)[1]) == 7
