@@ -36,7 +36,7 @@ class _Case:
 
 @dataclass
 class News:
-    put_out: list[str] = field(default_factory=list)  # who, and why
+    put_out: dict[str, str] = field(default_factory=dict)  # who, in words, and why
     hold_up: str = ""  # what the job waits for
 
 
@@ -153,12 +153,12 @@ class Blame:
             return
         self._faults[trainer] += 1
         if self._faults[trainer] >= MOST_FAULTS:
-            text = (
-                f"{self._roster.describe(trainer)} is put out of the job: {MOST_FAULTS} times it "
-                f"failed where another trainer did not. Look at its machine. The last time: {why}"
+            who = self._roster.describe(trainer)
+            self._news.put_out[who] = text = (
+                f"{who} is put out of the job: {MOST_FAULTS} times it failed where another trainer "
+                f"did not. Look at its machine. The last time: {why}"
             )
             self._roster.dismiss(trainer, text)
-            self._news.put_out.append(text)
 
     def _hear_outage(self, error: str, position: object, now: float) -> None:
         if position != self._outage_at:

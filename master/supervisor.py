@@ -149,9 +149,9 @@ class Supervisor:
         shards, goal = self._wanted_shards(), training.goal or job.goal
         if (shards, zero, goal) != (job.pservers, job.global_zero, job.goal):
             record.write(pservers=shards, global_zero=zero, goal=goal)
-        for text in news.put_out:
+        for who, text in news.put_out.items():
             log.warning("%s", text)
-            record.write(**record.recovery(text.partition(":")[0], training.step))
+            record.write(**record.recovery(f"{who} is put out of the job", training.step))
         if hold_up := overdue or news.hold_up:
             self._note_hold_up(hold_up)
         elif self._held_up_at and training.position not in (None, self._held_up_at):

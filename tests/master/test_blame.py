@@ -53,7 +53,7 @@ def test_a_trainer_that_keeps_failing_where_another_succeeds_is_put_out():
         start = fail(stage, "a").start
         stage.ask("b")
         stage.ask("b", done=start + 1, leave=True)
-    (news,) = stage.training.take_news().put_out
+    (news,) = stage.training.take_news().put_out.values()
     assert news.startswith("a (pid") and not stage.training.failure
     with pytest.raises(DismissedError, match="why"):
         stage.join("a")

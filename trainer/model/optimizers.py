@@ -43,7 +43,7 @@ class Optimizers:
     def describe(self) -> None:
         """Take the options as they are now for the spec's."""
         self.groups = self._described()
-        self._watch()
+        self._watched = self._settings()
 
     def packed(self) -> bytes:
         """The options as they are now, for a push."""
@@ -96,15 +96,6 @@ class Optimizers:
         optimizer.state[parameter] = state | counted
 
     def check_unchanged(self) -> None:
-        # This runs at each batch, so the usual case builds nothing.
-        for optimizer, place, count, size, copy in self._copies:
-            groups = optimizer.param_groups
-            if len(groups) != count or len((group := groups[place])["params"]) != size:
-                break
-            if group["params"] is not copy.get("params") or group != copy:
-                break
-        else:
-            return
         now = self._settings()
         if now != self._watched:
             pairs = zip(now, self._watched, strict=False)
@@ -150,7 +141,7 @@ class Optimizers:
             yield
         finally:
             self._rescheduling = False
-            self._watch()
+            self._watched = self._settings()
 
     def _described(self) -> list[job_pb2.Group]:
         return [
@@ -158,16 +149,6 @@ class Optimizers:
             for kind, optimizer in zip(self._kinds, self._all, strict=True)
             for group in optimizer.param_groups
         ]
-
-    def _watch(self) -> None:
-        """A group that has a tensor, which may change in place, gets no copy to be equal to."""
-        self._watched, self._copies = self._settings(), []
-        for optimizer in self._all:
-            for place, group in enumerate(groups := optimizer.param_groups):
-                copy = (
-                    {} if any(hasattr(value, "shape") for value in group.values()) else dict(group)
-                )
-                self._copies.append((optimizer, place, len(groups), len(group["params"]), copy))
 
     def _settings(self) -> list[dict[str, Any]]:
         return [
