@@ -39,7 +39,7 @@ def make_spec(records, batch_size):
 
 def write_initial(folder):
     """The weights count the job's steps."""
-    return write_part(folder, 0, [Run("count", WEIGHT, 0, np.zeros(SIZE, np.float32))])
+    return write_part(folder, 0, [Run("count", WEIGHT, 0, np.zeros(SIZE, np.float32))]), None
 
 
 def run_client(number, settings, args, trace):

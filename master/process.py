@@ -41,7 +41,7 @@ def campaign(
     membership: Membership, peers: Peers, service: MasterService, settings: Settings, folder: Path
 ) -> None:
     """Return when the job is over, or this master has been told to leave."""
-    run = Run(membership)
+    run, wanted = Run(membership), None
 
     def done() -> bool:
         return run.over or membership.leaving
@@ -59,7 +59,8 @@ def campaign(
             if done() or not may_lead():
                 continue
             if view.master and view.master.id == membership.id:
-                Term(membership, peers, settings, folder, view).lead(service)
+                term = Term(membership, peers, settings, folder, view, wanted)
+                wanted = term.lead(service)
                 membership.refresh()
             else:
                 candidate, lease = membership.id.encode(), membership.lease

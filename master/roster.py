@@ -4,7 +4,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 
 from shoal.cluster.view import TRAINER
 from shoal.errors import DismissedError, JobMismatchError
-from shoal.job.spec import check_same
+from shoal.job.spec import check_same, check_tuned_alike
+from shoal.master.fit_gate import FitGate
 from shoal.proto.job_pb2 import Member, Spec
 from shoal.proto.master_pb2 import JoinRequest, Limits
 
@@ -15,13 +16,19 @@ class Roster:
     """It comes before the job has a plan: a new job has the spec of the first trainer to join."""
 
     def __init__(
-        self, job_dir: str, spec: Spec | None, global_zero: str, members: Callable[[], Members]
+        self,
+        gate: FitGate,
+        stage_dir: str,
+        spec: Spec | None,
+        global_zero: str,
+        members: Callable[[], Members],
     ) -> None:
         """`members` gives the processes that hold a lease now."""
-        self.spec, self._dir, self._members = spec, job_dir, members
+        self.gate, self.spec, self._dir, self._members = gate, spec, stage_dir, members
         self._joined: dict[str, JoinRequest] = {}
         # The last term's may be in the middle of a hook, and join only when that is over.
-        self._inherited = global_zero
+        self._first_choice = global_zero
+        self._promised = False  # its script knows, and may be setting up for the hooks
         self._initializer = "", ""  # a trainer, and the folder that it is to fill
         self._dismissed: dict[str, str] = {}
         self.running = False  # some trainer has had work, which no newcomer's trouble may end
@@ -49,12 +56,18 @@ class Roster:
         if self.running and _nested(set(spec.data.files), set(files)):
             files[:] = spec.data.files
         check_same(spec, request.spec)
+        if self.is_alone(request.trainer):
+            spec = request.spec
+        check_tuned_alike(spec, request.spec)
         jobs, ours = self.origin(), request.limits.origin
         if jobs and ours and jobs != ours:
             raise (DismissedError if self.running else JobMismatchError)(
                 f"The job's trainers have ckpt_path={jobs!r}, and this one has {ours!r}. Give them "
                 "all the same."
             )
+        if not self.global_zero():
+            self._first_choice = request.global_zero
+        self._promised |= request.global_zero == self._first_choice != ""
         self.spec, self._joined[request.trainer] = spec, request
 
     def dismiss(self, trainer: str, why: str) -> None:
@@ -105,16 +118,20 @@ class Roster:
         member = self._members()[trainer]
         return f"{trainer} (pid {member.pid} on {member.host!r})"
 
-    def global_zero(self, *, joined_only: bool = False) -> str:
-        """The live trainer that joined first."""
-        first = [self._inherited] if self._inherited in self._joined or not joined_only else []
-        return next(filter(self._stays, (*first, *self._joined)), "")
+    def global_zero(self, *, at_end: bool = False) -> str:
+        """The trainer that was so before, or else the one that joined first."""
+        counts = self._first_choice in self._joined or self._promised or not at_end
+        return next(filter(self._stays, (*[self._first_choice] * counts, *self._joined)), "")
 
-    def demote_global_zero(self) -> None:
-        """Let another be global zero, if there is one."""
-        trainer, self._inherited = self.global_zero(), ""
+    def demote_global_zero(self) -> bool:
+        """Let another be global zero, if there is one. False if the job must wait for it to join."""
+        trainer = self.global_zero()
         if trainer in self._joined:
             self._joined[trainer] = self._joined.pop(trainer)
+        elif self._promised and trainer:
+            return False
+        self._first_choice, self._promised = "", False
+        return True
 
     def ask_for_initial(self, folder: str) -> None:
         """Choose a trainer to write its initial values there."""
@@ -135,7 +152,8 @@ class Roster:
         return request if request and request.initial_folder == folder else None
 
     def _stays(self, trainer: str) -> bool:
-        return self.is_in(trainer) and not self._members()[trainer].leaving
+        member = self._members()[trainer] if self.is_in(trainer) else None
+        return bool(member and not member.leaving and member.fits <= self.gate.fit.number)
 
 
 def _nested(first: set[str], second: set[str]) -> bool:

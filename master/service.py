@@ -33,6 +33,10 @@ class MasterService(master_pb2_grpc.MasterServicer):
                 return pb.JoinReply()
             roster = self._leading(request.master, context)
             try:
+                if not roster.gate.lets_in(request):
+                    self._changed.notify_all()
+                    self._poll(lambda: self._roster is not roster)
+                    return pb.JoinReply()
                 roster.admit(request)
             except DismissedError as error:
                 return pb.JoinReply(dismissal=str(error))

@@ -1,5 +1,7 @@
 """The master's calls to all the shards of its term's current generation at once."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,19 +29,28 @@ class Shards:
         return self._call("Load", requests, _DISK_SECONDS)
 
     def ledgers(self, step: int) -> list[pb.LedgerReply]:
-        requests = [pb.LedgerRequest(fence=fence, step=step) for fence in self._fences()]
-        return self._call("ReadLedger", requests, _ASK_SECONDS)
+        return self._catch_up("ReadLedger", partial(pb.LedgerRequest, step=step), step)
 
     def seal(self, step: int, hooks: job_pb2.Hooks) -> list[pb.LedgerReply]:
         self.barrier += 1
-        requests = [pb.SealRequest(fence=f, step=step, hooks=hooks) for f in self._fences()]
-        return self._call("Seal", requests, _ASK_SECONDS)
+        return self._catch_up("Seal", partial(pb.SealRequest, step=step, hooks=hooks), step)
 
     def save(self, folder: Path) -> list[pb.SaveReply]:
         return self._call("Save", self._save_requests(folder), _DISK_SECONDS)
 
     def flush(self, folder: Path) -> None:
         self._call("Flush", self._save_requests(folder), _DISK_SECONDS)
+
+    def _catch_up(
+        self, method: str, request: Callable[..., Any], step: int
+    ) -> list[pb.LedgerReply]:
+        """A shard that lacks a clipped step needs its norm, which those that have the step know."""
+        replies = self._call(method, [request(fence=f) for f in self._fences()], _ASK_SECONDS)
+        norms = [r.norm for r in replies if r.ledger.steps == step and r.HasField("norm")]
+        if norms and any(reply.ledger.steps < step for reply in replies):
+            requests = [request(fence=fence, norm=norms[0]) for fence in self._fences()]
+            return self._call(method, requests, _ASK_SECONDS)
+        return replies
 
     def _save_requests(self, folder: Path) -> list[pb.SaveRequest]:
         return [pb.SaveRequest(fence=fence, folder=str(folder)) for fence in self._fences()]

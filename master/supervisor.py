@@ -3,7 +3,6 @@
 import logging
 import math
 import time
-from pathlib import Path
 
 import grpc
 
@@ -12,7 +11,7 @@ from shoal.cluster.net.rpc import STORAGE_FAILED, CallError
 from shoal.cluster.peers import Peers
 from shoal.cluster.view import PSERVER, STOPPED, TRAINER
 from shoal.errors import ShoalError
-from shoal.job.record import JobRecord
+from shoal.job.record import DeposedError, JobRecord
 from shoal.master import decisions
 from shoal.master.background import TICK_SECONDS, Background
 from shoal.master.checkpoints.commits import Commits
@@ -44,7 +43,7 @@ class Supervisor:
     ) -> None:
         self._membership, self._settings = membership, settings
         self._record, self._files, self._training = record, files, training
-        self._shards, self._events = Shards(peers, record), Events(Path(record.job.dir))
+        self._shards, self._events = Shards(peers, record), Events(files.dir)
         self._background = background = Background(membership, self._meanwhile)
         self._commits = Commits(membership, record, files, self._shards, training, background)
         self._inherited = record.job.generation  # from the last term
@@ -107,6 +106,8 @@ class Supervisor:
     def _situation(self) -> Situation:
         """Raises DeposedError. The caller holds the condition."""
         self._record.check_leading()
+        if self._training.roster.gate.successor:
+            raise DeposedError
         membership, job, now = self._membership, self._record.job, time.monotonic()
         view, wanted = membership.view, self._wanted_shards()
         staying, grace = {shard.id for shard in view.staying(PSERVER)}, self._settings.grace_period

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+from shoal.checkpoint import fits, frozen
 from shoal.checkpoint.folders import Name
 from shoal.cluster.membership import Membership
 from shoal.cluster.peers import Peers
@@ -16,12 +17,14 @@ from shoal.data.index import check_unchanged, index_files
 from shoal.data.reader import Reader
 from shoal.data.sizes import make_plan
 from shoal.errors import JobMismatchError, ShoalError
-from shoal.job.folder import claim_folder
+from shoal.files import sync
+from shoal.job.folder import claim_folder, stage_folder
 from shoal.job.record import DeposedError, JobRecord
 from shoal.job.run import Run
 from shoal.job.stores import note_store
 from shoal.master.background import Background
 from shoal.master.checkpoints.files import CheckpointFiles
+from shoal.master.fit_gate import Fit, FitGate
 from shoal.master.reading.state import Reading
 from shoal.master.reading.supervisor import supervise_reading
 from shoal.master.roster import Members, Roster
@@ -31,26 +34,61 @@ from shoal.master.training import Training
 from shoal.process.logs import log
 from shoal.process.settings import Settings
 from shoal.process.waiting import wait_out
-from shoal.proto.job_pb2 import Job, Ledger, Manifest
+from shoal.proto.job_pb2 import DataFile, Job, Ledger, Manifest, Spec
 
 T = TypeVar("T")
 
 _MOST_REASON_CHARACTERS = 20_000
+_OF_A_STAGE = ("checkpoint", "checkpoint_time", "epoch", "step", "report")  # in the record
+
+
+class _Stored(NamedTuple):
+    """The stage's newest checkpoint."""
+
+    name: Name
+    manifest: Manifest
+    settled: bool  # or else it was saved only because the job failed
+
+    def holds_for(self, spec: Spec, files: list[DataFile]) -> bool:
+        """A job that failed before it had saved any work starts afresh with another spec or data."""
+        manifest = self.manifest
+        if not self.settled and not (manifest.ledger.steps and manifest.spec == spec):
+            return False
+        try:
+            check_unchanged(manifest.files, files)
+        except JobMismatchError:
+            if self.settled:
+                raise
+            return False
+        return True
 
 
 class Term:
     def __init__(
-        self, membership: Membership, peers: Peers, settings: Settings, folder: Path, view: View
+        self,
+        membership: Membership,
+        peers: Peers,
+        settings: Settings,
+        folder: Path,
+        view: View,
+        wanted: Fit | None,
     ) -> None:
+        """It is about the record's fit, unless a trainer has `wanted` another."""
         self._membership, self._peers, self._elected_in = membership, peers, view
         self._settings, self._dir = settings, folder
-        self._record = JobRecord(membership, view)
-        self._files = CheckpointFiles(folder, settings.keep_checkpoints)
+        self._record, job = JobRecord(membership, view), view.job
+        ended, fit = job.state in ENDS, Fit(job.fit, job.stage)
+        if moves := bool(wanted and wanted.number + ended > job.fit):
+            fit = wanted or fit
+        least_run = self._record.run if ended and fit.number == job.fit else 0
+        self._gate = FitGate(fit, least_run=least_run, opened=not (ended or moves))
+        # What the record says of this stage.
+        self._last = job if fit.stage == job.stage else Job()
+        self._files = CheckpointFiles(stage_folder(folder, fit.stage), settings.keep_checkpoints)
         self._run, self._background = Run(membership), Background(membership, self._check_not_over)
-        self._replaceable: Name | None = None  # the newest checkpoint, if the job may start afresh
 
-    def lead(self, service: MasterService) -> None:
-        """Return when the job has ended or this master has resigned.
+    def lead(self, service: MasterService) -> Fit | None:
+        """Return when the fit has ended, this master has resigned, or with another that is wanted.
 
         Raises DeposedError or StoreError when the term is cut short, and ShoalError if this master
         may not lead this job.
@@ -67,27 +105,28 @@ class Term:
             try:
                 self._on_disk(note_store, self._dir, self._settings)
                 self._lead(service, job_id)
+            except DeposedError:
+                if not self._gate.successor:
+                    raise
             except ShoalError as error:
                 reason = str(error)
                 if len(reason) > _MOST_REASON_CHARACTERS:
                     half = _MOST_REASON_CHARACTERS // 2
                     reason = f"{reason[:half]}\n...\n{reason[-half:]}"
                 self._record.write(state=Job.FAILED, reason=reason, shards=[])
+        return self._gate.successor
 
     def _lead(self, service: MasterService, job_id: str) -> None:
         membership, record, files = self._membership, self._record, self._files
-        roster, stored = self._open(service, job_id)
-        manifest, stored = self._index(roster, stored)
-        if not stored:
-            record.write(checkpoint="", step=0, epoch=0)
-            self._on_disk(files.start_afresh, self._replaceable)
+        stored = self._on_disk(self._find_stored)
+        roster = self._open(service, job_id, stored)
+        manifest, ledger = self._settle(roster, stored)
         if manifest.spec.record_epochs:
-            ledger = stored.ledger if stored else Ledger()
-            reading = Reading(record.job.dir, manifest, ledger, self._members)
+            reading = Reading(record.job.dir, manifest, ledger or Ledger(), self._members)
             begin = partial(service.serve, roster, reading)
             supervise_reading(membership, record, files, reading, begin, self._wait_out)
             return
-        if not stored:
+        if not ledger:
             self._initialize(roster, manifest)
         record.write(reason="")
         settings = self._settings
@@ -97,88 +136,91 @@ class Term:
         service.serve(roster, training)
         Supervisor(membership, self._peers, settings, record, files, training).run()
 
-    def _open(self, service: MasterService, job_id: str) -> tuple[Roster, Manifest | None]:
-        """Write this term into the record, and return its roster and the checkpoint to go on from.
+    def _find_stored(self) -> _Stored | None:
+        """None only for a stage that is known to be new."""
+        last, gate = self._last, self._gate
+        gate.closed = fits.is_closed(self._dir, gate.fit.number)
+        if gate.fit.stage:
+            for folder in (self._files.dir.parent, self._files.dir):
+                folder.mkdir(exist_ok=True)
+                sync(folder.parent)
+        failed = last.state == Job.FAILED
+        pointer = "" if failed and not last.step else last.checkpoint
+        if not (newest := self._files.newest(pointer, expected=self._outlived_store())):
+            return None
+        provisional = last.provisional and (failed or last.state == Job.WAITING)
+        return _Stored(*newest, not provisional and not (failed and not newest[1].ledger.steps))
 
-        An ended job is opened only once a trainer has joined, to take it further.
-        """
-        record, job = self._record, self._record.job
-        ended, failed = job.state in ENDS, job.state == Job.FAILED
-        name, stored = self._on_disk(self._find_newest) or (None, None)
-        # A job that failed before it had saved any work may start again with another script or data.
-        provisional = job.provisional and (failed or job.state == Job.WAITING)
-        if stored and (provisional or (failed and not stored.ledger.steps)):
-            self._replaceable, stored = name, stored if stored.ledger.steps else None
+    def _open(self, service: MasterService, job_id: str, stored: _Stored | None) -> Roster:
+        """Write this term into the record. A fit is opened only once a trainer has joined it."""
+        record, job, gate = self._record, self._record.job, self._gate
         term, generation = self._files.highest
         opening: dict[str, Any] = {
             "id": job_id,
             "dir": str(self._dir),
+            "fit": gate.fit.number,
+            "stage": gate.fit.stage,
             "term": max(job.term, term) + 1,
             "generation": max(job.generation, generation),
             "pservers": job.pservers or self._settings.shards,
             "pservers_flag": self._settings.shards,
             "grpc_only": self._settings.transport == "grpc",
-            "provisional": bool(self._replaceable),
+            "provisional": bool(stored and not stored.settled),
             "reason": "",
         }
-        if not ended:
+        spec = stored.manifest.spec if stored and stored.settled else None
+        roster = Roster(gate, str(self._files.dir), spec, job.global_zero, self._members)
+        if gate.opened:
             record.write(**opening)
-        spec = stored.spec if stored and not self._replaceable else None
-        roster = Roster(str(self._dir), spec, job.global_zero, self._members)
-        if not ended:
             view = self._elected_in
             roster.take_over(view.has_shards(job), view.older_than(JOB_KEY), self._membership.id)
         service.serve(roster)
-        if ended or not spec:
+        if gate.closed or not (gate.opened and spec):
             self._wait_for(roster.all_limits)
-        if ended:
+        if not gate.opened:
+            opening |= {name: getattr(self._last, name) for name in _OF_A_STAGE}
+            gate.opened = True
             record.write(**opening, state=Job.WAITING, shards=[], goal=None)
         log.info("leads the job in term %d", record.job.term)
-        return roster, stored
-
-    def _find_newest(self) -> tuple[Name, Manifest] | None:
-        """None only for a job that is known to be new."""
-        job = self._record.job
-        pointer = "" if job.state == Job.FAILED and not job.step else job.checkpoint
-        return self._files.newest(pointer, expected=self._outlived_store())
+        return roster
 
     def _outlived_store(self) -> bool:
-        """Whether some process has seen the job run, though the store has no trace of that."""
-        return any(m.generation > self._record.job.generation for m in self._members().values())
+        """Whether some process has seen the stage run, though the store has no trace of that."""
+        generation, stage = self._record.job.generation, self._gate.fit.stage
+        return any(m.generation > generation and m.stage >= stage for m in self._members().values())
 
-    def _index(self, roster: Roster, stored: Manifest | None) -> tuple[Manifest, Manifest | None]:
-        """What all of the job's checkpoints have in common, and the one that it still goes on from."""
-        spec = roster.spec
+    def _settle(self, roster: Roster, stored: _Stored | None) -> tuple[Manifest, Ledger | None]:
+        """What all of the stage's checkpoints have in common, and the ledger that it goes on from."""
+        spec, record = roster.spec, self._record
         assert spec
-        self._record.write(records_only=spec.record_epochs > 0)
-        if spec.data.files and not self._record.job.shards:
-            self._record.write(reason="the master to index the dataset")
-        settled = bool(stored) and not self._replaceable
-        files = self._on_disk(partial(index_files, spec.data, self._dir, read_before=settled))
-        if stored and stored.spec == spec:
-            try:
-                check_unchanged(stored.files, files)
-            except JobMismatchError:
-                if settled:
-                    raise
-            else:
-                manifest = Manifest(
-                    spec=spec,
-                    plan=stored.plan,
-                    files=files,
-                    origin=stored.origin,
-                    embeddings=stored.embeddings,
-                    schedule=stored.schedule,
-                )
-                return manifest, stored
-        if stored:
+        record.write(records_only=spec.record_epochs > 0)
+        if spec.data.files and not record.job.shards:
+            record.write(reason="the master to index the dataset")
+        read_before = bool(stored and stored.settled)
+        files = self._on_disk(partial(index_files, spec.data, self._dir, read_before=read_before))
+        if stored and stored.holds_for(spec, files):
+            last = stored.manifest
+            manifest = Manifest(
+                spec=last.spec,
+                plan=last.plan,
+                files=files,
+                origin=last.origin,
+                embeddings=last.embeddings,
+                schedule=last.schedule,
+            )
+            self._on_disk(frozen.adopt, self._dir, self._files.folder(stored.name), last, manifest)
+            return manifest, last.ledger
+        if stored and stored.manifest.ledger.steps:
             log.warning("the model or data has changed since the job failed, so it starts afresh")
         if files:
             with self._membership.changed:
                 most_bad = max(limits.max_bad_records for limits in roster.all_limits())
             reader = self._on_disk(Reader, spec.data, Catalog(files), self._dir)
             self._background.run(reader.check_bad, most_bad)
-        return Manifest(spec=spec, plan=make_plan(spec, files), files=files), None
+        manifest = Manifest(spec=spec, plan=make_plan(spec, files), files=files)
+        record.write(checkpoint="", step=0, epoch=0)
+        self._on_disk(self._files.start_afresh, stored and stored.name)
+        return manifest, None
 
     def _initialize(self, roster: Roster, manifest: Manifest) -> None:
         """Have one trainer write its initial values, which become checkpoint zero."""
@@ -194,6 +236,8 @@ class Term:
             self._wait_for(lambda: roster.initial() or roster.lacks_initializer())
             written = roster.initial()
         manifest.embeddings[:] = written.embeddings
+        if written.HasField("frozen"):
+            manifest.frozen.CopyFrom(written.frozen)
         self._on_disk(self._files.complete, name, manifest, Ledger(), [written.initial])
 
     def _on_disk(self, work: Callable[..., T], *arguments: object) -> T:
@@ -215,10 +259,11 @@ class Term:
 
     def _is_over(self) -> bool:
         membership = self._membership
-        return membership.leaving or self._run.over or not self._record.leading(membership.view)
+        over = membership.leaving or self._run.over or bool(self._gate.successor)
+        return over or not self._record.leading(membership.view)
 
     def _is_stopped(self) -> bool:
-        return self._membership.view.stop and not self._run.awaited
+        return self._membership.view.stop and self._record.job.state not in ENDS
 
     def _check_not_over(self) -> None:
         if self._is_over():

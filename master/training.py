@@ -11,6 +11,7 @@ from google.protobuf.message import Message
 
 from shoal.data.catalog import Catalog
 from shoal.data.plan import BatchId, Plan
+from shoal.errors import ShoalError
 from shoal.job.agenda import (
     MOST_RESULT_BYTES,
     TOO_MANY_RESULT_BYTES,
@@ -19,6 +20,7 @@ from shoal.job.agenda import (
     hook_name,
     hooks_wanted,
 )
+from shoal.job.spec import changes
 from shoal.master.blame import MOST_TRIES, Blame, News, Work
 from shoal.master.decisions import Situation, common_ledger
 from shoal.master.hooks import HookCalls
@@ -67,7 +69,10 @@ class Training:
     ) -> None:
         """A trainer that is silent for `patience` seconds has stalled."""
         self.roster, self._term, self._dir, self._manifest = roster, job.term, job.dir, manifest
-        self._plan, self._catalog = Plan(manifest.spec, manifest.plan), Catalog(manifest.files)
+        self._plan, self._catalog = (
+            Plan(manifest.spec, manifest.plan),
+            Catalog.of(manifest.spec.data, manifest.files),
+        )
         self.sync = self._plan.sync
         self._agenda: Agenda | None = None  # once a trainer has been welcomed
         self._max_bad_records = 0
@@ -77,6 +82,7 @@ class Training:
         self._patience, self._blame = patience, Blame(roster, patience, storage_timeout)
         self._last_terms_goal = job.goal.step, job.goal.limit
         self._bad_records_reported = False
+        self.in_script = False  # so that another fit may follow
 
     # What trainers ask.
 
@@ -90,7 +96,12 @@ class Training:
         if limits.HasField("max_staleness"):
             self._max_staleness = limits.max_staleness
         manifest.embeddings[:] = request.embeddings
-        return pb.JoinReply(plan=manifest.plan, files=manifest.files, dir=self._dir)
+        self.in_script |= request.in_script
+        changed = changes(manifest.spec, request.spec)
+        manifest.spec.CopyFrom(self.roster.spec or request.spec)
+        return pb.JoinReply(
+            plan=manifest.plan, files=manifest.files, dir=self._dir, changes=changed
+        )
 
     def knows(self, trainer: str) -> bool:
         joined = self._agenda is not None and self.roster.limits_of(trainer) is not None
@@ -163,6 +174,8 @@ class Training:
             carrier.CopyFrom(work)
             if self._manifest.schedule.step:
                 reply.schedule.CopyFrom(self._manifest.schedule)
+            if self._manifest.HasField("frozen"):
+                reply.frozen.CopyFrom(self._manifest.frozen)
             if not request.HasField("serial") or request.serial != loaded.hooks.serial:
                 reply.hooks.CopyFrom(loaded.hooks)
         return reply
@@ -184,14 +197,16 @@ class Training:
         self.unload()
         self._blame.roll_back()
         self._manifest.schedule.CopyFrom(to.schedule)
+        if to.HasField("frozen"):
+            self._manifest.frozen.CopyFrom(to.frozen)
 
     def observe(self, ledgers: Sequence[Ledger]) -> None:
-        """Raises ShoalError if they list more skips than the user allows."""
+        """Raises ShoalError if an optimizer has raised, or there are too many skips."""
         loaded = self._require_loaded()
         loaded.queue.observe(ledgers)
         if _has_request(ledgers):
             loaded.halt()
-        self._check_skips(ledgers)
+        self._check_sound(ledgers)
 
     def hooks_to_seal(self, now: float) -> Hooks:
         """The hooks' state, with what the hook that has just returned has decided."""
@@ -203,7 +218,7 @@ class Training:
     def note_seal(self, barrier: int, replies: Sequence[LedgerReply]) -> Hooks | None:
         """If trainers' requests have come meanwhile, this returns the hooks to seal with instead."""
         loaded, ledgers = self._require_loaded(), [reply.ledger for reply in replies]
-        self._check_skips(ledgers)
+        self._check_sound(ledgers)
         common, asks = common_ledger(ledgers), _has_request(ledgers)
         if common and asks and self._agenda:
             return self._agenda.after_requests(common)
@@ -274,8 +289,10 @@ class Training:
                 waiting = _stuck(trainer, " in validation")
                 self._release(trainer, now)
         if calls.unclaimed(now, self._patience):
-            self.roster.demote_global_zero()
-            return waiting or ""
+            demoted = self.roster.demote_global_zero()
+            return waiting or (
+                "" if demoted else f"global zero, {self.roster.global_zero()}, to reach fit()"
+            )
         return waiting
 
     def take_news(self) -> News:
@@ -423,7 +440,9 @@ class Training:
             due = bool(work and calls and work[0] == calls.call.serial)
         return due and self._blame.must_wait(trainer, now)
 
-    def _check_skips(self, ledgers: Sequence[Ledger]) -> None:
+    def _check_sound(self, ledgers: Sequence[Ledger]) -> None:
+        if broken := next((ledger.broken for ledger in ledgers if ledger.broken), ""):
+            raise ShoalError(broken)
         if self._agenda:
             ledger = max(ledgers, key=lambda ledger: ledger.diverged)
             check_skips(ledger, self._catalog, self._max_bad_records, self._last_step)

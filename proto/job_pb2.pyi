@@ -202,13 +202,19 @@ class Data(_message.Message):
     BATCH_SIZE_FIELD_NUMBER: _builtins.int
     SHUFFLE_FIELD_NUMBER: _builtins.int
     DROP_LAST_FIELD_NUMBER: _builtins.int
+    SAMPLE_FIELD_NUMBER: _builtins.int
+    SAMPLER_FIELD_NUMBER: _builtins.int
     format: _builtins.str
     """"DataLoader" for one of those"""
     length: _builtins.int
-    """of a DataLoader's dataset"""
+    """of a DataLoader's dataset, or of its sampler"""
     batch_size: _builtins.int
     shuffle: _builtins.bool
     drop_last: _builtins.bool
+    sample: _builtins.int
+    """a checksum of some of a DataLoader's items, or 0 if they have none"""
+    sampler: _builtins.str
+    """the class that draws each epoch. The plan's records are then its draws"""
     @_builtins.property
     def files(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -225,10 +231,12 @@ class Data(_message.Message):
         batch_size: _builtins.int = ...,
         shuffle: _builtins.bool = ...,
         drop_last: _builtins.bool = ...,
+        sample: _builtins.int = ...,
+        sampler: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_size", b"batch_size", "drop_last", b"drop_last", "files", b"files", "format", b"format", "format_options", b"format_options", "length", b"length", "shuffle", b"shuffle"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_size", b"batch_size", "drop_last", b"drop_last", "files", b"files", "format", b"format", "format_options", b"format_options", "length", b"length", "sample", b"sample", "sampler", b"sampler", "shuffle", b"shuffle"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -244,12 +252,15 @@ class Tensor(_message.Message):
     DTYPE_FIELD_NUMBER: _builtins.int
     BUFFER_FIELD_NUMBER: _builtins.int
     GROUP_FIELD_NUMBER: _builtins.int
+    UNIT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     dtype: _builtins.str
-    """numpy's name"""
+    """torch's name"""
     buffer: _builtins.bool
     group: _builtins.int
-    """absent if no optimizer has it"""
+    """absent for a buffer, and for a frozen weight, which no shard holds"""
+    unit: _builtins.int
+    """above 0, one shard holds it whole, and with it all others of this unit"""
     @_builtins.property
     def aliases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """the other names of a tied weight"""
@@ -265,10 +276,11 @@ class Tensor(_message.Message):
         dtype: _builtins.str = ...,
         buffer: _builtins.bool = ...,
         group: _builtins.int | None = ...,
+        unit: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_group", b"_group", "group", b"group"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_group", b"_group", "aliases", b"aliases", "buffer", b"buffer", "dtype", b"dtype", "group", b"group", "name", b"name", "shape", b"shape"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_group", b"_group", "aliases", b"aliases", "buffer", b"buffer", "dtype", b"dtype", "group", b"group", "name", b"name", "shape", b"shape", "unit", b"unit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__group: _TypeAlias = _typing.Literal["group"]  # noqa: Y015
     _WhichOneofArgType__group: _TypeAlias = _typing.Literal["_group", b"_group"]  # noqa: Y015
@@ -302,18 +314,35 @@ class Group(_message.Message):
 
     OPTIMIZER_FIELD_NUMBER: _builtins.int
     OPTIONS_FIELD_NUMBER: _builtins.int
+    ARGUMENTS_FIELD_NUMBER: _builtins.int
+    ATTRIBUTES_FIELD_NUMBER: _builtins.int
+    INSTANCE_FIELD_NUMBER: _builtins.int
     optimizer: _builtins.str
+    """a kernel's name, or else MODULE.CLASS"""
+    arguments: _builtins.str
+    """Of a class. The first two are JSON: see shoal/update_rules/plain_values.py.
+    the group's options
+    """
+    attributes: _builtins.str
+    """the optimizer's own"""
+    instance: _builtins.int
+    """the same for all groups of one optimizer"""
     @_builtins.property
-    def options(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
+    def options(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """of a kernel"""
+
     def __init__(
         self,
         *,
         optimizer: _builtins.str = ...,
         options: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        arguments: _builtins.str = ...,
+        attributes: _builtins.str = ...,
+        instance: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["optimizer", b"optimizer", "options", b"options"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "attributes", b"attributes", "instance", b"instance", "optimizer", b"optimizer", "options", b"options"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -410,21 +439,27 @@ class Skip(_message.Message):
     BATCH_FIELD_NUMBER: _builtins.int
     RECORD_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
+    ITEMS_FIELD_NUMBER: _builtins.int
     record: _builtins.int
     """a bad record's number in the dataset; absent for a whole batch"""
     reason: _builtins.str
     @_builtins.property
     def batch(self) -> Global___Batch: ...
+    @_builtins.property
+    def items(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """their places in a DataLoader's dataset, if a sampler has drawn them"""
+
     def __init__(
         self,
         *,
         batch: Global___Batch | None = ...,
         record: _builtins.int | None = ...,
         reason: _builtins.str = ...,
+        items: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_record", b"_record", "batch", b"batch", "record", b"record"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_record", b"_record", "batch", b"batch", "reason", b"reason", "record", b"record"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_record", b"_record", "batch", b"batch", "items", b"items", "reason", b"reason", "record", b"record"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__record: _TypeAlias = _typing.Literal["record"]  # noqa: Y015
     _WhichOneofArgType__record: _TypeAlias = _typing.Literal["_record", b"_record"]  # noqa: Y015
@@ -759,6 +794,7 @@ class Ledger(_message.Message):
     AVERAGED_FIELD_NUMBER: _builtins.int
     SKIPPED_IN_A_ROW_FIELD_NUMBER: _builtins.int
     DIVERGED_FIELD_NUMBER: _builtins.int
+    BROKEN_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     watermark: _builtins.int
     """every task of the epoch below this one is applied"""
@@ -774,6 +810,8 @@ class Ledger(_message.Message):
     """the last steps, that had no record to train on"""
     diverged: _builtins.bool
     """there have been too many of those since the shard loaded"""
+    broken: _builtins.str
+    """what an optimizer's class has raised in the middle of a step"""
     @_builtins.property
     def open(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
         """batches applied, for tasks from the watermark on"""
@@ -810,10 +848,11 @@ class Ledger(_message.Message):
         averaged: Global___Averaged | None = ...,
         skipped_in_a_row: _builtins.int = ...,
         diverged: _builtins.bool = ...,
+        broken: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["averaged", b"averaged", "hooks", b"hooks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["averaged", b"averaged", "diverged", b"diverged", "epoch", b"epoch", "hooks", b"hooks", "metrics", b"metrics", "open", b"open", "records", b"records", "save", b"save", "seconds", b"seconds", "skipped_in_a_row", b"skipped_in_a_row", "skips", b"skips", "steps", b"steps", "stop", b"stop", "watermark", b"watermark", "windows", b"windows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["averaged", b"averaged", "broken", b"broken", "diverged", b"diverged", "epoch", b"epoch", "hooks", b"hooks", "metrics", b"metrics", "open", b"open", "records", b"records", "save", b"save", "seconds", b"seconds", "skipped_in_a_row", b"skipped_in_a_row", "skips", b"skips", "steps", b"steps", "stop", b"stop", "watermark", b"watermark", "windows", b"windows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -920,6 +959,7 @@ class Manifest(_message.Message):
     ORIGIN_FIELD_NUMBER: _builtins.int
     EMBEDDINGS_FIELD_NUMBER: _builtins.int
     SCHEDULE_FIELD_NUMBER: _builtins.int
+    FROZEN_FIELD_NUMBER: _builtins.int
     format_version: _builtins.int
     origin: _builtins.str
     """the ckpt_path that the job last resumed from"""
@@ -939,6 +979,10 @@ class Manifest(_message.Message):
 
     @_builtins.property
     def schedule(self) -> Global___ScheduleState: ...
+    @_builtins.property
+    def frozen(self) -> Global___Part:
+        """the frozen weights' file. Until version 4 they were in the parts"""
+
     def __init__(
         self,
         *,
@@ -951,10 +995,11 @@ class Manifest(_message.Message):
         origin: _builtins.str = ...,
         embeddings: _abc.Iterable[_builtins.str] | None = ...,
         schedule: Global___ScheduleState | None = ...,
+        frozen: Global___Part | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["ledger", b"ledger", "plan", b"plan", "schedule", b"schedule", "spec", b"spec"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["frozen", b"frozen", "ledger", b"ledger", "plan", b"plan", "schedule", b"schedule", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["embeddings", b"embeddings", "files", b"files", "format_version", b"format_version", "ledger", b"ledger", "origin", b"origin", "parts", b"parts", "plan", b"plan", "schedule", b"schedule", "spec", b"spec"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["embeddings", b"embeddings", "files", b"files", "format_version", b"format_version", "frozen", b"frozen", "ledger", b"ledger", "origin", b"origin", "parts", b"parts", "plan", b"plan", "schedule", b"schedule", "spec", b"spec"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -976,6 +1021,8 @@ class Member(_message.Message):
     SINCE_FIELD_NUMBER: _builtins.int
     TLS_FIELD_NUMBER: _builtins.int
     METRICS_FIELD_NUMBER: _builtins.int
+    STAGE_FIELD_NUMBER: _builtins.int
+    FITS_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     id: _builtins.str
     host: _builtins.str
@@ -989,6 +1036,10 @@ class Member(_message.Message):
     tls: _builtins.bool
     metrics: _builtins.str
     """the address of its Prometheus metrics"""
+    stage: _builtins.int
+    """as `generation`: the highest that it had seen with a checkpoint"""
+    fits: _builtins.int
+    """how many of the job's fits a trainer is done with"""
     def __init__(
         self,
         *,
@@ -1002,10 +1053,12 @@ class Member(_message.Message):
         since: _builtins.int = ...,
         tls: _builtins.bool = ...,
         metrics: _builtins.str = ...,
+        stage: _builtins.int = ...,
+        fits: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "generation", b"generation", "host", b"host", "id", b"id", "leaving", b"leaving", "metrics", b"metrics", "pid", b"pid", "role", b"role", "since", b"since", "tls", b"tls"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "fits", b"fits", "generation", b"generation", "host", b"host", "id", b"id", "leaving", b"leaving", "metrics", b"metrics", "pid", b"pid", "role", b"role", "since", b"since", "stage", b"stage", "tls", b"tls"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1209,6 +1262,9 @@ class Job(_message.Message):
     RUN_FIELD_NUMBER: _builtins.int
     GOAL_FIELD_NUMBER: _builtins.int
     PROVISIONAL_FIELD_NUMBER: _builtins.int
+    FIT_FIELD_NUMBER: _builtins.int
+    STAGE_FIELD_NUMBER: _builtins.int
+    AWAITS_SCRIPT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     dir: _builtins.str
     state: Global___Job.State.ValueType
@@ -1235,6 +1291,12 @@ class Job(_message.Message):
     """see shoal/job/run.py"""
     provisional: _builtins.bool
     """The job has saved work only because it failed, so a changed script or dataset may start afresh."""
+    fit: _builtins.int
+    """which of the script's calls of fit() or batches() this is about, from 0"""
+    stage: _builtins.int
+    """of that fit, from 0"""
+    awaits_script: _builtins.bool
+    """the fit has finished, but the script may begin another"""
     @_builtins.property
     def shards(self) -> _containers.RepeatedCompositeFieldContainer[Global___Member]:
         """the generation's processes, by slot"""
@@ -1275,14 +1337,46 @@ class Job(_message.Message):
         run: _builtins.int = ...,
         goal: Global___Goal | None = ...,
         provisional: _builtins.bool = ...,
+        fit: _builtins.int = ...,
+        stage: _builtins.int = ...,
+        awaits_script: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["goal", b"goal", "report", b"report"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "checkpoint_time", b"checkpoint_time", "dir", b"dir", "epoch", b"epoch", "generation", b"generation", "global_zero", b"global_zero", "goal", b"goal", "grpc_only", b"grpc_only", "id", b"id", "provisional", b"provisional", "pservers", b"pservers", "pservers_flag", b"pservers_flag", "reason", b"reason", "records_only", b"records_only", "recoveries", b"recoveries", "report", b"report", "run", b"run", "shards", b"shards", "state", b"state", "step", b"step", "term", b"term"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaits_script", b"awaits_script", "checkpoint", b"checkpoint", "checkpoint_time", b"checkpoint_time", "dir", b"dir", "epoch", b"epoch", "fit", b"fit", "generation", b"generation", "global_zero", b"global_zero", "goal", b"goal", "grpc_only", b"grpc_only", "id", b"id", "provisional", b"provisional", "pservers", b"pservers", "pservers_flag", b"pservers_flag", "reason", b"reason", "records_only", b"records_only", "recoveries", b"recoveries", "report", b"report", "run", b"run", "shards", b"shards", "stage", b"stage", "state", b"state", "step", b"step", "term", b"term"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Job: _TypeAlias = Job  # noqa: Y015
+
+@_typing.final
+class ScriptEnd(_message.Message):
+    """No fit follows that of this run."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: _builtins.int
+    RUN_FIELD_NUMBER: _builtins.int
+    STOPPED_FIELD_NUMBER: _builtins.int
+    job: _builtins.str
+    """its id"""
+    run: _builtins.int
+    stopped: _builtins.bool
+    """from outside"""
+    def __init__(
+        self,
+        *,
+        job: _builtins.str = ...,
+        run: _builtins.int = ...,
+        stopped: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["job", b"job", "run", b"run", "stopped", b"stopped"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ScriptEnd: _TypeAlias = ScriptEnd  # noqa: Y015
 
 @_typing.final
 class Scale(_message.Message):

@@ -78,8 +78,11 @@ class Agenda(_message.Message):
     EVERY_N_STEPS_FIELD_NUMBER: _builtins.int
     VAL_EVERY_N_EPOCHS_FIELD_NUMBER: _builtins.int
     VALIDATION_FIELD_NUMBER: _builtins.int
+    VAL_EVERY_N_STEPS_FIELD_NUMBER: _builtins.int
     val_every_n_epochs: _builtins.int
     """0 without validation"""
+    val_every_n_steps: _builtins.int
+    """0 for never"""
     @_builtins.property
     def every_n_steps(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -90,10 +93,11 @@ class Agenda(_message.Message):
         every_n_steps: _abc.Iterable[_builtins.int] | None = ...,
         val_every_n_epochs: _builtins.int = ...,
         validation: _job_pb2.Data | None = ...,
+        val_every_n_steps: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["validation", b"validation"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["every_n_steps", b"every_n_steps", "val_every_n_epochs", b"val_every_n_epochs", "validation", b"validation"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["every_n_steps", b"every_n_steps", "val_every_n_epochs", b"val_every_n_epochs", "val_every_n_steps", b"val_every_n_steps", "validation", b"validation"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -110,10 +114,24 @@ class JoinRequest(_message.Message):
     INITIAL_FOLDER_FIELD_NUMBER: _builtins.int
     INITIAL_FIELD_NUMBER: _builtins.int
     EMBEDDINGS_FIELD_NUMBER: _builtins.int
+    FROZEN_FIELD_NUMBER: _builtins.int
+    FIT_FIELD_NUMBER: _builtins.int
+    STAGE_FIELD_NUMBER: _builtins.int
+    RUN_FIELD_NUMBER: _builtins.int
+    IN_SCRIPT_FIELD_NUMBER: _builtins.int
+    GLOBAL_ZERO_FIELD_NUMBER: _builtins.int
     master: _builtins.str
     trainer: _builtins.str
     initial_folder: _builtins.str
     """The initial values, once the trainer has written them where the master asked."""
+    fit: _builtins.int
+    stage: _builtins.int
+    run: _builtins.int
+    """that it wants a part in, so that a late request cannot open the next"""
+    in_script: _builtins.bool
+    """further fits may follow on the same masters and shards"""
+    global_zero: _builtins.str
+    """if its script has been told who that is"""
     @_builtins.property
     def spec(self) -> _job_pb2.Spec: ...
     @_builtins.property
@@ -122,6 +140,10 @@ class JoinRequest(_message.Message):
     def initial(self) -> _job_pb2.Part: ...
     @_builtins.property
     def embeddings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def frozen(self) -> _job_pb2.Part:
+        """with the initial values"""
+
     def __init__(
         self,
         *,
@@ -132,10 +154,16 @@ class JoinRequest(_message.Message):
         initial_folder: _builtins.str = ...,
         initial: _job_pb2.Part | None = ...,
         embeddings: _abc.Iterable[_builtins.str] | None = ...,
+        frozen: _job_pb2.Part | None = ...,
+        fit: _builtins.int = ...,
+        stage: _builtins.int = ...,
+        run: _builtins.int = ...,
+        in_script: _builtins.bool = ...,
+        global_zero: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["initial", b"initial", "limits", b"limits", "spec", b"spec"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["frozen", b"frozen", "initial", b"initial", "limits", b"limits", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["embeddings", b"embeddings", "initial", b"initial", "initial_folder", b"initial_folder", "limits", b"limits", "master", b"master", "spec", b"spec", "trainer", b"trainer"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["embeddings", b"embeddings", "fit", b"fit", "frozen", b"frozen", "global_zero", b"global_zero", "in_script", b"in_script", "initial", b"initial", "initial_folder", b"initial_folder", "limits", b"limits", "master", b"master", "run", b"run", "spec", b"spec", "stage", b"stage", "trainer", b"trainer"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -151,6 +179,7 @@ class JoinReply(_message.Message):
     FILES_FIELD_NUMBER: _builtins.int
     DIR_FIELD_NUMBER: _builtins.int
     DISMISSAL_FIELD_NUMBER: _builtins.int
+    CHANGES_FIELD_NUMBER: _builtins.int
     refusal: _builtins.str
     initial_folder: _builtins.str
     dir: _builtins.str
@@ -160,6 +189,10 @@ class JoinReply(_message.Message):
     def plan(self) -> _job_pb2.Plan: ...
     @_builtins.property
     def files(self) -> _containers.RepeatedCompositeFieldContainer[_job_pb2.DataFile]: ...
+    @_builtins.property
+    def changes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """what this trainer has otherwise than the job had"""
+
     def __init__(
         self,
         *,
@@ -169,10 +202,11 @@ class JoinReply(_message.Message):
         files: _abc.Iterable[_job_pb2.DataFile] | None = ...,
         dir: _builtins.str = ...,
         dismissal: _builtins.str = ...,
+        changes: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dir", b"dir", "dismissal", b"dismissal", "files", b"files", "initial_folder", b"initial_folder", "plan", b"plan", "refusal", b"refusal"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changes", b"changes", "dir", b"dir", "dismissal", b"dismissal", "files", b"files", "initial_folder", b"initial_folder", "plan", b"plan", "refusal", b"refusal"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -367,19 +401,47 @@ class Validated(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class LoggedMetricsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     MEANS_FIELD_NUMBER: _builtins.int
     STATES_FIELD_NUMBER: _builtins.int
     STOP_FIELD_NUMBER: _builtins.int
     SAVE_FIELD_NUMBER: _builtins.int
     SKIPS_FIELD_NUMBER: _builtins.int
+    LOGGED_METRICS_FIELD_NUMBER: _builtins.int
+    BATCHES_FIELD_NUMBER: _builtins.int
     states: _builtins.bytes
     """of the metrics, as safetensors"""
     stop: _builtins.bool
     save: _builtins.bool
+    batches: _builtins.int
+    """that were not skipped"""
     @_builtins.property
     def means(self) -> _containers.MessageMap[_builtins.str, _job_pb2.Mean]: ...
     @_builtins.property
     def skips(self) -> _containers.RepeatedCompositeFieldContainer[_job_pb2.Skip]: ...
+    @_builtins.property
+    def logged_metrics(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """a LightningModule's: each name's place among its metrics"""
+
     def __init__(
         self,
         *,
@@ -388,10 +450,12 @@ class Validated(_message.Message):
         stop: _builtins.bool = ...,
         save: _builtins.bool = ...,
         skips: _abc.Iterable[_job_pb2.Skip] | None = ...,
+        logged_metrics: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        batches: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["means", b"means", "save", b"save", "skips", b"skips", "states", b"states", "stop", b"stop"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "logged_metrics", b"logged_metrics", "means", b"means", "save", b"save", "skips", b"skips", "states", b"states", "stop", b"stop"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -562,6 +626,7 @@ class NextReply(_message.Message):
     CALL_FIELD_NUMBER: _builtins.int
     HOOKS_FIELD_NUMBER: _builtins.int
     SCHEDULE_FIELD_NUMBER: _builtins.int
+    FROZEN_FIELD_NUMBER: _builtins.int
     join: _builtins.bool
     """this master does not know the trainer"""
     step: _builtins.int
@@ -577,6 +642,10 @@ class NextReply(_message.Message):
 
     @_builtins.property
     def schedule(self) -> _job_pb2.ScheduleState: ...
+    @_builtins.property
+    def frozen(self) -> _job_pb2.Part:
+        """with work"""
+
     def __init__(
         self,
         *,
@@ -588,10 +657,11 @@ class NextReply(_message.Message):
         call: Global___Call | None = ...,
         hooks: _job_pb2.Hooks | None = ...,
         schedule: _job_pb2.ScheduleState | None = ...,
+        frozen: _job_pb2.Part | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "grant", b"grant", "hooks", b"hooks", "schedule", b"schedule"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "frozen", b"frozen", "grant", b"grant", "hooks", b"hooks", "schedule", b"schedule"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "global_zero", b"global_zero", "grant", b"grant", "hooks", b"hooks", "join", b"join", "schedule", b"schedule", "step", b"step", "total_steps", b"total_steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "frozen", b"frozen", "global_zero", b"global_zero", "grant", b"grant", "hooks", b"hooks", "join", b"join", "schedule", b"schedule", "step", b"step", "total_steps", b"total_steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

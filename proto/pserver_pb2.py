@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from shoal.proto import job_pb2 as shoal_dot_proto_dot_job__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19shoal/proto/pserver.proto\x12\x05shoal\x1a\x15shoal/proto/job.proto\"m\n\x05\x46\x65nce\x12\r\n\x05shard\x18\x01 \x01(\t\x12\x12\n\ngeneration\x18\x02 \x01(\x03\x12\x0c\n\x04term\x18\x03 \x01(\x03\x12\x0f\n\x07\x62\x61rrier\x18\x04 \x01(\x03\x12\r\n\x05proof\x18\x05 \x01(\t\x12\x13\n\x0b\x63ompression\x18\x06 \x01(\t\"[\n\x0bLoadRequest\x12\x1b\n\x05\x66\x65nce\x18\x01 \x01(\x0b\x32\x0c.shoal.Fence\x12\x12\n\ncheckpoint\x18\x02 \x01(\t\x12\x0c\n\x04slot\x18\x03 \x01(\x05\x12\r\n\x05slots\x18\x04 \x01(\x05\":\n\rLedgerRequest\x12\x1b\n\x05\x66\x65nce\x18\x01 \x01(\x0b\x32\x0c.shoal.Fence\x12\x0c\n\x04step\x18\x02 \x01(\x03\"U\n\x0bSealRequest\x12\x1b\n\x05\x66\x65nce\x18\x01 \x01(\x0b\x32\x0c.shoal.Fence\x12\x0c\n\x04step\x18\x02 \x01(\x03\x12\x1b\n\x05hooks\x18\x03 \x01(\x0b\x32\x0c.shoal.Hooks\"J\n\x0bLedgerReply\x12\x1d\n\x06ledger\x18\x01 \x01(\x0b\x32\r.shoal.Ledger\x12\x0e\n\x06staged\x18\x02 \x03(\x03\x12\x0c\n\x04\x66ull\x18\x03 \x01(\t\":\n\x0bSaveRequest\x12\x1b\n\x05\x66\x65nce\x18\x01 \x01(\x0b\x32\x0c.shoal.Fence\x12\x0e\n\x06\x66older\x18\x02 \x01(\t\"E\n\tSaveReply\x12\x1d\n\x06ledger\x18\x01 \x01(\x0b\x32\r.shoal.Ledger\x12\x19\n\x04part\x18\x02 \x01(\x0b\x32\x0b.shoal.Part\"\x0c\n\nFlushReply\"\x1f\n\rDoorbellReply\x12\x0e\n\x06socket\x18\x01 \x01(\t\"0\n\x0cMeasureReply\x12 \n\x06tables\x18\x01 \x03(\x0b\x32\x10.shoal.TableSize2\xdb\x02\n\x05Shard\x12.\n\x04Load\x12\x12.shoal.LoadRequest\x1a\x12.shoal.LedgerReply\x12\x36\n\nReadLedger\x12\x14.shoal.LedgerRequest\x1a\x12.shoal.LedgerReply\x12.\n\x04Seal\x12\x12.shoal.SealRequest\x1a\x12.shoal.LedgerReply\x12,\n\x04Save\x12\x12.shoal.SaveRequest\x1a\x10.shoal.SaveReply\x12.\n\x05\x46lush\x12\x12.shoal.SaveRequest\x1a\x11.shoal.FlushReply\x12.\n\x08\x44oorbell\x12\x0c.shoal.Fence\x1a\x14.shoal.DoorbellReply\x12,\n\x07Measure\x12\x0c.shoal.Fence\x1a\x13.shoal.MeasureReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19shoal/proto/pserver.proto\x12\x05shoal\x1a\x15shoal/proto/job.proto\"m\n\x05\x46\x65nce\x12\r\n\x05shard\x18\x01 \x01(\t\x12\x12\n\ngeneration\x18\x02 \x01(\x03\x12\x0c\n\x04term\x18\x03 \x01(\x03\x12\x0f\n\x07\x62\x61rrier\x18\x04 \x01(\x03\x12\r\n\x05proof\x18\x05 \x01(\t\x12\x13\n\x0b\x63ompression\x18\x06 \x01(\t\"[\n\x0bLoadRequest\x12\x1b\n\x05\x66\x65nce\x18\x01 \x01(\x0b\x32\x0c.shoal.Fence\x12\x12\n\ncheckpoint\x18\x02 \x01(\t\x12\x0c\n\x04slot\x18\x03 \x01(\x05\x12\r\n\x05slots\x18\x04 \x01(\x05\"V\n\rLedgerRequest\x12\x1b\n\x05\x66\x65nce\x18\x01 \x01(\x0b\x32\x0c.shoal.Fence\x12\x0c\n\x04step\x18\x02 \x01(\x03\x12\x11\n\x04norm\x18\x03 \x01(\x01H\x00\x88\x01\x01\x42\x07\n\x05_norm\"q\n\x0bSealRequest\x12\x1b\n\x05\x66\x65nce\x18\x01 \x01(\x0b\x32\x0c.shoal.Fence\x12\x0c\n\x04step\x18\x02 \x01(\x03\x12\x1b\n\x05hooks\x18\x03 \x01(\x0b\x32\x0c.shoal.Hooks\x12\x11\n\x04norm\x18\x04 \x01(\x01H\x00\x88\x01\x01\x42\x07\n\x05_norm\"f\n\x0bLedgerReply\x12\x1d\n\x06ledger\x18\x01 \x01(\x0b\x32\r.shoal.Ledger\x12\x0e\n\x06staged\x18\x02 \x03(\x03\x12\x0c\n\x04\x66ull\x18\x03 \x01(\t\x12\x11\n\x04norm\x18\x04 \x01(\x01H\x00\x88\x01\x01\x42\x07\n\x05_norm\":\n\x0bSaveRequest\x12\x1b\n\x05\x66\x65nce\x18\x01 \x01(\x0b\x32\x0c.shoal.Fence\x12\x0e\n\x06\x66older\x18\x02 \x01(\t\"E\n\tSaveReply\x12\x1d\n\x06ledger\x18\x01 \x01(\x0b\x32\r.shoal.Ledger\x12\x19\n\x04part\x18\x02 \x01(\x0b\x32\x0b.shoal.Part\"\x0c\n\nFlushReply\"\x1f\n\rDoorbellReply\x12\x0e\n\x06socket\x18\x01 \x01(\t\"0\n\x0cMeasureReply\x12 \n\x06tables\x18\x01 \x03(\x0b\x32\x10.shoal.TableSize2\xdb\x02\n\x05Shard\x12.\n\x04Load\x12\x12.shoal.LoadRequest\x1a\x12.shoal.LedgerReply\x12\x36\n\nReadLedger\x12\x14.shoal.LedgerRequest\x1a\x12.shoal.LedgerReply\x12.\n\x04Seal\x12\x12.shoal.SealRequest\x1a\x12.shoal.LedgerReply\x12,\n\x04Save\x12\x12.shoal.SaveRequest\x1a\x10.shoal.SaveReply\x12.\n\x05\x46lush\x12\x12.shoal.SaveRequest\x1a\x11.shoal.FlushReply\x12.\n\x08\x44oorbell\x12\x0c.shoal.Fence\x1a\x14.shoal.DoorbellReply\x12,\n\x07Measure\x12\x0c.shoal.Fence\x1a\x13.shoal.MeasureReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,21 +37,21 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LOADREQUEST']._serialized_start=170
   _globals['_LOADREQUEST']._serialized_end=261
   _globals['_LEDGERREQUEST']._serialized_start=263
-  _globals['_LEDGERREQUEST']._serialized_end=321
-  _globals['_SEALREQUEST']._serialized_start=323
-  _globals['_SEALREQUEST']._serialized_end=408
-  _globals['_LEDGERREPLY']._serialized_start=410
-  _globals['_LEDGERREPLY']._serialized_end=484
-  _globals['_SAVEREQUEST']._serialized_start=486
-  _globals['_SAVEREQUEST']._serialized_end=544
-  _globals['_SAVEREPLY']._serialized_start=546
-  _globals['_SAVEREPLY']._serialized_end=615
-  _globals['_FLUSHREPLY']._serialized_start=617
-  _globals['_FLUSHREPLY']._serialized_end=629
-  _globals['_DOORBELLREPLY']._serialized_start=631
-  _globals['_DOORBELLREPLY']._serialized_end=662
-  _globals['_MEASUREREPLY']._serialized_start=664
-  _globals['_MEASUREREPLY']._serialized_end=712
-  _globals['_SHARD']._serialized_start=715
-  _globals['_SHARD']._serialized_end=1062
+  _globals['_LEDGERREQUEST']._serialized_end=349
+  _globals['_SEALREQUEST']._serialized_start=351
+  _globals['_SEALREQUEST']._serialized_end=464
+  _globals['_LEDGERREPLY']._serialized_start=466
+  _globals['_LEDGERREPLY']._serialized_end=568
+  _globals['_SAVEREQUEST']._serialized_start=570
+  _globals['_SAVEREQUEST']._serialized_end=628
+  _globals['_SAVEREPLY']._serialized_start=630
+  _globals['_SAVEREPLY']._serialized_end=699
+  _globals['_FLUSHREPLY']._serialized_start=701
+  _globals['_FLUSHREPLY']._serialized_end=713
+  _globals['_DOORBELLREPLY']._serialized_start=715
+  _globals['_DOORBELLREPLY']._serialized_end=746
+  _globals['_MEASUREREPLY']._serialized_start=748
+  _globals['_MEASUREREPLY']._serialized_end=796
+  _globals['_SHARD']._serialized_start=799
+  _globals['_SHARD']._serialized_end=1146
 # @@protoc_insertion_point(module_scope)

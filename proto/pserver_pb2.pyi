@@ -95,8 +95,10 @@ class LedgerRequest(_message.Message):
 
     FENCE_FIELD_NUMBER: _builtins.int
     STEP_FIELD_NUMBER: _builtins.int
+    NORM_FIELD_NUMBER: _builtins.int
     step: _builtins.int
-    """sync: as in Exchange"""
+    """sync: these two are as in Exchange"""
+    norm: _builtins.float
     @_builtins.property
     def fence(self) -> Global___Fence: ...
     def __init__(
@@ -104,12 +106,15 @@ class LedgerRequest(_message.Message):
         *,
         fence: Global___Fence | None = ...,
         step: _builtins.int = ...,
+        norm: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["fence", b"fence"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_norm", b"_norm", "fence", b"fence", "norm", b"norm"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fence", b"fence", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_norm", b"_norm", "fence", b"fence", "norm", b"norm", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__norm: _TypeAlias = _typing.Literal["norm"]  # noqa: Y015
+    _WhichOneofArgType__norm: _TypeAlias = _typing.Literal["_norm", b"_norm"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__norm) -> _WhichOneofReturnType__norm | None: ...
 
 Global___LedgerRequest: _TypeAlias = LedgerRequest  # noqa: Y015
 
@@ -120,7 +125,9 @@ class SealRequest(_message.Message):
     FENCE_FIELD_NUMBER: _builtins.int
     STEP_FIELD_NUMBER: _builtins.int
     HOOKS_FIELD_NUMBER: _builtins.int
+    NORM_FIELD_NUMBER: _builtins.int
     step: _builtins.int
+    norm: _builtins.float
     @_builtins.property
     def fence(self) -> Global___Fence: ...
     @_builtins.property
@@ -131,12 +138,15 @@ class SealRequest(_message.Message):
         fence: Global___Fence | None = ...,
         step: _builtins.int = ...,
         hooks: _job_pb2.Hooks | None = ...,
+        norm: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["fence", b"fence", "hooks", b"hooks"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_norm", b"_norm", "fence", b"fence", "hooks", b"hooks", "norm", b"norm"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fence", b"fence", "hooks", b"hooks", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_norm", b"_norm", "fence", b"fence", "hooks", b"hooks", "norm", b"norm", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__norm: _TypeAlias = _typing.Literal["norm"]  # noqa: Y015
+    _WhichOneofArgType__norm: _TypeAlias = _typing.Literal["_norm", b"_norm"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__norm) -> _WhichOneofReturnType__norm | None: ...
 
 Global___SealRequest: _TypeAlias = SealRequest  # noqa: Y015
 
@@ -147,8 +157,11 @@ class LedgerReply(_message.Message):
     LEDGER_FIELD_NUMBER: _builtins.int
     STAGED_FIELD_NUMBER: _builtins.int
     FULL_FIELD_NUMBER: _builtins.int
+    NORM_FIELD_NUMBER: _builtins.int
     full: _builtins.str
     """why the shard has no room for more rows"""
+    norm: _builtins.float
+    """as in Reply"""
     @_builtins.property
     def ledger(self) -> _job_pb2.Ledger: ...
     @_builtins.property
@@ -161,12 +174,15 @@ class LedgerReply(_message.Message):
         ledger: _job_pb2.Ledger | None = ...,
         staged: _abc.Iterable[_builtins.int] | None = ...,
         full: _builtins.str = ...,
+        norm: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["ledger", b"ledger"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_norm", b"_norm", "ledger", b"ledger", "norm", b"norm"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["full", b"full", "ledger", b"ledger", "staged", b"staged"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_norm", b"_norm", "full", b"full", "ledger", b"ledger", "norm", b"norm", "staged", b"staged"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__norm: _TypeAlias = _typing.Literal["norm"]  # noqa: Y015
+    _WhichOneofArgType__norm: _TypeAlias = _typing.Literal["_norm", b"_norm"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__norm) -> _WhichOneofReturnType__norm | None: ...
 
 Global___LedgerReply: _TypeAlias = LedgerReply  # noqa: Y015
 

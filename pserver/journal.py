@@ -28,7 +28,7 @@ class Journal:
         for push in pushes:
             self._stop |= push.stop
             self._save |= push.save
-            add_to_sums(self._sums, push.metrics, push.records)
+            add_to_sums(self._sums, push.metrics, push.weight or push.records)
         if not self._hooks.log_every:
             return
         seconds, self._since = now - self._since, now
@@ -40,7 +40,7 @@ class Journal:
         window.steps += 1
         window.seconds += seconds
         for push in pushes:
-            add_to_means(window.metrics, push.metrics, push.records)
+            add_to_means(window.metrics, push.metrics, push.weight or push.records)
 
     def answer(self, request: Exchange, reply: Reply, *, first_shard: bool) -> None:
         """Take in what a trainer asks for, and fill in this part of the reply."""

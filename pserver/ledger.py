@@ -18,6 +18,7 @@ class Ledger:
         self.steps, self.records = stored.steps, stored.records
         self._skips, self._skipped_in_a_row = list(stored.skips), stored.skipped_in_a_row
         self.diverged = False  # since it was loaded, so that a mended job may go on
+        self.broken = ""  # why the last step was applied only in part
 
     def has(self, push: Push) -> bool:
         if push.epoch != self._epoch:
@@ -59,4 +60,5 @@ class Ledger:
             skips=self._skips,
             skipped_in_a_row=self._skipped_in_a_row,
             diverged=self.diverged,
+            broken=self.broken,
         )

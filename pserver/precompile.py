@@ -14,6 +14,7 @@ from shoal.tensors.rows import BUCKETS, Rows
 from shoal.update_rules.registry import RULES
 
 _GROUPS = [Group(optimizer=name) for name in RULES]
+_OPTIONS = PackedOptions(_GROUPS).of(b"").kernels
 
 
 def compile_dense() -> None:
@@ -22,9 +23,10 @@ def compile_dense() -> None:
     blocks = Blocks(Spec(tensors=tensors, groups=_GROUPS), 0, 1)
     buffer = blocks.new_buffer(lazy_memory(blocks.layout.size))
     nothing = blocks.mask(bytes(len(tensors)))
-    blocks.update(nothing, buffer.weights, 1.0, PackedOptions(_GROUPS).of(b""), buffer)
+    blocks.update(nothing, buffer.weights, 1.0, _OPTIONS, buffer)
     blocks.accumulate(nothing, buffer.weights, 1.0, nothing, buffer.weights)
     blocks.refresh(buffer)
+    kernels.squares(buffer.weights, 1)
     kernels.add_to(np.empty(0), buffer.weights[:0])
     kernels.move_toward(buffer.weights, buffer.weights, 1.0)
 
@@ -40,7 +42,7 @@ def compile_all() -> None:
         if rule.update_row:
             table = ShardTable(Spec(groups=_GROUPS), Table(dim=1, group=group), range(BUCKETS))
             table.fits(rows := Rows(True, 0, ids, values))
-            table.update(rows, 1.0, PackedOptions(_GROUPS).of(b""))
+            table.update(rows, 1.0, _OPTIONS)
             table.look_up(ids)
     row_kernels.summed([(ids, values, 1.0)])
     row_kernels.copy_rows(values[0], ids, values, True)

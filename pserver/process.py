@@ -4,7 +4,7 @@ import sys
 
 from shoal.cluster.membership import Membership
 from shoal.cluster.server import Server
-from shoal.cluster.view import MASTER, PSERVER
+from shoal.cluster.view import ENDS, MASTER, PSERVER
 from shoal.job.run import Run
 from shoal.job.stores import open_store
 from shoal.process import lifeline, memory
@@ -16,10 +16,12 @@ from shoal.pserver.lanes.unix import UnixServer
 from shoal.pserver.precompile import compile_dense
 from shoal.pserver.service import ShardService
 from shoal.pserver.shard import Shard
+from shoal.update_rules.allowed import Allowed
 
 
 def run_pserver(settings: Settings) -> int:
     keep_freed_memory(64 << 20, one_arena=True)  # the chunks that gRPC has in flight
+    allowed = Allowed(settings.optimizers_allowed, lifeline.offers())
     server = Server(settings, PSERVER, open_store(settings))
     membership = server.membership
     # numba would load SciPy's BLAS, which no kernel uses, at the cost of tens of megabytes.
@@ -30,29 +32,31 @@ def run_pserver(settings: Settings) -> int:
         sharers = slots if lifeline.held() else 1  # a launcher's shards have one container
         return settings.max_memory or memory.default_limit() // sharers
 
-    shard = Shard(membership.id, max_memory)
+    shard = Shard(membership.id, max_memory, allowed)
     unix = UnixServer(shard, settings.transport, server.proof)
     pserver_pb2_grpc.add_ShardServicer_to_server(ShardService(shard, unix.name), server.grpc)
     server.grpc.add_generic_rpc_handlers([stream_handler(shard)])
     try:
         server.start(shard.figures)
-        serve(membership, settings.grace_period)
+        serve(membership, shard, settings.grace_period)
         return Run(membership).exit_status()
     finally:
         server.close()
 
 
-def serve(membership: Membership, grace_period: float) -> None:
+def serve(membership: Membership, shard: Shard, grace_period: float) -> None:
     """Return when the job is over or, if the shard was told to leave, its work is saved."""
     run = Run(membership)
     while not membership.wait_for(lambda: run.over or membership.leaving, 1.0):
         membership.say_waiting()
+        if (view := membership.view).between_fits:
+            shard.release(view.job.generation)
 
     def released() -> bool:
         view = membership.view
-        in_slot = any(shard.id == membership.id for shard in view.job.shards)
+        in_slot = any(member.id == membership.id for member in view.job.shards)
         # A master that is not elected yet will be, and then saves.
         masters = any(member.role == MASTER for member in view.members.values())
-        return run.over or run.awaited or not in_slot or not masters
+        return view.job.state in ENDS or run.over or not in_slot or not masters
 
     membership.wait_for(released, grace_period)

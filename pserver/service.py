@@ -12,6 +12,7 @@ from shoal.errors import ShoalError
 from shoal.proto import pserver_pb2 as pb
 from shoal.proto import pserver_pb2_grpc
 from shoal.pserver.shard import RefusedError, Shard
+from shoal.update_rules.allowed import NotOfferedError
 
 T = TypeVar("T")
 
@@ -46,7 +47,7 @@ class ShardService(pserver_pb2_grpc.ShardServicer):
 def _answer(method: Callable[..., T], request: object, context: ServicerContext) -> T:
     try:
         return method(request)
-    except RefusedError as error:
+    except (RefusedError, NotOfferedError) as error:
         context.abort(StatusCode.FAILED_PRECONDITION, str(error))
     except DamagedError as error:
         context.abort(StatusCode.DATA_LOSS, str(error))

@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 from shoal.checkpoint.parts import part_path
 from shoal.cluster.net.prometheus import Figure
-from shoal.lane.headers import Exchange, Reply
+from shoal.lane.headers import Exchange, Reply, norm_of
 from shoal.lane.payload import MOST_ROW_BYTES
 from shoal.process.logs import log
 from shoal.proto import pserver_pb2 as pb
@@ -20,6 +20,7 @@ from shoal.pserver.pacing import Pacing
 from shoal.pserver.state import ShardState
 from shoal.tensors.blocks import Layout, Piece, lazy_memory
 from shoal.tensors.rows import Rows, Values
+from shoal.update_rules.allowed import Allowed
 from shoal.update_rules.rule import Floats
 
 # A waiting trainer goes back to the master this often, in case it must take over a dead one's tasks.
@@ -43,9 +44,14 @@ class LaneState:
 class Shard:
     """No file is read or written under its lock, so only what changes its state waits for a disk."""
 
-    def __init__(self, id: str, max_memory: Callable[[int], int] = lambda slots: 0) -> None:
+    def __init__(
+        self,
+        id: str,
+        max_memory: Callable[[int], int] = lambda slots: 0,
+        allowed: Allowed | None = None,
+    ) -> None:
         """`max_memory` gives 0 for no limit."""
-        self._id, self._max_memory = id, max_memory
+        self._id, self._max_memory, self._allowed = id, max_memory, allowed or Allowed()
         self._generation = self._term = self._barrier = 0
         self._state: ShardState | None = None
         self._lock = threading.Lock()
@@ -74,7 +80,9 @@ class Shard:
             if not self._state:
                 checkpoint = Path(request.checkpoint)
                 with self._using_disk():
-                    state = ShardState(checkpoint, slot, slots, self._max_memory(slots))
+                    state = ShardState(
+                        checkpoint, slot, slots, self._max_memory(slots), self._allowed
+                    )
                 self._state = state
                 log.info("holds slot %d of %d from step %d", slot + 1, slots, state.ledger.steps)
             return _ledger_reply(self._state)
@@ -82,7 +90,7 @@ class Shard:
     def read_ledger(self, request: pb.LedgerRequest) -> pb.LedgerReply:
         with self._lock:
             state = self._admit_master(request.fence)
-            _catch_up(state, request.step, None)
+            _catch_up(state, request.step, _norm_in(request), None)
             return _ledger_reply(state)
 
     def seal(self, request: pb.SealRequest) -> pb.LedgerReply:
@@ -91,7 +99,7 @@ class Shard:
             if request.fence.barrier < self._barrier:
                 raise self._too_old()
             self._barrier = request.fence.barrier
-            _catch_up(state, request.step, None)
+            _catch_up(state, request.step, _norm_in(request), None)
             state.journal.seal(request.hooks, time.monotonic())
             return _ledger_reply(state)
 
@@ -121,6 +129,12 @@ class Shard:
         with file:
             os.fsync(file.fileno())
         return pb.FlushReply()
+
+    def release(self, generation: int) -> None:
+        """Free the memory of a generation that has finished, for a script that goes on for long."""
+        with self._lock:
+            if self._generation <= generation and not self._on_disk:
+                self._state = None
 
     def share(self, fence: pb.Fence) -> tuple[Layout, list[Piece]]:
         """What a new lane needs to know. Lanes outlast terms."""
@@ -191,9 +205,12 @@ class Shard:
             elif push and not ledger.has(push):
                 raise RefusedError("the batch is out of order")
             changed, changed_rows = state.refresh(lane.buffer, request.averaged)
-            reply = Reply(ledger.steps, changed, halt=ledger.diverged or bool(state.tables.full))
+            halt = ledger.diverged or bool(ledger.broken or state.tables.full)
+            reply = Reply(ledger.steps, changed, halt=halt)
             if staging:
-                reply.complete, reply.waited = staging.complete, waited
+                reply.complete, reply.waited, reply.norm = staging.complete, waited, state.norm
+                if staging.clip and reply.complete:
+                    reply.norm_terms = state.norm_terms()
             state.journal.answer(request, reply, first_shard=not state.slot)
             now = time.monotonic() - waited
             reply.seconds = now - arrived
@@ -206,7 +223,7 @@ class Shard:
         """Return the seconds that it waited for other trainers."""
         ledger, staging, step, push = state.ledger, state.staging, request.step, request.push
         assert staging
-        _catch_up(state, step, lane.buffer)
+        _catch_up(state, step, request.norm, lane.buffer)
         if push and not ledger.has(push):
             if (push.epoch, push.task, push.index) not in staging.batches:
                 raise RefusedError(f"the batch is not part of step {ledger.steps}")
@@ -214,7 +231,8 @@ class Shard:
             if staging.complete:
                 self._changed.notify_all()
                 if state.slots == 1:  # so it is complete everywhere
-                    state.apply_staged(lane.buffer)
+                    norm = norm_of([state.norm_terms()]) if staging.clip else None
+                    state.apply_staged(lane.buffer, norm)
         if not request.wait:
             return 0.0
         began = time.monotonic()
@@ -265,15 +283,24 @@ class Shard:
         return RefusedError(f"the shard is in generation {self._generation}, term {self._term}")
 
 
-def _catch_up(state: ShardState, step: int, buffer: WeightBuffer | None) -> None:
+def _catch_up(
+    state: ShardState, step: int, norm: float | None, buffer: WeightBuffer | None
+) -> None:
     """Apply the staged step if the caller is past it, and so has seen it complete everywhere."""
     staging, applied, blocks = state.staging, state.ledger.steps, state.blocks
     if staging and step > applied:
         if step > applied + 1 or not staging.complete:
             raise RefusedError(f"step {applied} is not complete")
-        state.apply_staged(buffer or blocks.new_buffer(lazy_memory(blocks.layout.size)))
+        if norm is not None or not staging.clip:  # or else the caller learns it from another shard
+            state.apply_staged(buffer or blocks.new_buffer(lazy_memory(blocks.layout.size)), norm)
+
+
+def _norm_in(request: pb.LedgerRequest | pb.SealRequest) -> float | None:
+    return request.norm if request.HasField("norm") else None
 
 
 def _ledger_reply(state: ShardState) -> pb.LedgerReply:
     staged = state.staging.tasks if state.staging else []
-    return pb.LedgerReply(ledger=state.stored_ledger(), staged=staged, full=state.tables.full)
+    return pb.LedgerReply(
+        ledger=state.stored_ledger(), staged=staged, full=state.tables.full, norm=state.norm
+    )

@@ -8,7 +8,7 @@ import numpy as np
 
 from shoal.data.plan import BatchId
 from shoal.lane.headers import Push
-from shoal.pserver.dense.blocks import Blocks, BufferValues, floats
+from shoal.pserver.dense.blocks import Blocks, BufferChanges, floats
 from shoal.pserver.optim.kernels import Mask
 from shoal.tensors.blocks import lazy_memory
 from shoal.tensors.row_kernels import summed
@@ -18,12 +18,12 @@ from shoal.update_rules.rule import Floats
 
 class Arrived(NamedTuple):
     push: Push
-    buffers: BufferValues
+    buffers: BufferChanges
     rows: Sequence[Rows]
 
 
 class Staging:
-    """Sums gradients in task order, weighted by records. One that comes early is kept aside."""
+    """Sums gradients in task order, each by its weight. One that comes early is kept aside."""
 
     def __init__(self, blocks: Blocks, batches: list[BatchId]) -> None:
         self._blocks = blocks
@@ -36,6 +36,7 @@ class Staging:
         self._arrived: dict[int, Arrived] = {}
         self._early: dict[int, Floats] = {}
         self._summed = 0
+        self.clip = 0.0  # the largest norm of the step's mean gradient, if it has one
         self.begun = self._no_tensors()
 
     @property
@@ -51,7 +52,7 @@ class Staging:
         if push.task in self._arrived:
             return
         blocks = self._blocks
-        buffers = blocks.buffer_values(push.present, gradients)
+        buffers = blocks.buffer_changes(push.present, gradients)
         self._arrived[push.task] = Arrived(push, buffers, rows)
         if push.task != self.batches[self._summed].task:
             aside = self._spare.pop() if self._spare else self._new_memory()
@@ -71,13 +72,16 @@ class Staging:
         parts = defaultdict(list)
         for push, _, rows in self.arrived():
             for table, number, ids, values in rows:
-                parts[table, number].append((ids, values, float(push.records)))
+                parts[table, number].append((ids, values, float(push.weight or push.records)))
         return [Rows(*target, *summed(terms)) for target, terms in parts.items()]
 
     def _sum(self, push: Push, gradients: Floats) -> None:
         mask = self._blocks.mask(push.present)
-        self._blocks.accumulate(mask, gradients, float(push.records), self.begun, self.total)
+        self._blocks.accumulate(
+            mask, gradients, float(push.weight or push.records), self.begun, self.total
+        )
         self._summed += 1
+        self.clip = self.clip or push.clip
 
     def _new_memory(self) -> Floats:
         return floats(lazy_memory(self._blocks.layout.size))

@@ -2,6 +2,7 @@
 
 import os
 import time
+import traceback
 from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
@@ -16,18 +17,24 @@ from shoal.process.logs import log
 from shoal.proto import job_pb2
 from shoal.pserver.dense.average import Average
 from shoal.pserver.dense.blocks import Blocks, WeightBuffer
+from shoal.pserver.dense.classes import class_optimizers
 from shoal.pserver.dense.sparse import SparseUpdates
 from shoal.pserver.journal import Journal
 from shoal.pserver.ledger import Ledger
+from shoal.pserver.norms import norm_terms
+from shoal.pserver.optim.kernels import Mask
 from shoal.pserver.optim.options import PackedOptions
 from shoal.pserver.staging import Staging
 from shoal.pserver.tables.tables import Tables
 from shoal.tensors.rows import Rows
+from shoal.update_rules.allowed import Allowed
 from shoal.update_rules.rule import Floats, Options
 
 
 class ShardState:
-    def __init__(self, checkpoint: Path, slot: int, slots: int, max_memory: int) -> None:
+    def __init__(
+        self, checkpoint: Path, slot: int, slots: int, max_memory: int, allowed: Allowed
+    ) -> None:
         manifest = read_manifest(checkpoint)
         spec, parts = manifest.spec, Parts(checkpoint, manifest)
         self.slot, self.slots = slot, slots
@@ -35,7 +42,10 @@ class ShardState:
         self._options = PackedOptions(spec.groups)
         self.blocks = Blocks(spec, slot, slots)
         self.blocks.load(parts)
+        self._classes = class_optimizers(spec, self.blocks, parts, allowed)
         self._tensors = len(spec.tensors)
+        # A sampler's batches may be of any size.
+        self._most_records = 2**31 if spec.data.sampler else plan.batch_size
         self.sparse = SparseUpdates(spec, self.blocks)
         self.tables = Tables(spec, slot, slots, max_memory)
         self.tables.load(parts)
@@ -46,6 +56,10 @@ class ShardState:
         self.journal = Journal(plan.epoch_steps, manifest.ledger, time.monotonic())
         batches = plan.batches_of(self.ledger.steps)
         self.staging = Staging(self.blocks, batches) if plan.sync else None
+        self.norm: float | None = None  # of the last step, if that was clipped
+        # Of the staged step, once it is complete and they have been worked out.
+        self._rows: list[Rows] | None = None
+        self._terms: bytes | None = None
 
     def fits(self, push: Push, rows: Sequence[Rows]) -> bool:
         """Kernels check no bounds, so nothing may reach them that does not."""
@@ -55,7 +69,7 @@ class ShardState:
         ):
             return False
         return (
-            0 <= push.records <= self._plan.batch_size
+            0 <= push.records <= self._most_records
             and len(push.present) == self._tensors
             and (not push.options or self._options.fits(push.options))
         )
@@ -63,31 +77,34 @@ class ShardState:
     def apply_push(
         self, push: Push, gradients: Floats, rows: Sequence[Rows], buffer: WeightBuffer
     ) -> None:
-        blocks, present, options = self.blocks, push.present, self._options.of(push.options)
-        blocks.update(blocks.mask(present), gradients, 1.0, options, buffer)
-        if rows:
-            self._update_rows(rows, 1.0, options)
-        if blocks.has_buffers and (buffers := blocks.buffer_values(present, gradients)):
+        blocks, present = self.blocks, push.present
+        self._update(blocks.mask(present), gradients, rows, 1.0, push.options, buffer)
+        if blocks.has_buffers and (buffers := blocks.buffer_changes(present, gradients)):
             blocks.merge_buffers([(push.records, buffers)])
         self._end_step((push,))
 
-    def apply_staged(self, buffer: WeightBuffer) -> None:
-        staging, blocks = self.staging, self.blocks
+    def norm_terms(self) -> bytes:
+        """Of the staged step, which must be complete."""
+        staging = self.staging
+        assert staging
+        if self._terms is None:
+            self._terms = norm_terms(self.blocks, staging.begun, staging.total, self._staged_rows())
+        return self._terms
+
+    def apply_staged(self, buffer: WeightBuffer, norm: float | None) -> None:
+        """A step that is clipped needs the `norm` of its summed gradient."""
+        staging = self.staging
         assert staging
         arrived = staging.arrived()
-        if records := float(sum(batch.push.records for batch in arrived)):
-            options = self._options.of(next(b.push.options for b in arrived if b.push.records))
-            rows = []
-            for gradient in staging.summed_rows():
-                if not gradient.table and staging.begun[gradient.number]:
-                    self.sparse.add_to(staging.total, gradient)
-                else:
-                    rows.append(gradient)
-            blocks.update(staging.begun, staging.total, records, options, buffer)
-            if rows:
-                self._update_rows(rows, records, options)
-            blocks.merge_buffers([(batch.push.records, batch.buffers) for batch in arrived])
+        if pushes := [batch.push for batch in arrived if batch.push.records]:
+            divisor = float(sum(push.weight or push.records for push in pushes))
+            if staging.clip and norm is not None:  # as clip_grad_norm_
+                divisor *= max(1.0, (norm / divisor + 1e-6) / staging.clip)
+            rows, options = self._staged_rows(), pushes[0].options
+            self._update(staging.begun, staging.total, rows, divisor, options, buffer)
+            self.blocks.merge_buffers([(batch.push.records, batch.buffers) for batch in arrived])
         self._end_step([batch.push for batch in arrived])
+        self.norm, self._rows, self._terms = norm if staging.clip else None, None, None
         staging.begin(self._plan.batches_of(self.ledger.steps))
 
     def refresh(self, buffer: WeightBuffer, averaged: bool) -> tuple[bytes, Sequence[Rows]]:
@@ -109,12 +126,47 @@ class ShardState:
         return stored
 
     def write(self, file: BinaryIO) -> job_pb2.Part:
-        runs = chain(
-            self.blocks.runs(), self.tables.runs(), self._average.runs if self._average else ()
-        )
+        states = (optimizer.runs() for optimizer in self._classes)
+        average = self._average.runs if self._average else ()
+        runs = chain(self.blocks.runs(), *states, self.tables.runs(), average)
         part = write_runs(file, runs)
         part.tables.extend(self.tables.sizes())
         return part
+
+    def _staged_rows(self) -> list[Rows]:
+        """Where other batches have a dense gradient for the same tensor, rows are added to that."""
+        staging = self.staging
+        assert staging
+        if self._rows is None:
+            self._rows = []
+            for gradient in staging.summed_rows():
+                if not gradient.table and staging.begun[gradient.number]:
+                    self.sparse.add_to(staging.total, gradient)
+                else:
+                    self._rows.append(gradient)
+        return self._rows
+
+    def _update(
+        self,
+        present: Mask,
+        gradients: Floats,
+        rows: Sequence[Rows],
+        divisor: float,
+        packed: bytes,
+        buffer: WeightBuffer,
+    ) -> None:
+        options, arguments = self._options.of(packed)
+        self.blocks.update(present, gradients, divisor, options, buffer)
+        if rows:
+            self._update_rows(rows, divisor, options)
+        for optimizer in self._classes:
+            try:
+                optimizer.update(present, gradients, divisor, arguments, self.ledger.steps)
+            except Exception as error:  # the user's own code
+                self.ledger.broken = self.ledger.broken or (
+                    f"{optimizer.name} raised at step {self.ledger.steps + 1}, on a shard. The job "
+                    f"keeps its last checkpoint.\n{''.join(traceback.format_exception(error))}"
+                )
 
     def _update_rows(self, rows: Sequence[Rows], divisor: float, options: Options) -> None:
         try:

@@ -1,19 +1,24 @@
 """What a Trainer and its `fit` were given, once it has been checked."""
 
 import os
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
-from shoal.errors import ShoalError, whole_number
+from shoal.errors import ShoalError, real_number, whole_number
+from shoal.lane.headers import Merge
 from shoal.process.settings import local_folder
 from shoal.proto import job_pb2, master_pb2
+from shoal.trainer.batches.feed import Decoded
 from shoal.trainer.model.metrics import Metrics
 from shoal.trainer.model.objective import Objective
 
 _MOST_STEPS = 2**62
+_MOST_WEIGHT = 1e30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,11 +30,21 @@ class Options:
     batches_per_step: int  # 0 in async mode
     max_staleness: int | None
     gradient_clip_val: float  # 0 for none
+    clips_steps: bool  # the shards clip the mean of a step's gradients, and not the trainer each
+    batch_weight: Callable[[Any], float | torch.Tensor] | None
+    buffer_merge: Mapping[str, Merge]
     averaging: job_pb2.Averaging | None
     compression: str  # empty for none
     skip_nonfinite: bool
     dir: Path | None
     seed: int
+
+    def weight_of(self, batch: Decoded) -> float:
+        if not (self.batch_weight and batch.records):
+            return batch.records
+        weight = self.batch_weight(batch.value)
+        number = weight.item() if torch.is_tensor(weight) and weight.numel() == 1 else weight
+        return real_number("What batch_weight returns", number, 0, _MOST_WEIGHT)
 
 
 def check_limits(

@@ -23,6 +23,12 @@ def after_backward(action: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(action)
 
 
+def notice_deaths_only_in_next(iterator: Any) -> None:
+    """Or the death of a DataLoader's worker would raise wherever the main thread happens to be."""
+    torch._C._remove_worker_pids(id(iterator))
+    iterator._worker_pids_set = False
+
+
 def uncompiled(model: nn.Module) -> nn.Module:
     """The module that torch.compile has wrapped, or else the model itself."""
     return getattr(model, "_orig_mod", model)
@@ -30,6 +36,13 @@ def uncompiled(model: nn.Module) -> nn.Module:
 
 def has_step_hooks(optimizer: Optimizer) -> bool:
     return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def own_attributes(optimizer: Optimizer) -> dict[str, Any]:
+    """Without those that torch's base class and its schedulers give every optimizer."""
+    common = vars(torch.optim.SGD([torch.empty(0)])).keys()
+    added = {"step", "_opt_called", "_warned_capturable_if_run_uncaptured"}
+    return {k: v for k, v in vars(optimizer).items() if k not in common and k not in added}
 
 
 def mark_stepped(optimizer: Optimizer) -> None:
@@ -40,6 +53,11 @@ def mark_stepped(optimizer: Optimizer) -> None:
 def reduction_of(metric: Any, state: str) -> Any:
     """The function that torchmetrics merges this state of several processes with, or None."""
     return metric._reductions[state]
+
+
+def last_forward_value(metric: Any) -> Any:
+    """What a torchmetrics metric has returned for its last batch, or None."""
+    return metric._forward_cache
 
 
 def mark_updated(metric: Any) -> None:

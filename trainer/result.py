@@ -5,14 +5,14 @@ from pathlib import Path
 
 from shoal.checkpoint import folders
 from shoal.checkpoint.outputs import Skipped, list_skipped
-from shoal.job.folder import MODEL_FILE
+from shoal.job.folder import MODEL_FILE, stage_folder
 from shoal.job.means import metrics_of
 from shoal.proto import job_pb2
 
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """A finished job. It is the same in every trainer.
+    """A finished fit. It is the same in every trainer.
 
     Attributes:
         epochs: The epochs that the job has completed, over all its runs.
@@ -34,13 +34,13 @@ class Result:
 
 
 def result_of(job: job_pb2.Job, manifest: job_pb2.Manifest) -> Result:
-    ledger = manifest.ledger
+    ledger, folder = manifest.ledger, stage_folder(job.dir, job.stage)
     return Result(
         epochs=ledger.epoch,
         steps=ledger.steps,
         metrics=metrics_of(ledger),
         stop_reason=job.reason,
         skipped=list(list_skipped(manifest)),
-        model_path=Path(job.dir, MODEL_FILE),
-        best_path=folders.folder(Path(job.dir), ledger.hooks.best) if ledger.hooks.best else None,
+        model_path=folder / MODEL_FILE,
+        best_path=folders.folder(folder, ledger.hooks.best) if ledger.hooks.best else None,
     )

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -18,7 +18,7 @@ from shoal.data.dataset import Dataset
 from shoal.errors import ShoalError, real_number, whole_number
 from shoal.job.agenda import SAVED, kept_name
 from shoal.lane.payload import COMPRESSIONS
-from shoal.process.settings import Settings, local_folder
+from shoal.process.settings import local_folder
 from shoal.proto import master_pb2
 from shoal.trainer.batches.sources import source_of
 from shoal.trainer.hooks.callback import Callback
@@ -27,19 +27,22 @@ from shoal.trainer.hooks.job_view import JobView
 from shoal.trainer.hooks.runner import HookRunner
 from shoal.trainer.hooks.state import State
 from shoal.trainer.hooks.validation import Validation, validate_here
+from shoal.trainer.lightning.module import Hooks, Steps
 from shoal.trainer.model.averaging import ModelAverage, describe_averaging, final_average
+from shoal.trainer.model.buffers import check_buffer_merge
 from shoal.trainer.model.devices import choose_device
 from shoal.trainer.model.metrics import Metrics
 from shoal.trainer.model.objective import Loss, Objective, StepFn
-from shoal.trainer.model.optimizers import Optimizers
 from shoal.trainer.model.replica import Replica
-from shoal.trainer.model.schedule import Schedule
 from shoal.trainer.model.tensors import named_tables, unwrapped
+from shoal.trainer.optim.optimizers import Optimizers
+from shoal.trainer.optim.schedule import Schedule
 from shoal.trainer.options import Options, check_limits, check_mode
 from shoal.trainer.result import Result
 from shoal.trainer.run import joining
+from shoal.trainer.run.fit import Fit
 from shoal.trainer.run.loop import BatchLoop
-from shoal.trainer.run.stage import Stage
+from shoal.trainer.run.rehearsal import Rehearsal, needs_rehearsal
 
 Data = Dataset | DataLoader[Any]
 
@@ -49,7 +52,7 @@ class Trainer:
 
     Args:
         model: Its state_dict is what the shards hold. Afterwards it has the final weights.
-        optimizer: One of torch.optim's, or a list. It is read here and run on the shards.
+        optimizer: A torch optimizer, or a list. It is read here and run on the shards.
         loss: For `fit`: called as `loss(model(inputs), targets)`.
         step_fn: For `fit`, instead: `step_fn(model, batch)` returns the loss, or None to skip, or
             the loss and then the arguments of the metrics.
@@ -60,11 +63,16 @@ class Trainer:
         scheduler_interval: "epoch" or "step".
         scheduler_monitor: The metric that ReduceLROnPlateau follows.
         metrics: torchmetrics objects for validation, by name.
-        gradient_clip_val: The largest norm of a batch's gradients.
+        gradient_clip_val: The largest norm of the gradients.
+        gradient_clip_scope: "batch" clips each batch's gradients, and "step" their mean in a step.
         averaging: A ModelAverage, which validation then uses.
         compression: "bf16" or "fp16" halves what travels between hosts. The shards keep float32.
         device: "cpu", "cuda", "cuda:N" or "auto". By default, where the model is.
         skip_nonfinite: Skip a batch whose gradient is not finite, instead of failing the job.
+        batch_weight: `batch_weight(batch)` gives a batch's share in its step and in logged means,
+            such as its tokens. By default that is its records.
+        buffer_merge: For patterns of buffers' names, how a step merges what its batches did to them:
+            "mean", "increase" or "last".
         dir: The job's folder, when the script starts the job itself.
         seed: Decides the shuffling, and the random numbers of each batch.
     """
@@ -84,10 +92,13 @@ class Trainer:
         scheduler_monitor: str = "val_loss",
         metrics: Mapping[str, nn.Module] | Sequence[nn.Module] | nn.Module | None = None,
         gradient_clip_val: float | None = None,
+        gradient_clip_scope: str = "batch",
         averaging: ModelAverage | None = None,
         compression: str | None = None,
         device: str | torch.device | None = None,
         skip_nonfinite: bool = False,
+        batch_weight: Callable[[Any], float | torch.Tensor] | None = None,
+        buffer_merge: Mapping[str, str] | None = None,
         dir: str | os.PathLike[str] | None = None,
         seed: int = 0,
     ) -> None:
@@ -95,6 +106,12 @@ class Trainer:
         batches_per_step, max_staleness = check_mode(mode, batches_per_step, max_staleness)
         if compression not in (None, *COMPRESSIONS):
             raise ShoalError(f"compression must be 'bf16', 'fp16' or None, not {compression!r}.")
+        if gradient_clip_scope not in ("batch", "step"):
+            raise ShoalError(
+                f"gradient_clip_scope must be 'batch' or 'step', not {gradient_clip_scope!r}."
+            )
+        if not (batch_weight is None or callable(batch_weight)):
+            raise ShoalError(f"batch_weight must be a function of the batch, not {batch_weight!r}.")
         self.device = choose_device(device, unwrapped(model))
         self._checked = Options(
             model=model,
@@ -104,6 +121,9 @@ class Trainer:
             batches_per_step=batches_per_step,
             max_staleness=max_staleness,
             gradient_clip_val=real_number("gradient_clip_val", gradient_clip_val or 0, 0),
+            clips_steps=gradient_clip_scope == "step" and batches_per_step > 1,
+            batch_weight=batch_weight,
+            buffer_merge=check_buffer_merge(buffer_merge),
             averaging=describe_averaging(averaging),
             compression=compression or "",
             skip_nonfinite=skip_nonfinite,
@@ -114,13 +134,35 @@ class Trainer:
             model.to(self.device)
         self._scheduling = scheduler_interval, scheduler_monitor
         self._state = State()
-        self._stage: Stage | None = None
-        self._iterator: Callable[[], Any] = lambda: None  # the stage's generator, while it lives
+        self._module_hooks: Callback | None = None
+        self._fit: Fit | None = None
+        self._iterator: Callable[[], Any] = lambda: None  # the fit's generator, while it lives
         # Refuse early what a job would refuse.
         optimizers = Optimizers(optimizer)
-        if Replica(model, optimizers).tables.described and averaging:
+        if not needs_rehearsal(model):
+            Replica(model, optimizers, self._checked.buffer_merge, batches_per_step)
+        if averaging and named_tables(model):
             raise ShoalError("ModelAverage cannot average a table's rows. Leave out averaging=.")
         Schedule(scheduler, *self._scheduling, optimizers)
+
+    @classmethod
+    def from_lightning(cls, module: nn.Module, **options: Any) -> Self:
+        """A Trainer that runs a LightningModule's steps, optimizers and hooks.
+
+        Args:
+            options: The Trainer's others. As in Lightning, a whole step's gradient is clipped.
+        """
+        steps = Steps(module)
+        configured = steps.set_up()
+        if taken := options.keys() & {"loss", "step_fn", "metrics", *configured}:
+            raise ShoalError(f"The module gives the Trainer its {min(taken)}. Leave that out.")
+        options.setdefault("gradient_clip_scope", "step")
+        trainer = cls(module, **configured, **options)
+        trainer._checked = replace(trainer._checked, objective=steps)
+        trainer._checked.metrics.carry(module)
+        steps.facade.connect(trainer, lambda: trainer._state, trainer._checked.metrics)
+        trainer._module_hooks = hooks if (hooks := Hooks(module, steps.facade)).wanted else None
+        return trainer
 
     def fit(
         self,
@@ -130,6 +172,7 @@ class Trainer:
         max_steps: int | None = None,
         validation: Data | None = None,
         val_every_n_epochs: int = 1,
+        val_check_interval: int | None = None,
         callbacks: Callback | Iterable[Callback] | None = (),
         ckpt_path: str | os.PathLike[str] | None = None,
     ) -> Result:
@@ -137,28 +180,36 @@ class Trainer:
 
         Args:
             validation: Data to validate on, after every `val_every_n_epochs` epochs.
+            val_check_interval: Validate after every so many steps too.
             ckpt_path: A checkpoint to go on from, in place of the job's latest.
         """
         objective = self._checked.objective
         objective.require("fit")
-        stage, batches = self._start(
-            data, max_epochs, max_steps, validation, val_every_n_epochs, callbacks, ckpt_path
+        fit, batches = self._start(
+            data,
+            max_epochs,
+            max_steps,
+            validation,
+            val_every_n_epochs,
+            val_check_interval,
+            callbacks,
+            ckpt_path,
         )
         with closing(batches):
             for batch in batches:
                 try:
                     loss, _ = objective.run(self.model, batch)
                     if loss is None:
-                        stage.loop.skip_batch("step_fn returned None")
+                        fit.current.skip_batch("step_fn returned None")
                     else:
                         loss.backward()
-                        stage.loop.step_batch(loss)
+                        fit.current.step_batch(loss)
                 except BaseException as error:
                     if isinstance(error, ShoalError) or not isinstance(error, Exception):
                         batches.throw(error)
-                    stage.loop.fail_batch(error)
-        assert stage.result
-        return stage.result
+                    fit.current.fail_batch(error)
+        assert fit.result
+        return fit.result
 
     def batches(
         self,
@@ -168,12 +219,20 @@ class Trainer:
         max_steps: int | None = None,
         validation: Data | None = None,
         val_every_n_epochs: int = 1,
+        val_check_interval: int | None = None,
         callbacks: Callback | Iterable[Callback] | None = (),
         ckpt_path: str | os.PathLike[str] | None = None,
     ) -> Iterator[Any]:
         """This trainer's share of the job's batches. Each needs one `step()` or one `skip()`."""
         return self._start(
-            data, max_epochs, max_steps, validation, val_every_n_epochs, callbacks, ckpt_path
+            data,
+            max_epochs,
+            max_steps,
+            validation,
+            val_every_n_epochs,
+            val_check_interval,
+            callbacks,
+            ckpt_path,
         )[1]
 
     def step(self) -> None:
@@ -187,12 +246,14 @@ class Trainer:
     def log(self, name: str, value: float | torch.Tensor) -> None:
         """Add a batch's value to a job-wide mean, before `step()`. In a job hook, set the value."""
         if (values := self._state.values) is None:
-            raise self._with_batch("log").refuse_log()
+            self._with_batch("log")
+            assert self._fit
+            raise self._fit.loop.refuse_log()
         values[_metric_name(name)] = float(value.item() if torch.is_tensor(value) else value)
 
     def validate(self, data: Data) -> dict[str, float]:
         """The metrics of all of the data, computed in this process."""
-        options, stage, state = self._options, self._stage, self._state
+        options, fit, state = self._options, self._fit, self._state
         if options.averaging and self._in_job and not state.averaged:
             raise ShoalError(
                 "validate() would miss the model average, which is on the shards while the job "
@@ -203,7 +264,7 @@ class Trainer:
                 "validate() would read tables that others are training. Pass validation= to fit, or "
                 "call it in a job hook or after the job."
             )
-        with final_average(self.model, stage.checkpoint if stage and options.averaging else None):
+        with final_average(self.model, fit.checkpoint if fit and options.averaging else None):
             metrics = validate_here(data, options, state)
         if not self._in_job:
             state.hooks.metrics.update(metrics)
@@ -214,7 +275,7 @@ class Trainer:
         state = self._state
         if self._in_job:
             state.save = True
-        elif not (checkpoint := self._stage and self._stage.checkpoint):
+        elif not (checkpoint := self._fit and self._fit.checkpoint):
             raise ShoalError("There is no job to save. Call save_checkpoint() in or after one.")
         elif self.is_global_zero:
             kept.keep(state.dir, checkpoint, kept_name(SAVED, state.step))
@@ -248,7 +309,7 @@ class Trainer:
         """True in one live trainer of the job."""
         if self._state.global_zero is not None:
             return self._state.global_zero
-        return joining.script is None or joining.script.handle.is_oldest()
+        return joining.script is None or joining.script.handle.is_global_zero()
 
     @property
     def job(self) -> JobView:
@@ -271,34 +332,46 @@ class Trainer:
         max_steps: int | None,
         validation_data: object,
         val_every_n_epochs: int,
+        val_check_interval: int | None,
         callbacks: Callback | Iterable[Callback] | None,
         ckpt_path: str | os.PathLike[str] | None,
-    ) -> tuple[Stage, Generator[Any, None, None]]:
-        source, options = source_of(data), self._options
+    ) -> tuple[Fit, Generator[Any, None, None]]:
+        options = self._options
+        source = source_of(data, options.seed)
         limits = check_limits(max_epochs, max_steps, ckpt_path)
         val_every_n_epochs = whole_number("val_every_n_epochs", val_every_n_epochs, 1)
+        val_every_n_steps = (
+            0
+            if val_check_interval is None
+            else whole_number("val_check_interval, in steps,", val_check_interval, 1)
+        )
+        if val_every_n_steps and validation_data is None:
+            raise ShoalError("val_check_interval needs data to validate on. Pass validation=.")
         validation = None if validation_data is None else Validation(validation_data, options)
         if unfinished := self._iterator():
             unfinished.close()
         optimizers = Optimizers(self.optimizer)
         schedule = Schedule(self.scheduler, *self._scheduling, optimizers)
-        schedule.begin(options.dir or Settings.load().dir, resumes=bool(limits.origin))
-        hooks = HookRunner(options, Callbacks(callbacks, self), schedule, validation)
-        limits.MergeFrom(master_pb2.Limits(agenda=hooks.agenda(val_every_n_epochs)))
-        self._stage, self._state = Stage(options, limits, source, optimizers, hooks), hooks.state
-        batches = self._stage.batches()
+        hooks = HookRunner(
+            options, Callbacks(callbacks, self, self._module_hooks), schedule, validation
+        )
+        limits.MergeFrom(
+            master_pb2.Limits(agenda=hooks.agenda(val_every_n_epochs, val_every_n_steps))
+        )
+        self._fit, self._state = Fit(options, limits, source, optimizers, hooks), hooks.state
+        batches = self._fit.batches()
         # Weak, so that leaving the `for` loop closes the generator at once.
         self._iterator = weakref.ref(batches)
         joining.open_loops.add(batches)
-        return self._stage, batches
+        return self._fit, batches
 
-    def _with_batch(self, verb: str) -> BatchLoop:
+    def _with_batch(self, verb: str) -> BatchLoop | Rehearsal:
         iterator = self._iterator()
-        if not self._stage or not iterator or not iterator.gi_suspended:
+        if not self._fit or not iterator or not iterator.gi_suspended:
             raise ShoalError(
                 f"trainer.{verb}() belongs inside `for batch in trainer.batches(...)`."
             )
-        return self._stage.loop
+        return self._fit.current
 
 
 def _metric_name(name: str | bytes) -> str:

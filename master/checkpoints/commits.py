@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from shoal.checkpoint import frozen
 from shoal.checkpoint.folders import Name
 from shoal.checkpoint.manifest import DamagedError, read_manifest
 from shoal.checkpoint.outputs import write_outputs
@@ -80,7 +81,7 @@ class Commits:
             manifest = self._in_background(read_manifest, folder)
             at_end = self._pointer(name, manifest.ledger)
             try:
-                self._in_background(write_outputs, Path(record.job.dir), folder, manifest)
+                self._in_background(write_outputs, self._files.dir, folder, manifest)
             except OSError:
                 # The next try must use this checkpoint, not write one more to a full disk.
                 record.write(**at_end)
@@ -90,8 +91,9 @@ class Commits:
             self.reject(str(name), str(error))
             return
         with self._changing():
-            global_zero = self._training.roster.global_zero(joined_only=True)
-        record.write(**at_end, state=Job.FINISHED, reason=why, global_zero=global_zero)
+            at_end["global_zero"] = self._training.roster.global_zero(at_end=True)
+        more = self._training.in_script and why != STOPPED
+        record.write(**at_end, state=Job.FINISHED, reason=why, awaits_script=more)
         self._files.prune(name)  # there is no job left to look after
 
     def reject(self, name: str, why: str) -> None:
@@ -107,6 +109,7 @@ class Commits:
             return
         try:
             source, theirs = self._in_background(read_origin, origin, like)
+            self._in_background(frozen.adopt, Path(self._record.job.dir), source, theirs, like)
         except ShoalError as error:
             if not self._training.roster.running:
                 raise

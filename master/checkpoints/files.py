@@ -25,14 +25,14 @@ class CheckpointFiles:
     Any that has a manifest is a true state of the job, whether or not the pointer reached it.
     """
 
-    def __init__(self, job_dir: Path, keep: int) -> None:
-        self._dir, self._keep = job_dir, keep
+    def __init__(self, stage_dir: Path, keep: int) -> None:
+        self.dir, self._keep = stage_dir, keep
         self._attempt = 0
         self.highest = 0, 0  # the term and generation of any attempt that `newest` has seen
         self._damaged: set[Name] = set()
 
     def folder(self, name: Name | str) -> Path:
-        return folders.folder(self._dir, name)
+        return folders.folder(self.dir, name)
 
     def newest(self, pointer: str, *, expected: bool = False) -> tuple[Name, Manifest] | None:
         """The newest that is not known to be damaged. None only if nothing says that there is one.
@@ -47,7 +47,7 @@ class CheckpointFiles:
                     self.reject(str(name), str(error))
         if names:
             raise ShoalError(
-                f"Every checkpoint in {str(self._dir)!r} is damaged. Restore one, or start a new "
+                f"Every checkpoint in {str(self.dir)!r} is damaged. Restore one, or start a new "
                 "job with another --job and --dir."
             )
         return None
@@ -63,12 +63,12 @@ class CheckpointFiles:
 
     def start_afresh(self, last: Name | None) -> None:
         """Make room for a first checkpoint. Those after `last` would be a successor's."""
-        (self._dir / folders.CHECKPOINTS).mkdir(exist_ok=True)
+        (self.dir / folders.CHECKPOINTS).mkdir(exist_ok=True)
         if last:
-            (self._dir / folders.TRAINED).unlink(missing_ok=True)
-            for name in reversed(folders.attempts(self._dir)):
+            (self.dir / folders.TRAINED).unlink(missing_ok=True)
+            for name in reversed(folders.attempts(self.dir)):
                 if name <= last:
-                    folders.remove(self._dir, name)
+                    folders.remove(self.dir, name)
 
     def begin(self, job: Job, step: int) -> Name:
         self._attempt += 1
@@ -116,35 +116,35 @@ class CheckpointFiles:
         """Carry out what a hook has decided. It may have been done before, in whole or in part."""
         for name in hooks.keep:
             if kept.step_of(name) == committed.step:
-                kept.keep(self._dir, self.folder(committed), name)
+                kept.keep(self.dir, self.folder(committed), name)
         dropped = {name: step for name in hooks.drop if (step := kept.step_of(name)) is not None}
         for name in dropped:
-            folders.remove(self._dir, name)
+            folders.remove(self.dir, name)
         # Or their files would live on, in the checkpoints that they were made from.
-        unwanted = set(dropped.values()) - set(kept.steps(self._dir).values())
-        for older in folders.attempts(self._dir):
+        unwanted = set(dropped.values()) - set(kept.steps(self.dir).values())
+        for older in folders.attempts(self.dir):
             if older < committed and older.step in unwanted:
-                folders.remove(self._dir, older)
+                folders.remove(self.dir, older)
 
     def complete(self, name: Name, like: Manifest, ledger: Ledger, parts: Sequence[Part]) -> None:
         manifest = Manifest(ledger=ledger, parts=parts)
         manifest.MergeFrom(like)
         write_manifest(self.folder(name), manifest)
         if ledger.steps:
-            (self._dir / folders.TRAINED).touch()
+            (self.dir / folders.TRAINED).touch()
 
     def prune(self, committed: Name) -> None:
         try:
-            folders.prune(self._dir, committed, self._keep, self._damaged)
+            folders.prune(self.dir, committed, self._keep, self._damaged)
         except OSError as error:
             log.warning("cannot remove old checkpoints: %s", error)
 
     def _visible(self, last: Name | None, expected: bool) -> list[Name]:
         """The whole ones, newest first, provided that they are all there should be."""
         try:
-            begun = [] if folders.is_new(self._dir) else folders.attempts(self._dir)
-            names = [name for name in begun if folders.has_manifest(self._dir, name)]
-            if not names and (expected or last or folders.TRAINED in os.listdir(self._dir)):
+            begun = [] if folders.is_new(self.dir) else folders.attempts(self.dir)
+            names = [name for name in begun if folders.has_manifest(self.dir, name)]
+            if not names and (expected or last or folders.TRAINED in os.listdir(self.dir)):
                 raise FileNotFoundError("there is none, though the job has had some")
             if last and last not in begun and last > names[0]:
                 raise FileNotFoundError(
@@ -153,7 +153,7 @@ class CheckpointFiles:
                 )
         except OSError as error:
             raise StorageError(
-                f"Cannot see the checkpoints in {str(self._dir)!r}: {error}. If they are gone for "
+                f"Cannot see the checkpoints in {str(self.dir)!r}: {error}. If they are gone for "
                 "good, start afresh with another --job and --dir."
             ) from None
         terms, generations = [name.term for name in begun], [name.generation for name in begun]
@@ -163,15 +163,15 @@ class CheckpointFiles:
     def _abandon(self, name: Name) -> None:
         """A whole one stays, since a successor may have gone on from it."""
         with suppress(OSError):
-            if not folders.has_manifest(self._dir, name):
-                folders.remove(self._dir, name)
+            if not folders.has_manifest(self.dir, name):
+                folders.remove(self.dir, name)
 
     def _reuse(self, job: Job, like: Manifest, ledger: Ledger) -> Name | None:
-        """The shards hold what the last checkpoint does, so at most the hooks' state is new."""
+        """The shards hold what the last checkpoint does, so at most the hooks or the tuning are new."""
         folder = self.folder(job.checkpoint)
         try:
             last = read_manifest(folder)
-            if last.ledger.hooks.serial == ledger.hooks.serial:
+            if (last.ledger.hooks.serial, last.spec) == (ledger.hooks.serial, like.spec):
                 return folders.parse(job.checkpoint)
             Parts(folder, last)
         except DamagedError:

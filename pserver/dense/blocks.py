@@ -11,13 +11,14 @@ from numpy.typing import NDArray
 from shoal.checkpoint.parts import STEP, WEIGHT, Parts, Run
 from shoal.proto import job_pb2
 from shoal.pserver.dense import kernels
+from shoal.pserver.dense.buffers import Change, merge
 from shoal.pserver.optim.kernels import COLUMNS, GROUP, STATE, Ints, Mask, piece_kernel
 from shoal.tensors.blocks import Layout, aligned, lazy_memory
 from shoal.update_rules.registry import rule_of, state_names
 from shoal.update_rules.rule import Floats, Options, Rule
 
-# The new values that one batch gave some of the model's buffers, by piece.
-BufferValues = dict[int, NDArray[Any]]
+# What one batch has done to some of the model's buffers, by piece.
+BufferChanges = dict[int, Change]
 
 
 def floats(memory: memoryview) -> Floats:
@@ -121,29 +122,22 @@ class Blocks:
     ) -> None:
         kernels.accumulate(self._places, present, gradients, weight, begun, total)
 
-    def buffer_values(self, present: bytes, pushed: Floats) -> BufferValues:
+    def buffer_changes(self, present: bytes, pushed: Floats) -> BufferChanges:
         return {
-            number: self._view(number, pushed, self.pieces[number].offset // 4).copy()
+            number: Change(present[self.pieces[number].tensor], self.in_lane(number, pushed).copy())
             for number in self._select(present)[1]
         }
 
-    def merge_buffers(self, batches: Sequence[tuple[int, BufferValues]]) -> None:
-        """Merge one step's (records, values), in task order.
-
-        A trainer sends a counter's increase, and other buffers' new values.
-        """
-        total = sum(records for records, _ in batches)
-        for number in {number for _, values in batches for number in values}:
-            current = self.fields[number][WEIGHT]
-            sent = [values[number] for _, values in batches if number in values]
-            if current.dtype.kind in "iu":
-                current += sum(sent)
-            elif current.dtype.kind == "f" and len(batches) > 1:
-                terms = (n * v.get(number, current).astype(np.float64) for n, v in batches if n)
-                current[:] = sum(terms) / total
-            else:
-                current[:] = sent[-1]
+    def merge_buffers(self, batches: Sequence[tuple[int, BufferChanges]]) -> None:
+        """Merge one step's (records, changes), in task order."""
+        for number in {number for _, changes in batches for number in changes}:
+            own = [(records, changes.get(number)) for records, changes in batches]
+            merge(self.fields[number][WEIGHT], own)
             self.steps[number] += 1
+
+    def in_lane(self, number: int, memory: Floats) -> NDArray[Any]:
+        """A piece of a lane's weights or gradients."""
+        return self._view(number, memory, self.pieces[number].offset // 4)
 
     def new_buffer(self, memory: memoryview) -> WeightBuffer:
         return WeightBuffer(memory, len(self.pieces), len(self._tensors))
@@ -160,9 +154,8 @@ class Blocks:
         """As `refresh`, but with other values for some pieces. The next refresh puts those right."""
         self.refresh(buffer)
         for number, substitute in values:
-            piece = self.pieces[number]
-            self._view(number, buffer.weights, piece.offset // 4)[:] = substitute
-            buffer.sent[piece.tensor], buffer.seen[number] = 1, -1
+            self.in_lane(number, buffer.weights)[:] = substitute
+            buffer.sent[self.pieces[number].tensor], buffer.seen[number] = 1, -1
 
     def _view(self, number: int, memory: Floats, word: int) -> NDArray[Any]:
         piece = self.pieces[number]

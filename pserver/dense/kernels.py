@@ -45,6 +45,18 @@ def refresh(
 
 
 @kernel
+def squares(values: Floats, block: int) -> NDArray[np.float64]:
+    """The sum of each block's."""
+    sums = np.zeros(-(-values.size // block))
+    for number in range(sums.size):
+        total = 0.0
+        for value in values[number * block : (number + 1) * block]:
+            total += np.float64(value) ** 2
+        sums[number] = total
+    return sums
+
+
+@kernel
 def add_to(total: NDArray[np.float64], values: Floats) -> None:
     for i in range(values.size):
         total[i] += values[i]

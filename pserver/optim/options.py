@@ -1,30 +1,28 @@
-"""The optimizers' options, as the kernels read them."""
+"""The optimizers' options, as a step uses them."""
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from shoal.proto import job_pb2
-from shoal.update_rules.registry import OPTION_COLUMNS, pack_options
-from shoal.update_rules.rule import Options
+from shoal.update_rules.registry import StepOptions, pack_options, unpack_options
 
 
 class PackedOptions:
+    """Most pushes carry the same as the last."""
+
     def __init__(self, groups: Sequence[job_pb2.Group]) -> None:
-        self._fixed = self._packed = pack_options(groups)
-        self._options = _unpack(self._fixed)
+        self._groups = groups
+        self._first = self._packed = pack_options(groups)
+        self._options = unpack_options(self._first, groups)
 
     def fits(self, packed: bytes) -> bool:
-        if packed == self._packed:
-            return True
-        return len(packed) == len(self._fixed) and bool(np.isfinite(np.frombuffer(packed)).all())
+        try:
+            self.of(packed)
+        except ValueError:
+            return False
+        return True
 
-    def of(self, packed: bytes) -> Options:
+    def of(self, packed: bytes) -> StepOptions:
         """Those that a push carries, or else the spec's."""
-        if (packed := packed or self._fixed) != self._packed:
-            self._packed, self._options = packed, _unpack(packed)
+        if (packed := packed or self._first) != self._packed:
+            self._options, self._packed = unpack_options(packed, self._groups), packed
         return self._options
-
-
-def _unpack(packed: bytes) -> Options:
-    return np.frombuffer(packed, "<f8").reshape(-1, OPTION_COLUMNS).copy()

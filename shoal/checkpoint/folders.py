@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shoal.checkpoint.manifest import MANIFEST
+from shoal.job.folder import stage_folder
+from shoal.proto.job_pb2 import Job
 
 CHECKPOINTS = "checkpoints"
 TRAINED = ".trained"  # beside that folder, and there once a checkpoint has some work in it
@@ -27,6 +29,11 @@ class Name(NamedTuple):
 
 def folder(job_dir: Path, name: Name | str) -> Path:
     return job_dir / CHECKPOINTS / str(name)
+
+
+def latest(job: Job) -> Path:
+    """The one that the job's record points to."""
+    return folder(stage_folder(job.dir, job.stage), job.checkpoint)
 
 
 def parse(text: str) -> Name | None:

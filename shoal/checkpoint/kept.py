@@ -27,15 +27,19 @@ def steps(job_dir: Path) -> dict[str, int]:
         }
 
 
+def link_checkpoint(source: Path, target: Path) -> None:
+    target.mkdir()
+    for file in files_of(read_manifest(source)):
+        link(source / file, target / file)
+    sync(target)
+
+
 def keep(job_dir: Path, source: Path, name: str) -> None:
     """Give a checkpoint's files a second home. What a crash leaves is in `source`, and is pruned."""
     target, draft = folders.folder(job_dir, name), source / f".{secrets.token_hex(4)}"
     if (target / MANIFEST).exists() and (target / MANIFEST).samefile(source / MANIFEST):
         return
-    draft.mkdir()
-    for file in files_of(read_manifest(source)):
-        link(source / file, draft / file)
-    sync(draft)
+    link_checkpoint(source, draft)
     replaced = draft.with_suffix(".old")
     if target.exists():
         target.rename(replaced)

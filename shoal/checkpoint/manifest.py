@@ -14,7 +14,7 @@ from shoal.errors import ShoalError, as_storage_error
 from shoal.files import replacing, sync
 from shoal.proto import job_pb2
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MANIFEST = "manifest.json"
 _SKIPS, _SKIPS_CHECKSUM = "skips.bin", "skips_crc32"
 

@@ -35,7 +35,9 @@ def list_skipped(manifest: job_pb2.Manifest) -> Iterator[Skipped]:
     task_records = lru_cache(maxsize=1)(plan.task_records)
     for skip in manifest.ledger.skips:
         batch = skip.batch
-        if skip.HasField("record"):
+        if skip.items:
+            records = np.array(skip.items)
+        elif skip.HasField("record"):
             records = np.array([skip.record])
         else:
             start = batch.index * plan.batch_size

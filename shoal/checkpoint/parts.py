@@ -13,6 +13,7 @@ from shoal.checkpoint.manifest import DamagedError, present
 from shoal.checkpoint.tensor_file import Chunked, Stored, read_header, write_tensors
 from shoal.files import sync
 from shoal.proto import job_pb2
+from shoal.tensors.blocks import numpy_dtype
 
 WEIGHT, STEP = "weight", "step"  # the other fields are named by torch's optimizers
 
@@ -35,10 +36,13 @@ def write_part(folder: Path, number: int, runs: Iterable[Run]) -> job_pb2.Part:
 
 def write_runs(file: BinaryIO, runs: Iterable[Run]) -> job_pb2.Part:
     """The file is neither synced nor closed."""
-    entries = {f"{run.field}:{run.start}:{run.name}": Chunked.of(run.values) for run in runs}
-    crc = write_tensors(file, entries)
+    crc = write_tensors(file, entries_of(runs))
     file.flush()
     return job_pb2.Part(file=Path(file.name).name, size=file.tell(), crc32=crc)
+
+
+def entries_of(runs: Iterable[Run]) -> dict[str, Chunked]:
+    return {f"{run.field}:{run.start}:{run.name}": Chunked.of(run.values) for run in runs}
 
 
 def part_path(folder: Path, number: int) -> Path:
@@ -67,9 +71,18 @@ class Parts:
     def tensor(
         self, tensor: job_pb2.Tensor, field: str = WEIGHT, dtype: str | None = None
     ) -> NDArray[Any]:
-        values = np.zeros(tuple(tensor.shape), dtype or tensor.dtype)
+        values = np.zeros(tuple(tensor.shape), numpy_dtype(dtype or tensor.dtype))
         self.read(tensor.name, field, 0, values.reshape(-1))
         return values
+
+    def fields(self, name: str, prefix: str) -> dict[str, NDArray[Any]]:
+        """Those of a tensor that one shard has held whole."""
+        found = {}
+        for (owner, field), runs in self._runs.items():
+            if owner == name and field.startswith(prefix):
+                found[field] = np.empty(runs[0].shape, runs[0].dtype)
+                runs[0].read(0, found[field])
+        return found
 
     def segments(self, name: str) -> list[dict[str, Stored]]:
         """A table's fields in each part, in order of bucket."""

@@ -17,16 +17,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.checkpoint.manifest import present
-from shoal.tensors.blocks import raw
+from shoal.tensors.blocks import numpy_dtype, raw
 
 DTYPES = {
     "float64": "F64",
     "float32": "F32",
     "float16": "F16",
+    "bfloat16": "BF16",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+    "complex64": "C64",
     "int64": "I64",
     "int32": "I32",
     "int16": "I16",
     "int8": "I8",
+    "uint64": "U64",
+    "uint32": "U32",
+    "uint16": "U16",
     "uint8": "U8",
     "bool": "BOOL",
 }
@@ -77,7 +84,7 @@ def read_header(path: Path) -> dict[str, Stored]:
         (length,) = struct.unpack("<Q", file.read(8))
         header = json.loads(file.read(length))
     map_file = cache(lambda: np.memmap(path, np.uint8, "r"))
-    names = {code: name for name, code in DTYPES.items()}
+    names = {code: numpy_dtype(name).name for name, code in DTYPES.items()}
     return {
         key: Stored(path, 8 + length + entry["data_offsets"][0], dtype, entry["shape"], map_file)
         for key, entry in header.items()
@@ -89,9 +96,12 @@ def write_tensors(file: BinaryIO, tensors: Mapping[str, Chunked], **metadata: st
     """Return the CRC-32 of all that was written."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"} | metadata}
     # Wider dtypes come first, for alignment.
-    in_order, end = sorted(tensors.items(), key=lambda item: -np.dtype(item[1].dtype).itemsize), 0
+    in_order, end = (
+        sorted(tensors.items(), key=lambda item: -numpy_dtype(item[1].dtype).itemsize),
+        0,
+    )
     for key, (dtype, shape, _) in in_order:
-        start, end = end, end + math.prod(shape) * np.dtype(dtype).itemsize
+        start, end = end, end + math.prod(shape) * numpy_dtype(dtype).itemsize
         header[key] = {"dtype": DTYPES[dtype], "shape": list(shape), "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)

@@ -1,6 +1,6 @@
 """A checkpoint's weights, as a model's state_dict has them."""
 
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -8,12 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.checkpoint.average import average_fields, average_of
+from shoal.checkpoint.frozen import open_frozen
 from shoal.checkpoint.parts import WEIGHT, Parts
 from shoal.checkpoint.tables import IDS, SEED, StoredTable, rows_of, sibling
 from shoal.checkpoint.tensor_file import Chunked, write_tensors
 from shoal.errors import ShoalError
 from shoal.proto import job_pb2
-from shoal.update_rules.registry import state_names
+from shoal.tensors.blocks import is_frozen
+from shoal.update_rules.registry import CLASS_STATE, is_class, state_names
 
 
 class Weights:
@@ -23,7 +25,7 @@ class Weights:
                 f"{str(folder)!r} holds no model average. Train with averaging=ModelAverage(), or "
                 "take the plain weights."
             )
-        self.manifest, self._averaged = manifest, averaged
+        self._folder, self.manifest, self._averaged = folder, manifest, averaged
         self.parts = Parts(folder, manifest)
         # A tied weight is there under each of its names, as load_state_dict expects.
         self.tensors = {name: t for t in manifest.spec.tensors for name in (t.name, *t.aliases)}
@@ -32,7 +34,8 @@ class Weights:
 
     def last(self, name: str) -> NDArray[Any]:
         """The weights after the last step, even where `read` gives their average."""
-        return self.parts.tensor(self.tensors[name])
+        tensor = self.tensors[name]
+        return (self._frozen if is_frozen(tensor) else self.parts).tensor(tensor)
 
     def read(self, name: str) -> NDArray[Any]:
         tensor, parts, values = self.tensors[name], self.parts, self.last(name)
@@ -43,7 +46,9 @@ class Weights:
         return average_of(values, fields, self.manifest.ledger.averaged)
 
     def optimizer_state(self, tensor: job_pb2.Tensor) -> tuple[int, dict[str, NDArray[Any]]]:
-        """The tensor's steps, and its state under torch's names."""
+        """The tensor's steps, and its state under torch's names or else as its class's was packed."""
+        if is_class(self.manifest.spec.groups[tensor.group]):
+            return 0, self.parts.fields(tensor.name, CLASS_STATE)
         names = state_names(self.manifest.spec, tensor)
         return self.parts.steps(tensor.name), {n: self.parts.tensor(tensor, n) for n in names}
 
@@ -57,6 +62,11 @@ class Weights:
             entries[sibling(name, IDS)] = rows_of(table.rows, table.dim, IDS, table.column)
             entries[sibling(name, SEED)] = Chunked.of(np.array(table.seed))._replace(shape=())
         write_tensors(file, entries, step=str(self.manifest.ledger.steps))
+
+    @cached_property
+    def _frozen(self) -> Parts:
+        apart = self.manifest.HasField("frozen")
+        return open_frozen(self._folder, self.manifest.frozen) if apart else self.parts
 
     def _whole(self, name: str) -> list[NDArray[Any]]:
         return [self.read(name)]

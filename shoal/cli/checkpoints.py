@@ -17,6 +17,7 @@ from shoal.cli.options import refusing
 from shoal.errors import ShoalError, StorageError
 from shoal.files import replacing
 from shoal.proto.job_pb2 import Manifest
+from shoal.tensors.blocks import CARRIERS
 
 _GZIPPED = (".tar.gz", ".tgz")
 
@@ -95,6 +96,10 @@ def _describe(listed: list[Listed]) -> Iterator[dict[str, Any]]:
 
 def _as_paddle(weights: Weights) -> Iterator[tuple[str, NDArray[Any]]]:
     for name in weights.tensors:
+        if (dtype := weights.tensors[name].dtype) in (*CARRIERS, "complex64"):
+            raise ShoalError(
+                f"A Paddle tar cannot hold {name!r} in {dtype}. Export to .safetensors."
+            )
         values = weights.read(name)
         transposed = values.ndim == 2 and name not in weights.manifest.embeddings
         yield name, values.T if transposed else values

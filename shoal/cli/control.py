@@ -8,6 +8,8 @@ from shoal.cluster.store.messages import encode
 from shoal.cluster.view import ENDS, JOB_KEY, MASTER_KEY, SCALE_KEY
 from shoal.cluster.watcher import Watcher
 from shoal.errors import ShoalError
+from shoal.job.run import Run
+from shoal.job.status import goes_on
 from shoal.job.stopping import StopRequest
 from shoal.job.stores import find_store
 from shoal.process.exits import FAILED, FINISHED
@@ -22,7 +24,7 @@ def scale(settings: Settings) -> int:
         raise ShoalError("Say how many shards the job should have: --pservers N.")
     with watching(settings) as watcher:
         job = watcher.view.job
-        if job.state in ENDS or not job.id:
+        if not (job.id and goes_on(watcher.view)):
             raise ShoalError("The job is not running. Start it with the --pservers that you want.")
         request = Scale(pservers=count, pservers_flag=job.pservers_flag)
         watcher.store.write(SCALE_KEY, encode(request))
@@ -39,7 +41,9 @@ def stop(settings: Settings) -> int:
 
         def ended() -> bool:
             watcher.say_waiting("the last checkpoint")
-            return watcher.view.job.state in ENDS
+            if (view := watcher.view).between_fits:
+                Run(watcher).end_script(view.job, stopped=True)
+            return view.over
 
         StopRequest(watcher, settings.lease_ttl).keep_until(ended)
         job = watcher.view.job

@@ -11,7 +11,7 @@ import typer
 from shoal.errors import ShoalError
 from shoal.process import logs
 from shoal.process.exits import INTERRUPTED, REFUSED
-from shoal.process.settings import FLAGS, Settings, flag, variable
+from shoal.process.settings import FLAGS, REPEATED, Settings, flag, variable
 
 _CONFIG = typer.Option(metavar="FILE.yaml", help="A file of settings. Variable: SHOAL_CONFIG.")
 _SCRIPT = typer.Argument(help="A Python script and its arguments.")
@@ -36,7 +36,8 @@ def add_command(
 
     def command(config: str | None, script: list[str] | None = None, **flags: Any) -> None:
         with refusing(function.__name__):
-            settings = Settings.load(flags, config)
+            joined = {name: ",".join(flags[name]) for name in REPEATED if flags.get(name)}
+            settings = Settings.load(flags | dict.fromkeys(REPEATED) | joined, config)
             logs.configure(function.__name__, settings)
             if script and not os.path.isfile(script[0]):
                 raise ShoalError(
@@ -70,5 +71,7 @@ def _option(name: str) -> Any:
     text = f"{setting.metadata['help']}{default} Variable: {variable(name)}."
     if setting.type is bool:
         return Annotated[bool | None, typer.Option(flag(name), help=text)]
-    metavar = setting.metadata["metavar"]
-    return Annotated[str | None, typer.Option(flag(name), metavar=metavar, help=text)]
+    option = typer.Option(flag(name), metavar=setting.metadata["metavar"], help=text)
+    return (
+        Annotated[list[str] | None, option] if name in REPEATED else Annotated[str | None, option]
+    )

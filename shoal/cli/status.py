@@ -4,7 +4,6 @@ import json
 import sys
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from pathlib import Path
 from typing import Any
 
 import grpc
@@ -19,7 +18,7 @@ from shoal.cluster.peers import Peers
 from shoal.cluster.view import ENDS, View
 from shoal.cluster.watcher import Watcher
 from shoal.errors import ShoalError
-from shoal.job.status import ASK_SECONDS
+from shoal.job.status import ASK_SECONDS, goes_on
 from shoal.job.status import status as status_of
 from shoal.process import logs
 from shoal.process.exits import FAILED, FINISHED
@@ -69,9 +68,9 @@ def _reports(watcher: Watcher, peers: Peers, watch: bool) -> Iterator[dict[str, 
     while True:
         view = watcher.view
         yield status_of(view, peers) | {"tables": _table_sizes(view, peers)}
-        if not watch or view.job.state in ENDS:
+        if not watch or not goes_on(view):
             return
-        watcher.wait_for(lambda: watcher.view.job.state in ENDS, _WATCH_SECONDS)
+        watcher.wait_for(lambda: not goes_on(watcher.view), _WATCH_SECONDS)
 
 
 def _table_sizes(view: View, peers: Peers) -> list[dict[str, Any]]:
@@ -86,7 +85,7 @@ def _table_sizes(view: View, peers: Peers) -> list[dict[str, Any]]:
             sizes = [reply.tables for reply in peers.gather(calls)]
     if sizes is None and job.checkpoint:
         with suppress(ShoalError, OSError):  # this host may not see the job's folder
-            manifest = read_manifest(folders.folder(Path(job.dir), job.checkpoint))
+            manifest = read_manifest(folders.latest(job))
             sizes = [part.tables for part in manifest.parts]
     return [
         {"table": size.name, "shard": slot + 1, "rows": size.rows, "bytes": size.bytes}

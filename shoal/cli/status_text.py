@@ -27,6 +27,7 @@ def _rows(report: dict[str, Any]) -> Iterator[tuple[str, object]]:
     yield "state", report["state"]
     yield "waiting for", report["waiting_for"]
     yield "reason", report["reason"]
+    yield "stage", report["stage"] > 1 and report["stage"]
     yield "epoch", str(report["epoch"])
     yield "step", f"{step} of {total} ({100 * step // total}%)" if total else str(step)
     yield "time left", None if left is None else _span(left)

@@ -39,7 +39,9 @@ class Membership(Watcher):
 
     def refresh(self) -> View:
         view = super().refresh()
-        self.member.generation = max(self.member.generation, view.job.generation)
+        job, member = view.job, self.member
+        member.generation = max(member.generation, job.generation)
+        member.stage = max(member.stage, job.stage if job.checkpoint else 0)
         return view
 
     @property
@@ -58,6 +60,10 @@ class Membership(Watcher):
     def announce_leaving(self) -> None:
         with self.changing():
             self.member.leaving, self._published = True, False
+
+    def announce_fits(self, count: int) -> None:
+        with self.changing():
+            self.member.fits, self._published = count, False
 
     def close(self) -> None:
         with self.changed:

@@ -7,11 +7,12 @@ from google.protobuf.message import Message
 
 from shoal.cluster.store.interface import Snapshot
 from shoal.cluster.store.messages import decode
-from shoal.proto.job_pb2 import Job, Member, Scale
+from shoal.proto.job_pb2 import Job, Member, Scale, ScriptEnd
 
 JOB_KEY = "job"
 MASTER_KEY = "master"  # the elected master's id, under its lease
 SCALE_KEY = "scale"
+SCRIPT_END_KEY = "script-end"
 STOP_KEY = "stop"  # under the lease of whoever asks
 MEMBER_PREFIX = "members/"
 
@@ -42,6 +43,14 @@ class View:
         self.job: Job = _decode(job.value, Job) if job else Job()
         self.scale: Scale | None = _decode(scale.value, Scale) if scale else None
         self.stop = STOP_KEY in entries
+        end = (
+            _decode(entries[SCRIPT_END_KEY].value, ScriptEnd) if SCRIPT_END_KEY in entries else None
+        )
+        current = end and (end.job, end.run) == (self.job.id, self.job.run)
+        self.script_end: ScriptEnd | None = end if current else None
+        # The fit has finished, and the script has neither ended nor begun another.
+        self.between_fits = self.job.awaits_script and not self.script_end
+        self.over = self.job.state in ENDS and not self.between_fits
         elected = entries[MASTER_KEY].value.decode() if MASTER_KEY in entries else ""
         self.master = self.members.get(elected)
 
@@ -83,6 +92,8 @@ class View:
             lacks.append("a client" if job.records_only else "a trainer")
         if lacks:
             return " and ".join(lacks)
+        if self.between_fits:
+            return "the script to end, or to begin its next fit"
         if job.reason and job.state not in ENDS:
             return job.reason
         if trouble:

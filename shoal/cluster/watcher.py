@@ -10,7 +10,6 @@ from typing import NamedTuple
 from shoal.cluster.store.interface import Snapshot, Store, StoreError
 from shoal.cluster.view import View
 from shoal.process.logs import log
-from shoal.proto.job_pb2 import Job
 
 RETRY_SECONDS = 0.2
 _WATCH_SECONDS = 10.0
@@ -39,7 +38,7 @@ class Notice:
 
 class Look(NamedTuple):
     time: float
-    job: Job
+    view: View
 
 
 class Watcher:
@@ -69,7 +68,7 @@ class Watcher:
         with self._reading:  # or an older read could replace a newer one
             view = View(self.store.read())
             with self.changing():
-                self.first_look = self.first_look or Look(time.monotonic(), view.job)
+                self.first_look = self.first_look or Look(time.monotonic(), view)
                 self.view = view
         self.on_view(view)
         return view

@@ -8,12 +8,18 @@ from numpy.typing import NDArray
 from shoal.proto import job_pb2
 
 _MOST_NAMED = 64
+# How to name records that are in no file.
+_ITEMS, _DRAWS = "item{} {} of the DataLoader's dataset", "draw{} {} of the DataLoader's sampler"
 
 
 class Catalog:
-    def __init__(self, files: Sequence[job_pb2.DataFile]) -> None:
-        self.files = files
+    def __init__(self, files: Sequence[job_pb2.DataFile], unfiled: str = _ITEMS) -> None:
+        self.files, self._unfiled = files, unfiled
         self._starts = np.cumsum([0, *(file.records for file in files)])
+
+    @classmethod
+    def of(cls, data: job_pb2.Data, files: Sequence[job_pb2.DataFile]) -> "Catalog":
+        return cls(files, _DRAWS if data.sampler else _ITEMS)
 
     def locate(self, records: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """For each number in the dataset, its file's position and its number in that file."""
@@ -43,7 +49,7 @@ class Catalog:
         names = [
             f"record{plural} {', '.join(numbers)} of {file!r}"
             if file
-            else f"item{plural} {', '.join(numbers)} of the DataLoader's dataset"
+            else self._unfiled.format(plural, ", ".join(numbers))
             for file, numbers in by_file.items()
         ]
         return "; ".join(names) + (" and more" if len(runs) > _MOST_NAMED else "")

@@ -32,7 +32,7 @@ from shoal.proto import job_pb2
 
 RECORDS, OFFSET, CRC = range(3)
 _ENTRY_BYTES = 3 * 8
-_VERSION = 2
+_VERSION = 3
 _THREADS = 8
 _MAPPED_FROM_BYTES = 1 << 16
 _STALE_DRAFT_SECONDS = 3600

@@ -15,7 +15,7 @@ PathLike = str | os.PathLike[str]
 _DELTA_LOG = "_delta_log"
 # What Spark, Hadoop and desktops are known to leave beside data.
 _MARKER = re.compile(
-    r"\..*|.*\.crc|__MACOSX|_(SUCCESS|temporary|(common_|spark_)?metadata|(committed|started)_.*)",
+    r"\..*|.*\.crc|.*_\$folder\$|__MACOSX|_(SUCCESS|temporary|(common_|spark_)?metadata|(committed|started)_.*)",
     re.DOTALL,
 )
 

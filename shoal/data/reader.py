@@ -41,7 +41,9 @@ class Reader:
         self.bad_count = sum(len(header.notes.bad) for header in self.headers)
         self._checked: dict[int, tuple[storage.Version, float]] = {}
         self.columns: Any = None
-        if not isinstance(self._format, RecordFormat):
+        if isinstance(self._format, RecordFormat):
+            self._parse = self._format.parser([header.notes for header in self.headers])
+        else:
             from shoal.data.formats.columns import ColumnFormat, Columns
 
             paths: dict[str, str] = {}
@@ -87,7 +89,7 @@ class Reader:
         found: list[bytes] = []
         for _, spans, wanted in runs:
             found += map(format_.split(spans).__getitem__, wanted.tolist())
-        return RecordList([found[at] for at in np.argsort(order).tolist()], format_.parse, bad)
+        return RecordList([found[at] for at in np.argsort(order).tolist()], self._parse, bad)
 
     def _read_spans(self, position: int, numbers: Numbers) -> Iterator[tuple[bytes, Numbers]]:
         """Runs of whole spans, each with the positions in it of the records that are wanted."""

@@ -16,15 +16,21 @@ _RUNS = 1 << 16
 _MOST_RUN_RECORDS = 64
 
 
+class NoRecordsError(ShoalError):
+    pass
+
+
 def make_plan(spec: job_pb2.Spec, files: Sequence[job_pb2.DataFile]) -> job_pb2.Plan:
     data = spec.data
     loader = data.format == DATA_LOADER
     records = data.length if loader else sum(file.records for file in files)
     if not records:
         where = "The DataLoader's dataset is empty" if loader else _describe_empty(files)
-        raise ShoalError(f"The dataset has no records. {where}. Check that it is the right one.")
+        raise NoRecordsError(
+            f"The dataset has no records. {where}. Check that it is the right one."
+        )
     if data.drop_last and records < data.batch_size:
-        raise ShoalError(
+        raise NoRecordsError(
             f"The dataset has {records} records, so batch_size={data.batch_size} with "
             "drop_last=True leaves none. Lower batch_size, or set drop_last=False."
         )

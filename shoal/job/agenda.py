@@ -36,6 +36,11 @@ def hooks_wanted(limits: master_pb2.Limits) -> master_pb2.Agenda | None:
     return limits.agenda if limits.HasField("agenda") else None
 
 
+def is_multiple(count: int, interval: int) -> bool:
+    """An interval of 0 means never."""
+    return interval > 0 and count % interval == 0
+
+
 def hook_name(hook: Hook.ValueType) -> str:
     return "on_" + Hook.Name(hook).lower()
 
@@ -77,14 +82,15 @@ class Agenda:
             return job_pb2.FIT_END if end else job_pb2.TRAIN_EPOCH_START
         if step > hooks.last_step and any(step % n == 0 for n in wanted.every_n_steps):
             return job_pb2.STEP_END
-        if not end and step < epoch_end:
-            return job_pb2.NO_HOOK
-        if not wanted.val_every_n_epochs or (hooks.epoch + 1) % wanted.val_every_n_epochs:
-            return job_pb2.TRAIN_EPOCH_END
-        if hooks.last in _IN_EPOCH or step > hooks.last_step:
-            return job_pb2.VALIDATION_START
-        begun = hooks.last == job_pb2.VALIDATION_START
-        return job_pb2.VALIDATION_END if begun else job_pb2.TRAIN_EPOCH_END
+        epoch_over = bool(end) or step == epoch_end
+        by_epoch = epoch_over and is_multiple(hooks.epoch + 1, wanted.val_every_n_epochs)
+        trained = step > hooks.last_step or hooks.last != job_pb2.TRAIN_EPOCH_START
+        if by_epoch or (trained and is_multiple(step, wanted.val_every_n_steps)):
+            if hooks.last in _IN_EPOCH or step > hooks.last_step:
+                return job_pb2.VALIDATION_START
+            if hooks.last == job_pb2.VALIDATION_START:
+                return job_pb2.VALIDATION_END
+        return job_pb2.TRAIN_EPOCH_END if epoch_over else job_pb2.NO_HOOK
 
     def limit(self, hooks: Hooks, step: int) -> int:
         """The step that training may go on to, from this one."""
@@ -92,7 +98,9 @@ class Agenda:
             return step
         if not self.wanted:
             return self.goal[0]
-        periods = (self.epoch_steps, *self.wanted.every_n_steps)
+        periods = {self.epoch_steps, *self.wanted.every_n_steps, self.wanted.val_every_n_steps} - {
+            0
+        }
         return min(self.goal[0], *((step // period + 1) * period for period in periods))
 
     def after_hook(self, hooks: Hooks, answer: master_pb2.Answer) -> Hooks:

@@ -17,6 +17,7 @@ from shoal.errors import PASSING_ERRNOS, ShoalError, StorageError, as_storage_er
 from shoal.process import forks
 
 MODEL_FILE = "model.safetensors"
+STAGES = "stages"
 _LOCKS = ".locks"
 _CLOCK_FILES = (Path("/proc/sys/kernel/random/boot_id"), Path("/proc/self/timens_offsets"))
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
@@ -24,6 +25,11 @@ _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 def new_folder() -> Path:
     return Path("shoal-runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}").resolve()
+
+
+def stage_folder(job_dir: Path | str, stage: int) -> Path:
+    """Where a stage has its checkpoints, model and logs."""
+    return Path(job_dir, STAGES, str(stage + 1)) if stage else Path(job_dir)
 
 
 def prepare_folder(job_dir: Path) -> None:

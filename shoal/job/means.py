@@ -1,4 +1,4 @@
-"""Means weighted by records, as messages carry them. Pure."""
+"""Means weighted by records or by `batch_weight`, as messages carry them. Pure."""
 
 from collections.abc import Mapping
 
@@ -6,13 +6,13 @@ from shoal.proto import job_pb2
 
 
 def add_to_means(
-    means: Mapping[str, job_pb2.Mean], values: Mapping[str, float], records: int
+    means: Mapping[str, job_pb2.Mean], values: Mapping[str, float], weight: float
 ) -> None:
     """`means` is a message's map, which makes an entry on first use."""
     for name, value in values.items():
         mean = means[name]
-        mean.sum += value * records
-        mean.weight += records
+        mean.sum += value * weight
+        mean.weight += weight
 
 
 def means_of(means: Mapping[str, job_pb2.Mean]) -> dict[str, float]:
@@ -24,9 +24,9 @@ def metrics_of(ledger: job_pb2.Ledger) -> dict[str, float]:
     return dict(sorted({**means_of(ledger.metrics), **ledger.hooks.metrics}.items()))
 
 
-def add_to_sums(sums: dict[str, list[float]], values: Mapping[str, float], records: int) -> None:
+def add_to_sums(sums: dict[str, list[float]], values: Mapping[str, float], weight: float) -> None:
     """As `add_to_means`, at a fraction of the cost: for what runs at every step."""
     for name in values:
         mean = sums.setdefault(name, [0.0, 0.0])
-        mean[0] += values[name] * records
-        mean[1] += records
+        mean[0] += values[name] * weight
+        mean[1] += weight

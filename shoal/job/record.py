@@ -23,7 +23,7 @@ class JobRecord:
 
     def __init__(self, membership: Membership, view: View) -> None:
         self._membership = membership
-        self.job, self._run = view.job, run_number(view.job)
+        self.job, self.run = view.job, run_number(view.job)
         self._election = view.revision(MASTER_KEY)
         self._revision = view.revision(JOB_KEY)
 
@@ -37,7 +37,8 @@ class JobRecord:
     def write(self, **changes: Any) -> None:
         fields = {field.name: value for field, value in self.job.ListFields()}
         job = Job(**fields | changes)
-        job.run = self._run
+        job.run = self.run
+        job.awaits_script &= job.state == Job.FINISHED
         if job != self.job:
             expect = {MASTER_KEY: self._election, JOB_KEY: self._revision}
             revision = self._membership.store.write(JOB_KEY, encode(job), expect=expect)

@@ -1,18 +1,19 @@
 """Whether the job is over. Every role, the launcher and the commands ask here.
 
-A run is one start-to-end of a job's processes. The master raises its number in the job's record
-when it takes an ended job further. So an end with the number that a process found ended at its
-start is the last run's, and any other end is its own.
+The master raises the run's number in the job's record whenever it takes an ended job further: after
+a new start of its processes, or for the script's next fit. So an end with the number that a process
+found ended at its start is the last run's, and any other end is its own.
 """
 
 import time
 from collections.abc import Callable
 
-from shoal.cluster.view import ENDS, MASTER, STOPPED, TRAINER, View
+from shoal.cluster.store.messages import encode
+from shoal.cluster.view import ENDS, MASTER, SCRIPT_END_KEY, STOPPED, TRAINER, View
 from shoal.cluster.watcher import Watcher
 from shoal.process.exits import FAILED, FINISHED, LEFT
 from shoal.process.logs import log
-from shoal.proto.job_pb2 import Job
+from shoal.proto.job_pb2 import Job, ScriptEnd
 
 # A process that finds the job ended is either late or the first of a new run, and nothing in the
 # store can say which. The role that it needs for a new run has this long to turn up.
@@ -29,6 +30,11 @@ def cut_short(job: Job) -> bool:
     return job.state == Job.FAILED or job.reason == STOPPED
 
 
+def outcome(job: Job) -> str:
+    """How a job that has not failed has ended, in words."""
+    return "was stopped" if job.reason == STOPPED else "finished"
+
+
 class Run:
     """The run that a process belongs to."""
 
@@ -37,31 +43,47 @@ class Run:
 
     @property
     def ended(self) -> bool:
-        job = self._watcher.view.job
-        return job.state in ENDS and not self._precedes(job)
+        """Whether the job has come to its end since this process looked, and no fit follows."""
+        return self._watcher.view.over and not self.awaited
 
     @property
     def awaited(self) -> bool:
-        """Whether the last run had ended before this process looked, and none has begun since."""
-        return self._precedes(self._watcher.view.job)
+        """Whether the job was over before this process looked, and no run has begun since."""
+        first = self._watcher.first_look
+        return bool(first and first.view.over) and self.found_ended(self._watcher.view.job)
 
     @property
     def over(self) -> bool:
         """Whether a master or shard has nothing more to wait for."""
         view = self._watcher.view
-        if self._precedes(view.job):
-            return self._lacks(view, TRAINER)
-        return view.job.state in ENDS
+        return self._lacks(view, TRAINER) if self.awaited else view.over
 
-    def end_for_trainer(self, satisfies: Callable[[Job], bool], *, launched: bool) -> Job | None:
+    def has_ended(self, number: int) -> bool:
+        """Whether the fit of that run has."""
+        job = self._watcher.view.job
+        return job.state in ENDS and job.run >= number
+
+    def found_ended(self, job: Job) -> bool:
+        """Whether the fit of this record had ended before this process looked."""
+        if not (first := self._watcher.first_look) or first.view.job.state not in ENDS:
+            return False
+        # By the id too, since a store that has lost its data counts anew.
+        return (job.id, job.run) == (first.view.job.id, first.view.job.run)
+
+    def end_script(self, job: Job, *, stopped: bool) -> None:
+        """Let masters and shards go once the fit of this record has ended. Raises StoreError."""
+        end = ScriptEnd(job=job.id, run=job.run, stopped=stopped)
+        self._watcher.store.write(SCRIPT_END_KEY, encode(end))
+
+    def end_for_trainer(
+        self, view: View, satisfies: Callable[[Job], bool], *, launched: bool
+    ) -> Job | None:
         """The job's last record, if a trainer has nothing more to wait for.
 
         `satisfies` says whether an earlier run has done all that this trainer asks for. A trainer
         that is `launched` knows that a master is coming.
         """
-        view = self._watcher.view
-        job = view.job
-        if not self._precedes(job):
+        if not self.found_ended(job := view.job):
             return job if job.state in ENDS else None
         if job.state == Job.FINISHED and satisfies(job):
             return job
@@ -76,16 +98,10 @@ class Run:
         earlier = " before this process started" if self.awaited else ""
         again = ". To go on with it, start all its roles together" if earlier else ""
         if job.state == Job.FINISHED:
-            log.info("the job finished at step %d%s%s", job.step, earlier, again)
+            log.info("the job %s at step %d%s%s", outcome(job), job.step, earlier, again)
             return FINISHED
         log.error("the job failed%s: %s", earlier, job.reason.partition("\n")[0])
         return FAILED
-
-    def _precedes(self, job: Job) -> bool:
-        if not (first := self._watcher.first_look) or first.job.state not in ENDS:
-            return False
-        # By the id too, since a store that has lost its data counts anew.
-        return (job.id, job.run) == (first.job.id, first.job.run)
 
     def _lacks(self, view: View, role: str) -> bool:
         first = self._watcher.first_look

@@ -1,31 +1,90 @@
-"""Compares a trainer's spec with the job's, and says how they differ."""
+"""Compares a trainer's spec with the job's, and says how they differ.
 
-from collections.abc import Iterator
+What fixes the batches and tensors may never differ within a stage. The rest may be *tuned*.
+"""
+
+from collections.abc import Iterable, Iterator
 
 from shoal.errors import JobMismatchError
 from shoal.proto import job_pb2
+from shoal.proto.job_pb2 import Spec
+from shoal.update_rules.registry import fixed_options, group_state, tunable_options
 
+NEW_JOB = (
+    "start a new job with another --job and --dir. It begins where this one is if you first call "
+    "shoal.load(model, DIR), with optimizer=[...] to keep the optimizers' state too"
+)
 _MOST_SHOWN = 5
+_OTHER_ITEMS = (
+    "the DataLoader's items are not those that the job had (if they should be, seed what makes or "
+    "splits the data)"
+)
+
+_Facts = Iterable[tuple[str, str]]
 
 
-def check_same(job: job_pb2.Spec, ours: job_pb2.Spec) -> None:
-    if job == ours:
-        return
-    theirs, mine = dict(_facts(job)), dict(_facts(ours))
-    differences = [
-        f"{name} is {theirs.get(name, 'absent')} in the job and {mine.get(name, 'absent')} here"
-        for name in theirs | mine
-        if theirs.get(name) != mine.get(name)
-    ] or ["the model's tensors are in another order"]
+def check_same(job: Spec, ours: Spec) -> None:
+    if job != ours and (differences := _fixed_differences(job, ours)):
+        raise _mismatch(differences, f"Use the job's values to join it, or {NEW_JOB}.")
+
+
+def check_tuned_alike(job: Spec, ours: Spec) -> None:
+    """For trainers that train at the same time."""
+    if differences := _differences(_tunable(job), _tunable(ours)):
+        remedy = "Use the job's values to join it. To change them, end all of its trainers first."
+        raise _mismatch(differences, remedy)
+
+
+def changes(job: Spec, ours: Spec) -> list[str]:
+    """What a job can go on with, but its user should know of."""
+    tuned = _differences(_tunable(job), _tunable(ours), "{} is {} here, and was {} in the job")
+    return tuned + [_OTHER_ITEMS] * _other_items(job, ours)
+
+
+def same_stage(earlier: Spec, later: Spec) -> bool:
+    """Whether a script's fit goes on from the one before."""
+    return not (_other_items(earlier, later) or _fixed_differences(earlier, later))
+
+
+def listed(differences: list[str]) -> str:
     more = len(differences) - _MOST_SHOWN
-    raise JobMismatchError(
-        f"This trainer's spec differs from the job's: {'; '.join(differences[:_MOST_SHOWN])}"
-        f"{f'; and {more} more' if more > 0 else ''}. Use the job's values to join it, or start a "
-        "new job with another --job and --dir."
+    return "; ".join(differences[:_MOST_SHOWN]) + (f"; and {more} more" if more > 0 else "")
+
+
+def _mismatch(differences: list[str], remedy: str) -> JobMismatchError:
+    return JobMismatchError(
+        f"This trainer's spec differs from the job's: {listed(differences)}. {remedy}"
     )
 
 
-def _facts(spec: job_pb2.Spec) -> Iterator[tuple[str, str]]:
+def _other_items(job: Spec, ours: Spec) -> bool:
+    return len({job.data.sample, ours.data.sample} - {0}) > 1
+
+
+def _fixed_differences(job: Spec, ours: Spec) -> list[str]:
+    theirs, mine = list(_fixed(job)), list(_fixed(ours))
+    reordered = ["the model's tensors are in another order"] * (theirs != mine)
+    return _differences(theirs, mine) or reordered
+
+
+def _differences(
+    job: _Facts, ours: _Facts, form: str = "{0} is {2} in the job and {1} here"
+) -> list[str]:
+    theirs, mine = dict(job), dict(ours)
+    return [
+        form.format(name, mine.get(name, "absent"), theirs.get(name, "absent"))
+        for name in theirs | mine
+        if theirs.get(name) != mine.get(name)
+    ]
+
+
+def _tunable(spec: Spec) -> Iterator[tuple[str, str]]:
+    for number, group in enumerate(spec.groups):
+        for name, option in sorted(tunable_options(group).items()):
+            yield f"{name} of group {number}", repr(option)
+
+
+def _fixed(spec: Spec) -> Iterator[tuple[str, str]]:
     yield "mode", "'sync'" if spec.batches_per_step else "'async'"
     if spec.batches_per_step:
         yield "batches_per_step", str(spec.batches_per_step)
@@ -37,15 +96,16 @@ def _facts(spec: job_pb2.Spec) -> Iterator[tuple[str, str]]:
     if spec.HasField("averaging"):
         options = (f"{field.name}={value}" for field, value in spec.averaging.ListFields())
         yield "averaging", f"ModelAverage({', '.join(options)})"
-    for name in ("format", "length", "batch_size", "shuffle", "drop_last"):
+    for name in ("format", "sampler", "length", "batch_size", "shuffle", "drop_last"):
         yield name, repr(getattr(spec.data, name))
     for name, value in sorted(spec.data.format_options.items()):
         yield f"format option {name}", value
     yield "the number of files", str(len(spec.data.files))
     for number, group in enumerate(spec.groups):
         yield f"the optimizer of group {number}", group.optimizer
-        for name, option in sorted(group.options.items()):
+        for name, option in sorted(fixed_options(group).items()):
             yield f"{name} of group {number}", repr(option)
+        yield f"the state of group {number}", str(group_state(group))
     for tensor in spec.tensors:
         role = _role(tensor, "as a buffer" if tensor.buffer else "in no optimizer")
         yield f"tensor {tensor.name!r}", f"{tensor.dtype}{list(tensor.shape)} {role}"

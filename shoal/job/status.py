@@ -37,8 +37,9 @@ def status(view: View, peers: Peers) -> dict[str, Any]:
     left = max(0, report.total_steps - live.step)
     return {
         "state": state,
-        "waiting_for": None if ended else view.waiting_for() or None,
+        "waiting_for": (view.waiting_for() or None) if goes_on(view) else None,
         "reason": job.reason if ended else None,
+        "stage": job.stage + 1,
         "epoch": live.epoch,
         "step": live.step,
         "total_steps": report.total_steps or None,
@@ -56,6 +57,11 @@ def status(view: View, peers: Peers) -> dict[str, Any]:
         "members": [_member(member, view, live) for member in view.members.values()],
         "trouble": trouble or None,
     }
+
+
+def goes_on(view: View) -> bool:
+    """Whether there may be more to see."""
+    return view.job.state not in ENDS or (view.between_fits and bool(view.members))
 
 
 def checkpoint_age(job: Job) -> float | None:

@@ -3,6 +3,10 @@
 They are MessagePack arrays: at every step, protobuf's fields would cost more than a small update.
 """
 
+import math
+import struct
+from collections.abc import Iterable
+from enum import IntEnum
 from typing import Annotated, Any
 
 import msgspec
@@ -11,6 +15,15 @@ from google.protobuf import message
 from shoal.proto import job_pb2
 
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
+_Size = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
+
+
+class Merge(IntEnum):
+    """How a step merges a buffer. A push has this in the buffer's byte of `present`."""
+
+    MEAN = 1
+    INCREASE = 2
+    LAST = 3
 
 
 class _Header(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
@@ -33,11 +46,13 @@ class Push(_Header):
     records: int  # 0 if the batch is skipped
     present: bytes  # a byte for each tensor: whether its gradient or new value follows
     metrics: dict[str, float] = {}
-    options: bytes = b""  # under a schedule: see update_rules.registry.pack_options
+    options: bytes = b""  # the spec's if empty: see update_rules.registry.pack_options
     skips: tuple[job_pb2.Skip, ...] = ()
     # These count once the batch is applied, so a sync job always meets them at the same step.
     stop: bool = False
     save: bool = False
+    weight: _Size = 0.0  # in its step and in means. If 0, its records
+    clip: _Size = 0.0  # sync: the largest norm of the step's gradient, or 0 for any
 
 
 class Exchange(_Header):
@@ -56,6 +71,7 @@ class Exchange(_Header):
     averaged: bool = False  # send the model average in place of the weights
     stop: bool = False  # as in Push, for a trainer that has no batch in hand
     save: bool = False
+    norm: float | None = None  # sync: of the step before, without which a clipped step must wait
 
 
 class Reply(_Header):
@@ -69,6 +85,14 @@ class Reply(_Header):
     rows: tuple[RowsHeader, ...] = ()  # of dense tensors that have changed only there
     windows: tuple[job_pb2.Window, ...] = ()  # from the first shard: the whole ones after `logged`
     refusal: str = ""
+    # Sync, where steps are clipped: its terms of a complete step's norm, and the last step's norm.
+    norm_terms: bytes = b""
+    norm: float | None = None
+
+
+def norm_of(terms: Iterable[bytes]) -> float:
+    """Of the step's summed gradient, from every shard's terms."""
+    return math.sqrt(math.fsum(term for (term,) in struct.iter_unpack("<d", b"".join(terms))))
 
 
 def _parse(kind: Any, data: Any) -> Any:

@@ -1,9 +1,11 @@
 """Starts and ends the processes of a job on this host."""
 
+import fcntl
 import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -56,6 +58,9 @@ class Spawner:
     ) -> None:
         self._settings, self._script, self._on_exit = settings, script, on_exit
         self._lifeline = os.pipe()
+        self.offers = tempfile.TemporaryFile()  # noqa: SIM115
+        fcntl.fcntl(self.offers, fcntl.F_SETFL, os.O_APPEND)
+        self._inherited = self._lifeline[0], self.offers.fileno()
 
     def start(self, child: Child) -> subprocess.Popen[bytes]:
         # -P keeps the current folder's modules from shadowing the ones that Shoal imports.
@@ -68,7 +73,7 @@ class Spawner:
                 [*command, "--", *self._script] if trainer else command,
                 env=self._environment(child.role) | {LOCAL_RANK: str(child.rank)},
                 stdin=None if trainer else subprocess.DEVNULL,
-                pass_fds=self._lifeline[:1],
+                pass_fds=self._inherited,
             )
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -83,6 +88,7 @@ class Spawner:
     def close(self) -> None:
         for descriptor in self._lifeline:
             os.close(descriptor)
+        self.offers.close()
 
     def _environment(self, role: str) -> dict[str, str]:
         settings, environment = self._settings, dict(os.environ)
@@ -99,7 +105,8 @@ class Spawner:
         if root.name not in ("site-packages", "dist-packages"):
             paths = filter(None, (environment.get("PYTHONPATH"), str(root)))
             environment["PYTHONPATH"] = os.pathsep.join(paths)
-        return environment | settings.environment() | {lifeline.VARIABLE: str(self._lifeline[0])}
+        environment[lifeline.VARIABLE] = ",".join(map(str, self._inherited))
+        return environment | settings.environment()
 
 
 def end(children: Sequence[Child], patience: float) -> None:

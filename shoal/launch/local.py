@@ -57,7 +57,7 @@ class Launcher:
         self._script_status = 0
         self._dead: set[int] = set()
         self._saw_end: set[int] = set()
-        self._first_step = self._best_step = 0
+        self._first_step = self._best_step = 0, 0  # with the fit that each is of
         self._ended_at: float | None = None
 
     def __enter__(self) -> Self:
@@ -91,6 +91,11 @@ class Launcher:
             self._closing = True
         self._cleanup.close()
 
+    @property
+    def offers(self) -> int:
+        """The descriptor of the file in which trainers offer optimizers to the shards."""
+        return self._spawner.offers.fileno()
+
     def supervise(self) -> int:
         """Keep the roles filled until the job is over, and return the status to exit with."""
         watcher = self._watcher
@@ -119,7 +124,7 @@ class Launcher:
         try:
             view = self._watcher.refresh()
             self._revoke(lambda pid: not _alive(pid))
-            self._first_step = view.job.step
+            self._first_step = view.job.fit, view.job.step
             ours = view.job.dir == str(self._dir)
             stale = [SCALE_KEY, STOP_KEY] if ours else []
             if view.job.dir and not ours and not self.settings.etcd:
@@ -229,7 +234,9 @@ class Launcher:
         """A script that has seen its job finish may go on for long. One that is stuck may not."""
         view = self._watcher.view
         failed = view.job.state == Job.FAILED
-        self._saw_end |= {member.pid for member in view.members.values() if member.leaving}
+        self._saw_end |= {
+            m.pid for m in view.members.values() if m.leaving or m.fits > view.job.fit
+        }
         for child in trainers:
             if not (process := child.process) or (process.pid in self._saw_end and not failed):
                 continue
@@ -247,7 +254,8 @@ class Launcher:
             child.process.terminate()
 
     def _note_progress(self) -> None:
-        step = ask_master(self._watcher.view, self._peers)[0].step
+        view = self._watcher.view
+        step = view.job.fit, ask_master(view, self._peers)[0].step
         if step > self._best_step:
             self._best_step = step
             for child in self._children:
@@ -269,6 +277,8 @@ class Launcher:
             self._stop.withdraw()
             view = self._watcher.refresh()
             self._revoke(self._is_dead_child)
+            if view.between_fits and view.job.dir == str(self._dir):
+                self._run.end_script(view.job, stopped=True)
             job = Job()
             job.CopyFrom(view.job)
             if self.failure and job.dir == str(self._dir) and job.state not in ENDS:

@@ -18,6 +18,7 @@ from shoal.errors import ShoalError
 
 HTTPS = "https://"
 _SECRETS = ("token", "etcd_password")
+REPEATED = ("allow_optimizer",)  # flags whose values add up, with commas between them
 _LEVELS = ("debug", "info", "warning", "error")
 _MOST_SECRET_BYTES = 4096
 
@@ -160,6 +161,12 @@ class Settings:
     max_memory: int | None = _setting(
         None, _size, "SIZE", "A shard's most memory. Default: 85% of what its container allows."
     )
+    allow_optimizer: str | None = _setting(
+        None,
+        str,
+        "MODULE.CLASS",
+        "An optimizer of your own that shards may run. It may be repeated.",
+    )
     log_level: str | None = _setting(
         None, _choice(*_LEVELS), "LEVEL", "debug, info, warning or error."
     )
@@ -173,6 +180,10 @@ class Settings:
     @property
     def shards(self) -> int:
         return self.pservers or 1
+
+    @property
+    def optimizers_allowed(self) -> list[str]:
+        return (self.allow_optimizer or "").replace(",", " ").split()
 
     @classmethod
     def load(cls, flags: Mapping[str, object] = {}, config: str | None = None) -> "Settings":
@@ -255,7 +266,7 @@ def _read_config(path: str) -> dict[str, str]:
             close = difflib.get_close_matches(name, FLAGS, 1)
             remedy = f"Did you mean {close[0]!r}?" if close else f"The keys are {', '.join(FLAGS)}."
             raise ShoalError(f"{path!r} has an unknown key {key!r}. {remedy}")
-        if name == "etcd" and isinstance(value, list):
+        if name in ("etcd", *REPEATED) and isinstance(value, list):
             value = ",".join(map(str, value))
         if not isinstance(value, str):
             raise ShoalError(f"{key!r} in {path!r} must be a single value.")

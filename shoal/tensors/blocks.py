@@ -15,6 +15,8 @@ from shoal.proto import job_pb2
 BLOCK = 1 << 14  # elements
 # As torch aligns its own tensors: the bits that BLAS gives can depend on alignment.
 _ALIGNMENT = 64
+# numpy lacks these dtypes, so it holds their bits as integers.
+CARRIERS = {"bfloat16": "uint16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
 
 
 class Piece(NamedTuple):
@@ -25,6 +27,19 @@ class Piece(NamedTuple):
     stop: int
     offset: int
     size: int
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    return np.dtype(CARRIERS.get(name, name))
+
+
+def length_of(tensor: job_pb2.Tensor) -> int:
+    return math.prod(tensor.shape)
+
+
+def is_frozen(tensor: job_pb2.Tensor) -> bool:
+    """Such a weight stays in the trainers."""
+    return not (tensor.buffer or tensor.HasField("group"))
 
 
 def aligned(size: int) -> int:
@@ -52,8 +67,9 @@ def raw(array: NDArray[Any]) -> memoryview:
 
 class Layout:
     def __init__(self, tensors: Sequence[job_pb2.Tensor]) -> None:
-        self.counts = [math.prod(tensor.shape) for tensor in tensors]
-        self.dtypes = [np.dtype(tensor.dtype) for tensor in tensors]
+        self.counts = [0 if is_frozen(tensor) else length_of(tensor) for tensor in tensors]
+        self.dtypes = [numpy_dtype(tensor.dtype) for tensor in tensors]
+        self._units = [tensor.unit for tensor in tensors]
         self.offsets, end = [0] * len(tensors), 0
         # Trained tensors come first, so that one pass can check all gradients.
         for trained in (True, False):
@@ -66,13 +82,16 @@ class Layout:
         self.size = max(end, _ALIGNMENT)
 
     def pieces(self, slots: int) -> list[list[Piece]]:
-        """For each slot, an even share of every tensor. Odd blocks go to the least loaded."""
+        """For each slot, an even share of every tensor. Odd blocks and units go to the least loaded."""
         held: list[list[Piece]] = [[] for _ in range(slots)]
-        load = [0] * slots
+        load, homes = [0] * slots, dict[int, int]()
         for tensor, count in enumerate(self.counts):
-            each, odd = divmod(-(-count // BLOCK), slots)
+            holders = sorted(range(slots), key=load.__getitem__)
+            if unit := self._units[tensor]:
+                holders = [homes.setdefault(unit, holders[0])]
+            each, odd = divmod(-(-count // BLOCK), len(holders))
             width, start = self.dtypes[tensor].itemsize, 0
-            for rank, slot in enumerate(sorted(range(slots), key=load.__getitem__)):
+            for rank, slot in enumerate(holders):
                 stop = min(count, start + (each + (rank < odd)) * BLOCK)
                 if stop > start:
                     offset, size = self.offsets[tensor] + start * width, (stop - start) * width

@@ -34,5 +34,6 @@ RULE = Rule(
     update=update,
     update_row=update_row,
     row_rate=rate_at,
+    fixed=("initial_accumulator_value",),
     first_state="initial_accumulator_value",
 )

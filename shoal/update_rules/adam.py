@@ -32,5 +32,6 @@ RULE = Rule(
     options=("beta1", "beta2", "eps", "amsgrad", "decoupled_weight_decay"),
     state={"exp_avg": None, "exp_avg_sq": None, "max_exp_avg_sq": "amsgrad"},
     update=update,
+    fixed=("amsgrad", "decoupled_weight_decay"),
     variants={"AdamW": {"decoupled_weight_decay": True}},
 )

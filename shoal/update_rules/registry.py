@@ -1,21 +1,62 @@
 """The optimizers that shards can run, and what a spec's group of one means."""
 
+import json
 import math
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shoal.errors import ShoalError
 from shoal.proto.job_pb2 import Group, Spec, Table, Tensor
 from shoal.update_rules import adagrad, adam, rmsprop, sgd, sparse_adam
-from shoal.update_rules.rule import COMMON_OPTIONS, Rule
+from shoal.update_rules.plain_values import from_plain
+from shoal.update_rules.rule import COMMON_OPTIONS, Options, Rule
 
 _ALL = (sgd.RULE, adam.RULE, adagrad.RULE, rmsprop.RULE, sparse_adam.RULE)
 RULES = {rule.name: rule for rule in _ALL}
+STOCK_PREFIX = "torch.optim."
+# A class's state is stored as bytes: JSON in this field, and each tensor in it in a numbered one.
+CLASS_STATE = "state"
+_NO_KERNEL = Rule(name="", options=(), state={})
+
+
+class StepOptions(NamedTuple):
+    kernels: Options  # a row for each group
+    classes: dict[int, str]  # by group, as in its `arguments`
+
+
+def is_class(group: Group) -> bool:
+    """Whether the shards run the optimizer's own class, and not a kernel."""
+    return bool(group.arguments)
 
 
 def rule_of(group: Group) -> Rule:
-    return RULES[group.optimizer]
+    return _NO_KERNEL if is_class(group) else RULES[group.optimizer]
+
+
+def class_options(text: str) -> dict[str, Any]:
+    return dict(from_plain(json.loads(text)))
+
+
+def tunable_options(group: Group) -> dict[str, Any]:
+    """Those that a job may go on with another value of."""
+    if is_class(group):
+        return {k: v for k, v in class_options(group.arguments).items() if _are_numbers(v)}
+    return {k: v for k, v in group.options.items() if k not in ("maximize", *rule_of(group).fixed)}
+
+
+def fixed_options(group: Group) -> dict[str, Any]:
+    options = dict(group.options)
+    if is_class(group):
+        options = class_options(group.attributes) | class_options(group.arguments)
+    return {name: options[name] for name in options.keys() - tunable_options(group).keys()}
+
+
+def _are_numbers(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_are_numbers, value))
+    return isinstance(value, int | float) and not isinstance(value, bool)
 
 
 def option_names(rule: Rule) -> tuple[str, ...]:
@@ -27,16 +68,26 @@ OPTION_COLUMNS = max(len(option_names(rule)) for rule in RULES.values())
 
 
 def pack_options(groups: Sequence[Group]) -> bytes:
-    """A row of float64 for each group: its rule's options, and then zeros."""
+    """A row of float64 for each group, with its kernel's options, and a line for each class's."""
     packed = np.zeros((len(groups), OPTION_COLUMNS), "<f8")
     for row, group in zip(packed, groups, strict=True):
-        for column, name in enumerate(option_names(rule_of(group))):
+        for column, name in enumerate(() if is_class(group) else option_names(rule_of(group))):
             row[column] = value = group.options[name]
             if not math.isfinite(value):
                 raise ShoalError(
                     f"The optimizer's {name} is {value}. Check its options and its scheduler."
                 )
-    return packed.tobytes()
+    return packed.tobytes() + "\n".join(g.arguments for g in groups if is_class(g)).encode()
+
+
+def unpack_options(packed: bytes, groups: Sequence[Group]) -> StepOptions:
+    """Raises ValueError unless they are those of such groups."""
+    rows = np.frombuffer(packed, "<f8", len(groups) * OPTION_COLUMNS)
+    if not np.isfinite(rows).all():
+        raise ValueError("an option is not finite")
+    classes = [number for number, group in enumerate(groups) if is_class(group)]
+    arguments = zip(classes, packed[rows.nbytes :].decode().splitlines(), strict=True)
+    return StepOptions(rows.reshape(-1, OPTION_COLUMNS).copy(), dict(arguments))
 
 
 def group_state(group: Group) -> list[str]:

@@ -36,4 +36,5 @@ RULE = Rule(
     options=("alpha", "eps", "momentum", "centered"),
     state={"square_avg": None, "momentum_buffer": "momentum", "grad_avg": "centered"},
     update=update,
+    fixed=("centered",),
 )

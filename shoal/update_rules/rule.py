@@ -36,6 +36,9 @@ class Rule:
     # that row_rate(options, step) gives. None if the optimizer takes no sparse gradient.
     update_row: Callable[[Floats, Floats, State, Options, f32, f32], None] | None = None
     row_rate: Callable[[Options, int], f32] | None = None
+    fixed: tuple[
+        str, ...
+    ] = ()  # options that choose the update or its start, and so cannot be tuned
     moves_all_rows: tuple[str, ...] = ()  # options that move rows which a batch has not touched
     # Other classes of torch.optim that it runs, and the options that each implies.
     variants: Mapping[str, Mapping[str, float]] = field(default_factory=dict)

@@ -34,6 +34,7 @@ RULE = Rule(
     update=update,
     update_row=update_row,
     row_rate=row_rate,
+    fixed=("nesterov",),
     moves_all_rows=("momentum",),
     torch_step="absent",
 )

@@ -29,6 +29,11 @@ def train(folder, steps, version):
         return None if trainer.global_step == 2 else (model(batch) - batch[:, :1]).square().mean()
 
     optimizer = torch.optim.Adam(model.parameters(), 0.05, amsgrad=True)
+    if version >= 4:  # a frozen weight, and an optimizer that runs as its class
+        optimizer = [
+            torch.optim.Adam([model[0].weight], 0.05),
+            torch.optim.NAdam(model[2].parameters()),
+        ]
     data, options, hooks = DataLoader(rows, 4, shuffle=True), {}, {}
     if version >= 2:
         options = {"averaging": shoal.ModelAverage(0.5, 3)}

@@ -10,7 +10,6 @@ import psutil
 import pytest
 
 from tests.support.processes import ROOT, SHOAL
-from tests.support.waiting import wait_until
 
 
 def test_status_shows_a_running_and_an_ended_job_given_only_its_folder(new_job, etcd):
@@ -117,8 +116,7 @@ def test_a_script_may_go_on_for_long_after_a_job_that_had_already_finished(new_j
     job.options["linger"] = True
     run = job.run("--trainers", 2)
     job.wait_gate("end", trainers=2)
-    children = psutil.Process(run.pid).children
-    wait_until(lambda: len(children()) == 2, "the master and the shard to leave")
+    assert len(psutil.Process(run.pid).children()) == 4, "the script may still begin another fit"
     assert sum(result["zero"] for result in job.results()) == 2  # one in each run
     job.open_gate("end")
     job.finish()

@@ -131,7 +131,8 @@ def test_bad_arguments(arguments, message):
 
 @pytest.mark.parametrize("source", ["table", "table/**/*.txt", "table/*"])
 def test_what_spark_leaves_in_a_folder_is_no_data(source, caplog):
-    for name in ("day=1/a.txt", "_temporary/0/a.txt", "_committed_7", "_notes.txt", "_k=2/b.txt"):
+    theirs = "_temporary/0/a.txt", "_committed_7", "day=1_$folder$"
+    for name in ("day=1/a.txt", *theirs, "_notes.txt", "_k=2/b.txt"):
         Path("table", name).parent.mkdir(parents=True, exist_ok=True)
         Path("table", name).write_text(name)
     assert records(source) == ["_k=2/b.txt", "day=1/a.txt"]

@@ -22,6 +22,13 @@ def job(state, run=1, id="job", reason=""):
     return Job(state=state, run=run, id=id, reason=reason)
 
 
+def view_of(record, *roles):
+    values = {MEMBER_PREFIX + role: Member(id=role, role=role) for role in roles} | {
+        JOB_KEY: record
+    }
+    return View(Snapshot(1, {key: Entry(encode(value), 1, 0) for key, value in values.items()}))
+
+
 @pytest.fixture
 def start(monkeypatch):
     """Starts a process at time 0. It gives a function that shows the process a later store."""
@@ -30,10 +37,8 @@ def start(monkeypatch):
 
     def start(first):
         def sees(record, *roles, at=0):
-            values = {MEMBER_PREFIX + role: Member(id=role, role=role) for role in roles}
-            entries = {k: Entry(encode(v), 1, 0) for k, v in (values | {JOB_KEY: record}).items()}
-            clock.monotonic, view = lambda: at, View(Snapshot(1, entries))
-            return Run(SimpleNamespace(first_look=Look(0, first), view=view))
+            clock.monotonic, view = lambda: at, view_of(record, *roles)
+            return Run(SimpleNamespace(first_look=Look(0, view_of(first)), view=view))
 
         return sees
 
@@ -41,7 +46,7 @@ def start(monkeypatch):
 
 
 def end(run, *, satisfied=False, launched=False):
-    return run.end_for_trainer(lambda job: satisfied, launched=launched)
+    return run.end_for_trainer(run._watcher.view, lambda job: satisfied, launched=launched)
 
 
 def test_the_number_rises_only_when_an_ended_job_is_taken_further():

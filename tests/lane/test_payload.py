@@ -15,7 +15,7 @@ CHUNK = frames.CHUNK_BYTES
 
 @given(st.lists(st.integers(0, 20 * BLOCK), max_size=12), st.integers(1, 7))
 def test_pieces_cover_each_tensor_once_and_spread_evenly(counts, slots):
-    tensors = [job_pb2.Tensor(shape=[count], dtype="float32") for count in counts]
+    tensors = [job_pb2.Tensor(shape=[count], dtype="float32", group=0) for count in counts]
     held = Layout(tensors).pieces(slots)
     for number, count in enumerate(counts):
         bounds = sorted((p.start, p.stop) for pieces in held for p in pieces if p.tensor == number)
@@ -53,7 +53,9 @@ def test_half_a_frame_is_never_taken_for_a_whole_one():
 def test_what_is_masked_arrives_whether_or_not_it_is_lent(compression, tensors, slots):
     layout = Layout(
         [
-            job_pb2.Tensor(shape=[count], dtype="float32", group=0 if trained else None)
+            job_pb2.Tensor(
+                shape=[count], dtype="float32", **({"group": 0} if trained else {"buffer": True})
+            )
             for count, trained, _, _ in tensors
         ]
     )

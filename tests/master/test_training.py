@@ -8,6 +8,7 @@ from shoal.errors import ShoalError
 from shoal.job.agenda import CALL_FIELDS, hook_name
 from shoal.master.blame import MOST_TRIES
 from shoal.master.decisions import Action, barrier, next_action
+from shoal.master.fit_gate import Fit, FitGate
 from shoal.master.roster import Roster
 from shoal.master.training import Training
 from shoal.proto import job_pb2
@@ -30,7 +31,7 @@ class Stage:
     def __init__(self, trainers="a", ledger=None, **limits):
         self.members, self.last, self.now, self.generation = {}, {}, 0, 1
         plan = job_pb2.Plan(records=4, task_batches=4, run_records=1)
-        roster = Roster("dir", SPEC, "", lambda: self.members)
+        roster = Roster(FitGate(Fit()), "dir", SPEC, "", lambda: self.members)
         self.training = Training(
             Job(term=1), roster, job_pb2.Manifest(spec=SPEC, plan=plan), PATIENCE, STORAGE_TIMEOUT
         )

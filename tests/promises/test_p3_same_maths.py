@@ -13,6 +13,7 @@ from torch.nn.functional import mse_loss
 from torch.utils.data import DataLoader, TensorDataset
 
 import shoal
+from tests.support.plain import assert_same, train_plainly
 
 pytestmark = pytest.mark.usefixtures("forked_roles")
 
@@ -85,18 +86,6 @@ def noisy_loss(model, step):
         sign = torch.randint(2, p.shape, generator=noise) * 2 - 1
         total = total + (size * sign * p + 0.05 * p.square()).sum()
     return total
-
-
-def train_plainly(model, optimizers, step_fn, batches):
-    for batch in batches:
-        model.zero_grad()
-        step_fn(model, batch).backward()
-        for optimizer in optimizers:
-            optimizer.step()
-
-
-def assert_same(model, reference):
-    torch.testing.assert_close(model.state_dict(), reference.state_dict(), rtol=0, atol=1e-5)
 
 
 def steps(count):

@@ -140,11 +140,11 @@ def test_a_trainer_with_another_spec_is_refused_and_the_job_goes_on(new_job, etc
         job.finish()
 
 
-def test_a_second_fit_on_a_cluster_is_refused(new_job, etcd):
-    job = new_job(etcd, again=True)
+def test_a_fit_after_a_break_on_a_cluster_is_refused(new_job, etcd):
+    job = new_job(etcd, own_loop=True, break_at=2, again=True)
     _, _, (trainer,) = job.start(1, 1)
     assert trainer.wait() == 2
-    assert "A job is one fit() or one batches() loop" in trainer.output
+    assert "set trainer.should_stop = True" in trainer.output
 
 
 @pytest.mark.parametrize("own_loop", [False, True], ids=["fit", "own-loop"])

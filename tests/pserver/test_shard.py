@@ -32,7 +32,7 @@ class Rig:
 
     def __init__(self, width=0, slots=1, spec=None):
         spec = spec or make_spec(records=6, batch_size=1, batches_per_step=width)
-        part = Model(spec).write_initial(Path())
+        part, _ = Model(spec).write_initial(Path())
         plan = job_pb2.Plan(records=6, task_batches=2, run_records=1)
         write_manifest(Path.cwd(), job_pb2.Manifest(spec=spec, plan=plan, parts=[part]))
         self.shard, self._slots = Shard("id"), slots

@@ -15,6 +15,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import torch
+from gates import wait_at
 from torch import nn
 
 import shoal
@@ -56,10 +57,8 @@ def decode(lines):
 
 def wait_at_gates():
     for step in option("gates", ()):
-        if trainer.global_step >= step and not (folder / f"open-{step}").exists():
-            (folder / f"at-{step}.{os.getpid()}").touch()
-            while not (folder / f"open-{step}").exists():
-                time.sleep(0.01)
+        if trainer.global_step >= step:
+            wait_at(folder, step)
 
 
 def share(records):
@@ -229,4 +228,5 @@ if option("linger"):
     while not (folder / "open-end").exists():
         time.sleep(0.01)
 if option("again"):
+    batches.close()
     trainer.fit(data, **limits)

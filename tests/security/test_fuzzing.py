@@ -8,6 +8,7 @@ from random import Random
 import grpc
 import numpy as np
 
+from shoal.checkpoint.fits import final_checkpoint
 from shoal.checkpoint.manifest import read_manifest
 from shoal.cluster.net import rpc
 from shoal.cluster.net.access import PROOF, proof_for
@@ -18,7 +19,6 @@ from shoal.lane.payload import EXACT, Spans
 from shoal.proto import master_pb2
 from shoal.proto import pserver_pb2 as pb
 from shoal.tensors.blocks import Layout, lazy_memory, raw
-from shoal.trainer.client.ending import final_checkpoint
 from shoal.update_rules.registry import pack_options
 from tests.support.unix_lane import ring
 

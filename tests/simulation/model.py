@@ -48,17 +48,26 @@ def expected_counts(plan, ledger, records):
 
 
 class Model:
-    def __init__(self, spec, stop=None, work=lambda: None):
-        """`stop` is who ends the job early, "hook" or "push". `work` takes the time of a call."""
+    def __init__(self, spec, stop=None, work=lambda: None, mix=0, clipped=False):
+        """`stop` is who ends the job early, "hook" or "push". `work` takes the time of a call.
+
+        `mix` is the first value of Adam's tensors.
+        """
         self._spec, self._stop, self._work = spec, stop, work
+        self._clip = 1e9 if clipped and spec.batches_per_step else 0.0  # so the counts stay whole
         self._weights = np.zeros((2 * COPIES, spec.data.length), np.float32)
+        self._weights[COPIES:] = mix
 
     def write_initial(self, folder):
         """As in a real trainer, these are the weights that it has now."""
-        assert not self._weights.any(), "P1: trained weights would be taken for initial values"
+        assert not self._weights[:COPIES].any(), (
+            "P1: trained weights would be taken for initial values"
+        )
         held = zip(self._spec.tensors, self._weights, strict=True)
         runs = [Run(tensor.name, WEIGHT, 0, values) for tensor, values in held]
-        return write_part(folder, 0, runs + (table.initial_runs() if self._spec.tables else []))
+        return write_part(
+            folder, 0, runs + (table.initial_runs() if self._spec.tables else [])
+        ), None
 
     def batches(self, session):
         """Yield each batch for the caller to push, and act on the session's other events."""
@@ -93,7 +102,9 @@ class Model:
         self._gradients[COPIES:] = np.cos(self._weights.sum(0) + records.sum() + looked_up)
         present = bytes([1] * 2 * COPIES)
         stop = self._stop == "push" and plan.step_of(batch) + 1 == hooks.STOP_STEP
-        push = Push(**batch._asdict(), records=records.size, present=present, stop=stop)
+        push = Push(
+            **batch._asdict(), records=records.size, present=present, stop=stop, clip=self._clip
+        )
         return push, [table.gradient(each, share, self._weights) for each in rows]
 
     def _look_up(self, session, records):

@@ -7,7 +7,7 @@ from tests.simulation.world import Work, World, simulate
 FAULTS = [f"{how} {role}" for how in ("kill", "pause") for role in ("master", "pserver", "trainer")]
 FAULTS += [f"{how} in a hook or validation" for how in ("kill", "pause")]
 FAULTS += [f"storage {how}" for how in ("fails", "loses checkpoints/", "loses the folder")]
-FAULTS += ["drain several roles", "put out"]
+FAULTS += ["drain several roles", "put out", "kill between two fits", "replay a closed fit"]
 # Only to save time: where a search from 0 last found its failure.
 FIRST_SEEDS = {
     "refuse_old_requests": 30,
@@ -42,7 +42,7 @@ def test_a_trainer_that_wakes_to_find_its_initial_folder_pruned(monkeypatch):
 
     monkeypatch.setattr(Model, "write_initial", stall_first)
     world.run()
-    assert (found, len(world.results)) == ([True, False], 2)
+    assert (found, len(world.results[0])) == ([True, False], 2)
 
 
 def test_trainers_join_a_new_master_that_has_to_begin_the_job_again():

@@ -4,7 +4,8 @@ import logging
 import os
 import sys
 import tempfile
-from collections import Counter
+import zlib
+from collections import Counter, defaultdict
 from contextlib import ExitStack, nullcontext
 from copy import copy
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ from unittest.mock import patch
 import numpy as np
 
 from shoal.checkpoint import folders, kept, manifest
+from shoal.checkpoint.fits import final_checkpoint
 from shoal.checkpoint.parts import Parts
 from shoal.cluster import peers
 from shoal.cluster.membership import Membership
@@ -25,7 +27,7 @@ from shoal.cluster.store.messages import decode, encode
 from shoal.cluster.view import JOB_KEY, MASTER, PSERVER, SCALE_KEY, TRAINER, View
 from shoal.data.plan import Plan
 from shoal.errors import DismissedError, ShoalError, StorageError
-from shoal.job.folder import claim_folder
+from shoal.job.folder import claim_folder, stage_folder
 from shoal.job.run import Run
 from shoal.master.process import campaign
 from shoal.master.service import MasterService
@@ -38,7 +40,7 @@ from shoal.pserver.lanes.stream import serve_stream
 from shoal.pserver.service import ShardService
 from shoal.pserver.shard import Shard
 from shoal.pserver.state import ShardState
-from shoal.trainer.client.ending import final_checkpoint
+from shoal.trainer.client.fits import Fits
 from shoal.trainer.client.handle import JobHandle
 from shoal.trainer.client.session import Session
 from tests.simulation import hooks, store, table
@@ -64,12 +66,14 @@ class Work:
     hooks: bool = False
     stop: str | None = None
     table: bool = False
+    stages: bool = False  # the script trains a first stage in two fits, and then a second
+    clipped: bool = False
 
 
 class CheckedShard(Shard):
     def __init__(self, id, world):
         super().__init__(id)
-        self._world, self._scheduler = world, world.scheduler
+        self._world, self._scheduler, self._stage = world, world.scheduler, 0
 
     @property
     def steps(self):
@@ -84,11 +88,13 @@ class CheckedShard(Shard):
         try:
             return super().exchange(*arguments)
         finally:
-            self._world.most_applied = max(self._world.most_applied, self.steps)
+            applied = self._world.most_applied
+            applied[self._stage] = max(applied[self._stage], self.steps)
 
     def load(self, request):
-        before, applied = (self._generation, self.steps), self._world.most_applied
-        reply = super().load(request)
+        stage = self._world.job().stage
+        before, applied = (self._generation, self.steps), self._world.most_applied[stage]
+        reply, self._stage = super().load(request), stage
         assert (request.fence.generation, reply.ledger.steps) >= before, "P1: applied work was lost"
         if self._world.theme == "drains" and request.fence.generation > before[0]:
             assert reply.ledger.steps >= applied, "P4: a drain has cost some steps"
@@ -107,10 +113,12 @@ class World:
             hooks=seed % 3 != 1,
             stop=(None, "hook", None, "push", None)[seed % 5],
             table=seed % 2 == 1,
+            stages=seed % 11 < 4,
+            clipped=seed % 4 < 2,
         )
         # A theme leaves out the faults under which its own promise need not hold.
         self.theme = None if self.calm else {5: "sickness", 6: "drains"}.get(seed % 7)
-        self.fired, self.most_applied = Counter(), 0
+        self.fired, self.most_applied, self._norms = Counter(), Counter(), {}
         self.scheduler = Scheduler(random)
         self.network = Network(self.scheduler, self.fired)
         self.store = store.Server(self.scheduler, self._check_write)
@@ -132,7 +140,7 @@ class World:
         )
         self.batch_seconds = random.choice([0.05, 0.5, 1.0])
         self.disk_seconds = random.choice([0.02, 0.02, 0.6])
-        self.processes, self.results = [], []
+        self.processes, self.results = [], defaultdict(list)
 
     def run(self):
         """Return the final weights. Raises AssertionError if a promise is broken."""
@@ -187,7 +195,7 @@ class World:
         handler = lambda requests, _: serve_stream(shard, requests)  # noqa: E731
         self.network.servers[process.name] = process, ShardService(shard, ""), handler
         member.start()
-        pserver_process.serve(member, self.settings.grace_period)
+        pserver_process.serve(member, shard, self.settings.grace_period)
         assert Run(member).over or member.leaving
 
     def _trainer(self, process, member):
@@ -199,18 +207,29 @@ class World:
             work()
             process.in_call = False
 
-        model = Model(self.spec, self.work.stop, work_in_call)
-        join = master_pb2.JoinRequest(spec=self.spec, limits=self.limits)
-        session = Session(JobHandle(self.settings, membership=member), join, model.write_initial)
+        handle, fits, mix = JobHandle(self.settings, membership=member), Fits(), 0
         try:
-            for batch in model.batches(session):
-                rows = model.look_up(session, batch)
+            for call, join in enumerate(self._script()):
+                fits.number(join, None)
+                model = Model(join.spec, self.work.stop, work_in_call, mix, self.work.clipped)
+                session = Session(handle, join, model.write_initial, last=fits.last)
+                for batch in model.batches(session):
+                    rows = model.look_up(session, batch)
+                    work()
+                    if process.terminated:
+                        return session.leave()
+                    if not session.void and not self._fails(process, session, batch):
+                        self.note(f"{process.name} pushes {tuple(batch)}")
+                        session.push(*model.gradients(batch, rows))
+                end = session.end
+                assert end.state == Job.FINISHED, end.reason
+                self.fired["replay a closed fit"] += end.fit < self.job().fit
+                session.close()
+                member.announce_fits(end.fit + 1)
+                fits.count(join, None, end, stopped=False)
+                self.results[call].append(result := self._final_weights(end))
+                mix = zlib.crc32(result[1]) / 2**32
                 work()
-                if process.terminated:
-                    return session.leave()
-                if not session.void and not self._fails(process, session, batch):
-                    self.note(f"{process.name} pushes {tuple(batch)}")
-                    session.push(*model.gradients(batch, rows))
         except ShoalError as error:
             if isinstance(error, DismissedError):
                 assert process.sick, "P4: a healthy trainer was put out"
@@ -218,8 +237,16 @@ class World:
             else:
                 assert "Cannot write the initial values" in str(error), f"the job failed: {error}"
             return self.start(TRAINER, 5 * self.random.random(), process.sick)
-        assert session.end.state == Job.FINISHED, session.end.reason
-        return self.results.append(self._weights(final_checkpoint(session.end)))
+        return handle.end_script(fits.last.fit)
+
+    def _script(self):
+        """The last fit has the job's own spec and limits."""
+        earlier = [self.work.steps // 4, self.work.steps // 2] if self.work.stages else []
+        for steps in (*earlier, None):
+            join = master_pb2.JoinRequest(spec=self.spec, limits=self.limits, in_script=True)
+            if steps:
+                join.spec.seed, join.limits.max_steps = 1, steps
+            yield join
 
     def _fails(self, process, session, batch):
         """The dataset is on the job's storage."""
@@ -243,6 +270,7 @@ class World:
     def _plan_faults(self):
         random = self.random
         span = 2 + self.work.steps * self.batch_seconds * (1 + self.work.hooks)
+        span += (span / 2 + 4) * self.work.stages
         faults = [self._kill] * 4 + [self._pause] * 4 + [self._terminate, self._cut_off] * 2
         faults += [self._scale, self._drain, self._lose_storage, self._lose_storage]
         if self.theme == "drains":
@@ -275,6 +303,7 @@ class World:
 
     def _kill(self, role=None):
         if victim := self._victim("kill", role):
+            self.fired["kill between two fits"] += self._between_two_fits()
             self.scheduler.kill(victim)
             self.start(victim.role, self.random.random() * 4)
 
@@ -334,7 +363,7 @@ class World:
             self.start(PSERVER, self.random.random())
 
     def _lose_everything(self):
-        if self.job().state != Job.FINISHED:
+        if self.job().state != Job.FINISHED or self._between_two_fits():
             self.fired["lose everything"] += 1
             self.note("lose everything")
             for process in self.processes:
@@ -365,6 +394,27 @@ class World:
 
     def job(self):
         return View(self.store.read()).job
+
+    def _between_two_fits(self):
+        job = self.job()
+        return (
+            job.stage < self.work.stages
+            if job.state == Job.FINISHED
+            else job.fit > 0 and job.state == Job.WAITING
+        )
+
+    def _final_weights(self, end):
+        with self.storage.seen():
+            return self._checked_weights(final_checkpoint(end))
+
+    def _check_norm(self, apply):
+        def checked(state, buffer, norm):
+            if self.work.clipped and self.work.batches_per_step:
+                first = self._norms.setdefault((self.job().stage, state.ledger.steps), norm)
+                assert norm is not None and norm == first, "P2: a step has had two norms"
+            apply(state, buffer, norm)
+
+        return checked
 
     def _weights(self, folder):
         with self.storage.seen():
@@ -397,10 +447,11 @@ class World:
             self.note(
                 f"job: {state} t{after.term} g{after.generation} {after.checkpoint} {after.reason}"
             )
-            assert before.state != Job.FINISHED, "P4: a finished job was taken up again"
+            again = before.state == Job.FINISHED and after.fit == before.fit
+            assert not again and after.fit >= before.fit, "P4: a finished fit was taken up again"
             assert after.state != Job.FAILED, f"the job failed: {after.reason}"
             if after.checkpoint not in ("", before.checkpoint) and after.state != Job.RECOVERING:
-                self._weights(final_checkpoint(after))
+                self._weights(folders.latest(after))
 
     def _check_end(self):
         left = [process.name for process in self.processes if process.alive]
@@ -410,16 +461,21 @@ class World:
         stored = manifest.read_manifest(final_checkpoint(self.job()))
         epoch_steps = Plan(stored.spec, stored.plan).epoch_steps
         assert steps in self._last_steps(epoch_steps), f"P1: the job took {steps} steps"
-        assert all(result == final for result in self.results), "P1: trainers got other weights"
-        for name in folders.whole(self.dir):
-            self._weights(folders.folder(self.dir, name))
+        assert self.job().stage == self.work.stages, "P1: a stage was left out"
+        assert self.results[max(self.results)][0] == final, "P1: trainers got other weights"
+        assert all(len(set(each)) == 1 for each in self.results.values()), (
+            "P1: trainers got other weights"
+        )
+        folder = stage_folder(self.dir, self.job().stage)
+        for name in folders.whole(folder):
+            self._weights(folders.folder(folder, name))
         if self.work.hooks:
             ran = [(hook, step) for hook, step, *_ in hooks.history(stored.ledger.hooks)]
             assert ran == hooks.expected_hooks(steps, epoch_steps), f"P1: the hooks were {ran}"
-            assert kept.steps(self.dir).keys() == hooks.expected_kept(steps), "P5: others are kept"
-            for name, step in kept.steps(self.dir).items():
-                assert self._weights(folders.folder(self.dir, name))[0] == step, f"P5: {name}"
-        return weights, stored.ledger.hooks.callbacks
+            assert kept.steps(folder).keys() == hooks.expected_kept(steps), "P5: others are kept"
+            for name, step in kept.steps(folder).items():
+                assert self._weights(folders.folder(folder, name))[0] == step, f"P5: {name}"
+        return weights, stored.ledger.hooks.callbacks, self._norms
 
     def _last_steps(self, epoch_steps):
         work = self.work
@@ -451,6 +507,7 @@ class World:
                 swap(module, name, stand_ins[id(vars(module)[name])])
         for method in ("__init__", "write"):
             swap(ShardState, method, self._slowly(getattr(ShardState, method)))
+        swap(ShardState, "apply_staged", self._check_norm(ShardState.apply_staged))
         swap(manifest, "decode", lambda text, kind: copy(_decoded(text, kind)))
         swap(os, "fsync", self._disk)
         prune = folders.prune

@@ -8,9 +8,8 @@ from torch.utils import data
 import shoal
 
 
-class Clipped(optim.SGD):
-    def step(self, closure=None):
-        super().step(closure)
+def step(self, closure=None):
+    super().step(closure)
 
 
 class Renamed(optim.Adam):
@@ -26,8 +25,6 @@ def hooked(parameters):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (optim.LBFGS, "cannot run the optimizer LBFGS"),
-        (Clipped, "Clipped has its own step"),
         (hooked, "step hooks"),
         (lambda p: optim.Adam(p, differentiable=True), "option differentiable=True"),
         (lambda p: [optim.SGD(p), optim.Adam(p)], "given to optimizers twice"),
@@ -58,7 +55,6 @@ def sharing():
         (nn.Linear(2, 2).double(), "'weight' has dtype float64"),
         (nn.Linear(2, 2).bfloat16(), "'weight' has dtype bfloat16"),
         (nn.Linear(2, 2, device="meta"), "on meta"),
-        (nn.LazyLinear(2), "is lazy"),
         (sharing(), "share memory"),
     ],
 )
@@ -84,12 +80,6 @@ class Stream(data.IterableDataset):
         ({}, {"max_epochs": -1}, "max_epochs must be a whole number"),
         ({}, {"data": [1, 2]}, "not list"),
         ({}, {"data": data.DataLoader(Stream())}, "IterableDataset"),
-        ({}, {"data": data.DataLoader([1, 2], batch_sampler=[[0]])}, "batch_sampler"),
-        (
-            {},
-            {"data": data.DataLoader([1], sampler=data.WeightedRandomSampler([1], 1))},
-            "Weighted",
-        ),
     ],
 )
 def test_arguments(options, arguments, message):

@@ -46,8 +46,6 @@ def test_limits_are_totals_and_a_higher_one_goes_on():
     assert run(max_steps=4, max_epochs=9) == (1, 4, "max_steps", 24)
     assert run(max_epochs=2) == (2, 6, "max_epochs", 42)
     assert run(max_epochs=1) == (2, 6, "max_epochs", 42)
-    with pytest.raises(shoal.JobMismatchError, match="seed is 0 in the job and 1 here"):
-        adding(dir="job", seed=1).fit(data, max_epochs=3)
 
 
 def test_jobs_run_in_turn_each_in_a_new_folder_from_any_thread():

@@ -5,34 +5,26 @@ import socket
 import sys
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from msgspec import Struct
-from numpy.typing import NDArray
 
 from shoal.data.catalog import Catalog
+from shoal.data.index import index_files
 from shoal.data.plan import BatchId, Plan
-from shoal.data.records import Positions, Records
+from shoal.data.records import Positions
+from shoal.data.sizes import make_plan
 from shoal.errors import PASSING_ERRNOS
 from shoal.proto import job_pb2
 from shoal.proto.master_pb2 import Grant
-from shoal.trainer.batches.seeds import seed_all
 from shoal.trainer.batches.sources import Source
+from shoal.trainer.batches.task import Task
 from shoal.trainer.failures import RAISED, STORAGE, Failure, summary
 from shoal.trainer.model.devices import moved
 
 _MACHINES_ERRNOS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
-
-
-@dataclass(slots=True)
-class _Task:
-    numbers: NDArray[np.int64]  # of its records
-    records: Records
-    spans: list[range]  # each batch's positions in those
-    seeds: list[int]
 
 
 class Decoded(Struct):  # which is made without running Python
@@ -82,29 +74,44 @@ def _is_the_machines(error: BaseException) -> bool:
 
 class Feed:
     def __init__(self, source: Source, plan: Plan, catalog: Catalog, device: torch.device) -> None:
-        self._source, self._plan, self._catalog = source, plan, catalog
+        self._source, self.plan, self.catalog = source, plan, catalog
         self._device = None if device.type == "cpu" else device
-        self._tasks: dict[tuple[int, int], _Task] = {}
-        self._ahead: dict[tuple[int, int], Future[_Task]] = {}
+        self._tasks: dict[tuple[int, int], Task] = {}
+        self._ahead: dict[tuple[int, int], Future[Task]] = {}
         self._reader = ThreadPoolExecutor(1, "shoal-read")
+
+    @classmethod
+    def outside_job(
+        cls,
+        source: Source,
+        seed: int,
+        device: torch.device,
+        folder: Path,
+        *,
+        read_before: bool = False,
+    ) -> "Feed":
+        """With a plan of its own, and its index in `folder`."""
+        spec = job_pb2.Spec(data=source.described, seed=seed)
+        files = index_files(spec.data, folder, read_before=read_before)
+        plan, catalog = Plan(spec, make_plan(spec, files)), Catalog.of(spec.data, files)
+        source.open(catalog, folder)
+        return cls(source, plan, catalog, device)
 
     def expect(self, grant: Grant) -> None:
         """Keep the grant's tasks, start reading the upcoming ones, and forget the rest."""
         now = {(grant.epoch, task) for task in grant.tasks}
-        soon = [(grant.epoch, task) for task in grant.upcoming] if self._catalog.files else []
+        soon = [(grant.epoch, task) for task in grant.upcoming] if self.catalog.files else []
         self._tasks = {key: task for key, task in self._tasks.items() if key in now}
         self._ahead = {key: task for key, task in self._ahead.items() if key in now or key in soon}
         for key in soon:
             if key not in self._ahead:
                 self._ahead[key] = self._reader.submit(self._read, *key)
+        self._source.expect(self._in_order(grant))
 
     def get(self, batch: BatchId) -> Decoded:
         """Decode a batch, and leave the generators seeded for running it."""
         epoch, number, index = batch
-        if not (task := self._tasks.get(key := (epoch, number))):
-            ahead = self._ahead.pop(key, None)
-            read = ahead and not ahead.exception()  # an error of that time may have passed
-            task = self._tasks[key] = ahead.result() if ahead and read else self._read(*key)
+        task = self._tasks.get((epoch, number)) or self._take(epoch, number)
         span, whole = task.spans[index], None
         try:
             decoded = Decoded(batch, self._decode(task, index, span), len(span), ())
@@ -116,8 +123,15 @@ class Feed:
             decoded.value = moved(decoded.value, self._device)
         return decoded
 
+    def skip(self, batch: BatchId, reason: str) -> job_pb2.Skip:
+        """Of a whole batch that has been decoded. Only a trainer knows what a sampler has drawn."""
+        task, drawn = self._tasks[batch.epoch, batch.task], self._source.described.sampler
+        keys = task.records.pick(task.spans[batch.index]) if drawn else []
+        items = keys if all(isinstance(key, int) for key in keys) else []
+        return job_pb2.Skip(batch=batch.message(), reason=reason, items=items)
+
     def name(self, batch: BatchId) -> str:
-        return self._catalog.name(self._plan.batch_records(batch))
+        return self.catalog.name(self.plan.batch_records(batch))
 
     def blame(self, batch: BatchId, error: BaseException, what: str = "batch") -> Failure:
         """Name the records that the user's code raised on."""
@@ -127,37 +141,55 @@ class Feed:
             kind = STORAGE
         elif isinstance(error, BadRecordError) and error.__cause__:
             where, error = f"Decoding {error}", error.__cause__
-            remedy = " Mend it" + (", or set max_bad_records." if self._catalog.files else ".")
+            remedy = " Mend it" + (", or set max_bad_records." if self.catalog.files else ".")
         else:
             where, remedy = f"The {what} of {self.name(batch)}", ""
         return Failure(f"{where} raised {summary(error).rstrip('.')}.{remedy}", error, kind)
 
     def close(self) -> None:
         self._reader.shutdown(wait=False, cancel_futures=True)
+        self._source.close()
 
-    def _read(self, epoch: int, task: int) -> _Task:
-        numbers, size = self._plan.task_records(epoch, task), self._plan.batch_size
-        spans = [range(at, min(len(numbers), at + size)) for at in range(0, len(numbers), size)]
-        return _Task(numbers, self._source.read(numbers), spans, self._plan.seeds(epoch, task))
+    def _in_order(self, grant: Grant) -> Iterator[tuple[Any, int]]:
+        for numbers, start in ((grant.tasks, grant.start), (grant.upcoming, 0)):
+            tasks = [
+                self._tasks.get((grant.epoch, n)) or self._take(grant.epoch, n) for n in numbers
+            ]
+            for index in range(start, self.plan.task_batches):
+                for task in tasks:
+                    if index < len(task.spans):
+                        yield task.records.pick(task.spans[index]), task.seeds[index]
 
-    def _decode(self, task: _Task, index: int, positions: Positions) -> Any:
-        seed_all(task.seeds[index])
-        return self._source.decode(task.records.pick(positions))
+    def _take(self, epoch: int, number: int) -> Task:
+        ahead = self._ahead.pop((epoch, number), None)
+        read = ahead and not ahead.exception()  # an error of that time may have passed
+        task = self._tasks[epoch, number] = (
+            ahead.result() if ahead and read else self._read(epoch, number)
+        )
+        return task
 
-    def _without_bad_records(self, batch: BatchId, task: _Task, whole: Exception) -> Decoded:
+    def _read(self, epoch: int, number: int) -> Task:
+        task = self._source.read(epoch, self.plan.task_records(epoch, number))
+        task.seeds = self.plan.seeds(epoch, number)
+        return task
+
+    def _decode(self, task: Task, index: int, positions: Positions) -> Any:
+        return self._source.decode(task.records.pick(positions), task.seeds[index])
+
+    def _without_bad_records(self, batch: BatchId, task: Task, whole: Exception) -> Decoded:
         """A record is bad if two copies of it cannot be decoded. One alone often loses a dimension."""
         numbers, records, good, skips = task.numbers, task.records, [], []
         outer = sys.exception()
         _check_is_the_records(whole, outer)
         for at in task.spans[batch.index]:
             try:
-                self._decode(task, batch.index, [at] * min(2, self._plan.batch_size))
+                self._decode(task, batch.index, [at] * min(2, self.plan.batch_size))
                 good.append(at)
             except Exception as error:
                 _check_is_the_records(error, outer)
                 if not self._source.max_bad_records:
                     text = f" ({shown})" if (shown := records.show(at)) else ""
-                    raise BadRecordError(self._catalog.name(numbers[at : at + 1]) + text) from error
+                    raise BadRecordError(self.catalog.name(numbers[at : at + 1]) + text) from error
                 skips.append(
                     job_pb2.Skip(
                         batch=batch.message(), record=int(numbers[at]), reason=summary(error)

@@ -13,7 +13,7 @@ log = logging.getLogger("shoal")
 
 
 class EarlyStopping(Callback):
-    """Checks a metric after each whole epoch that has a new value of it.
+    """Checks a metric after each whole epoch that has a new value of it, and at `val_check_interval`.
 
     Args:
         monitor: A name in `callback_metrics`.
@@ -40,10 +40,28 @@ class EarlyStopping(Callback):
         self.best_score: float | None = None
         self.wait_count = 0
 
+    def on_validation_end(self, trainer: Trainer) -> None:
+        job = trainer.job
+        if job.between_epoch_ends and (value := job.new_metric(self._monitor)) is not None:
+            self._check(trainer, value)
+
     def on_train_epoch_end(self, trainer: Trainer) -> None:
-        job, name = trainer.job, self._monitor
-        if (value := job.new_metric(name, "EarlyStopping")) is None or job.epoch_cut_short:
-            return
+        value = trainer.job.new_metric(self._monitor, "EarlyStopping")
+        if value is not None and not trainer.job.epoch_cut_short:
+            self._check(trainer, value)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best_score": self.best_score, "wait_count": self.wait_count}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.best_score, self.wait_count = state_dict["best_score"], state_dict["wait_count"]
+
+    @property
+    def state_key(self) -> str:
+        return f"{super().state_key}({self._monitor}, {self._mode})"
+
+    def _check(self, trainer: Trainer, value: float) -> None:
+        name = self._monitor
         best = math.inf if self.best_score is None else self._sign * self.best_score
         if self._check_finite and not math.isfinite(value):
             log.info("stops early: %r is %s", name, value)
@@ -55,13 +73,3 @@ class EarlyStopping(Callback):
             if self.wait_count >= self._patience:
                 log.info("stops early: %r has not improved in %d checks", name, self.wait_count)
                 trainer.should_stop = True
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"best_score": self.best_score, "wait_count": self.wait_count}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.best_score, self.wait_count = state_dict["best_score"], state_dict["wait_count"]
-
-    @property
-    def state_key(self) -> str:
-        return f"{super().state_key}({self._monitor}, {self._mode})"

@@ -38,6 +38,7 @@ class ModelCheckpoint(Callback):
     ) -> None:
         self._steps = _optional("every_n_train_steps", every_n_train_steps)
         self._epochs = _optional("every_n_epochs", every_n_epochs) or int(not self._steps)
+        self._at_each_validation = every_n_epochs is None
         self._keep_last = _optional("keep_last", keep_last)
         self._prefix, self._monitor, self._mode = checked_prefix(prefix), monitor, mode
         self._sign = 0 if monitor is None else sign_of(monitor, mode)
@@ -64,6 +65,10 @@ class ModelCheckpoint(Callback):
     def on_step_end(self, trainer: Trainer) -> None:
         value = trainer.job.new_metric(self._monitor) if self._monitor else None
         self._consider(trainer, True, value)
+
+    def on_validation_end(self, trainer: Trainer) -> None:
+        if self._monitor and self._at_each_validation and trainer.job.between_epoch_ends:
+            self._consider(trainer, False, trainer.job.new_metric(self._monitor))
 
     def on_train_epoch_end(self, trainer: Trainer) -> None:
         due = bool(self._epochs) and (trainer.current_epoch + 1) % self._epochs == 0

@@ -1,8 +1,12 @@
 """A trainer's place in a job."""
 
+from contextlib import suppress
+
 from shoal.cluster.membership import Membership
 from shoal.cluster.net.access import Access
+from shoal.cluster.store.interface import StoreError
 from shoal.cluster.view import TRAINER
+from shoal.job.run import Run
 from shoal.job.stores import open_store
 from shoal.launch.local import Launcher
 from shoal.process import lifeline
@@ -23,10 +27,24 @@ class JobHandle:
             open_store(settings), TRAINER, settings.lease_ttl
         )
         self.membership.start()
+        self.told_zero = ""  # whom the script has last been told is global zero
 
-    def is_oldest(self) -> bool:
-        """Whether this is the first trainer to have registered, of those that are left."""
+    def end_script(self, fit: int) -> None:
+        """Let the masters and shards go once this fit, the script's last, has ended."""
+        membership = self.membership
+        while True:
+            with suppress(StoreError):
+                if (view := membership.refresh()).job.fit == fit and not view.script_end:
+                    Run(membership).end_script(view.job, stopped=False)
+                return
+            membership.pause()
+
+    def is_global_zero(self) -> bool:
+        """Outside a fit. It is the job's choice, or else the oldest trainer that is left."""
         membership = self.membership
         membership.wait_for(lambda: membership.registered)
-        trainers = (m.id for m in membership.view.members.values() if m.role == TRAINER)
-        return next(trainers, None) == membership.id
+        view = membership.view
+        trainers = [member.id for member in view.members.values() if member.role == TRAINER]
+        zero = view.job.global_zero
+        self.told_zero = zero if zero in trainers else next(iter(trainers), "")
+        return self.told_zero == membership.id

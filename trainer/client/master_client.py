@@ -5,8 +5,9 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
+from shoal.checkpoint import folders
 from shoal.checkpoint.manifest import read_manifest
 from shoal.cluster.membership import Membership
 from shoal.cluster.net.rpc import CallError
@@ -18,7 +19,7 @@ from shoal.data.paths import PathLike
 from shoal.data.plan import Plan
 from shoal.data.reader import Reader
 from shoal.errors import JobFailedError, ShoalError, whole_number
-from shoal.job.run import Run, cut_short
+from shoal.job.run import Run, cut_short, run_number
 from shoal.job.spec import check_same
 from shoal.process import logs
 from shoal.process.logs import log
@@ -26,7 +27,6 @@ from shoal.process.settings import Settings
 from shoal.process.waiting import wait_out
 from shoal.proto import job_pb2, master_pb2
 from shoal.proto.job_pb2 import Job
-from shoal.trainer.client.ending import final_checkpoint
 from shoal.trainer.client.handle import JobHandle
 from shoal.trainer.client.master_link import MasterLink
 
@@ -144,13 +144,15 @@ class MasterClient:
         return self._membership.view.job.reason == STOPPED
 
     def _over(self) -> bool:
-        run = Run(self._membership)
-        if not (job := run.end_for_trainer(lambda job: not cut_short(job), launched=False)):
+        assert self._join
+        run, view = Run(self._membership), self._membership.view
+        self._join.run = run_number(view.job)
+        if not (job := run.end_for_trainer(view, lambda job: not cut_short(job), launched=False)):
             return False
         if job.state == Job.FAILED:
             raise JobFailedError(job.reason)
-        if not self._source and self._join:
-            check_same(read_manifest(final_checkpoint(job)).spec, self._join.spec)
+        if not self._source:
+            check_same(read_manifest(folders.latest(job)).spec, self._join.spec)
         return True
 
     def _ask(self) -> bool:
@@ -217,5 +219,5 @@ def _leave(membership: Membership, peers: Peers) -> None:
         membership.close()
 
 
-def _no_weights(folder: Path) -> job_pb2.Part:
+def _no_weights(folder: Path) -> NoReturn:
     raise ShoalError("This job trains a model, so it has no records for a MasterClient.")

@@ -12,12 +12,16 @@ from shoal.cluster.peers import Peers
 from shoal.cluster.view import View
 from shoal.errors import PASSING_ERRNOS, DismissedError, JobMismatchError, ShoalError, StorageError
 from shoal.job.run import Run
+from shoal.job.spec import listed
 from shoal.process.logs import log
 from shoal.proto import job_pb2
 from shoal.proto import master_pb2 as pb
 
 _POLL_SECONDS = 10.0  # well over the master's own limit for a long poll
 _GOODBYE_SECONDS = 2.0
+
+# Saves the model's first values in a folder. It returns their part, and that of the frozen weights.
+WriteInitial = Callable[[Path], tuple[job_pb2.Part, job_pb2.Part | None]]
 
 
 class MasterLink:
@@ -28,14 +32,12 @@ class MasterLink:
         membership: Membership,
         peers: Peers,
         join: pb.JoinRequest,
-        write_initial: Callable[[Path], job_pb2.Part],
+        write_initial: WriteInitial,
     ) -> None:
         self._membership, self._peers, self._write_initial = membership, peers, write_initial
         self._unwritable: Path | None = None
         self._admitted = False  # so a master that refuses the token is the one at fault
-        self._join = pb.JoinRequest(trainer=membership.id)
-        self._join.MergeFrom(join)
-        self._spec = join.spec  # the caller's own
+        self._join, join.trainer = join, membership.id
         self.joined = False  # a new master has to be joined again
         self.term = 0  # in which it last joined
         self.holds_work = False  # as far as the master knows
@@ -61,7 +63,7 @@ class MasterLink:
         if reply.initial_folder:
             folder = Path(reply.initial_folder)
             try:
-                self._join.initial.CopyFrom(self._write_initial(folder))
+                initial, frozen = self._write_initial(folder)
             except OSError as error:
                 passing = error.errno in PASSING_ERRNOS
                 if folder != self._unwritable and not passing:
@@ -71,9 +73,14 @@ class MasterLink:
                     f"Cannot write the initial values to {str(folder)!r}: {error.strerror}. "
                     "The job's folder must be on storage that all roles see, with room to spare."
                 ) from None
+            self._join.initial.CopyFrom(initial)
+            if frozen:
+                self._join.frozen.CopyFrom(frozen)
             self._join.initial_folder = reply.initial_folder
         self.joined = reply.HasField("plan")
         if self.joined:
+            if reply.changes and not self.term:
+                log.warning("the job goes on with changes: %s", listed(list(reply.changes)))
             self.term = term
             self._take_files([file.path for file in reply.files])
         return reply if self.joined else None
@@ -104,13 +111,14 @@ class MasterLink:
 
     def _take_files(self, paths: list[str]) -> None:
         """A running job keeps the files that it has, whatever this trainer has found."""
-        if differing := sorted(set(paths).symmetric_difference(self._spec.data.files)):
+        ours = self._join.spec.data.files
+        if differing := sorted(set(paths).symmetric_difference(ours)):
             log.warning(
                 "the dataset has gained or lost %d files since the job began, such as %r; the job "
                 "goes on with the files that it began with",
                 *(len(differing), differing[0]),
             )
-            self._spec.data.files[:] = self._join.spec.data.files[:] = paths
+            ours[:] = paths
 
     def _forget_report(self) -> None:
         self.report = pb.NextRequest()  # what the master has not heard yet
@@ -123,12 +131,13 @@ class MasterLink:
         membership = self._membership
         master, generation = membership.view.master, membership.view.job.generation
         if not master:
-            raise CallError("there is no master")
+            raise CallError("a master")
         request.master = master.id
         call = self._peers.call(master, method, request, timeout)
 
         def wanted(view: View) -> bool:
             same = view.master is not None and view.master.id == master.id
-            return same and view.job.generation == generation and not Run(membership).ended
+            ended = Run(membership).has_ended(self._join.run)
+            return same and view.job.generation == generation and not ended
 
         return self._peers.gather([(master, call)], wanted)[0]

@@ -28,7 +28,7 @@ from shoal.tensors.rows import Rows
 from shoal.trainer.client.ending import Ending
 from shoal.trainer.client.events import Event, Planned, Update
 from shoal.trainer.client.handle import JobHandle
-from shoal.trainer.client.master_link import MasterLink
+from shoal.trainer.client.master_link import MasterLink, WriteInitial
 from shoal.trainer.client.shard_link import ShardLink
 from shoal.trainer.client.stopwatch import Stopwatch
 from shoal.trainer.failures import Kind
@@ -43,10 +43,11 @@ class Session:
         self,
         handle: JobHandle,
         join: JoinRequest,
-        write_initial: Callable[[Path], job_pb2.Part],
+        write_initial: WriteInitial,
         compression: str = "",
+        last: job_pb2.Job | None = None,
     ) -> None:
-        """`write_initial` saves the model's first values, if a new job asks this trainer for them."""
+        """`last` is the end of the script's fit before this one."""
         membership = self._membership = handle.membership
         self._settings, self._outage = handle.settings, Outage(handle.settings.storage_timeout)
         self._spec, self._limits, self._sync = join.spec, join.limits, join.spec.batches_per_step
@@ -54,9 +55,9 @@ class Session:
         self.stopwatch = Stopwatch()
         self._master = MasterLink(membership, peers, join, write_initial)
         self._shards = ShardLink(handle, peers, join.spec, compression, self.stopwatch)
-        self._ending = Ending(handle, join)
+        self._join, self._ending = join, Ending(handle, join, last)
         self._plan: Plan | None = None
-        self._trouble = ""  # why the last call failed
+        self._trouble = ""  # what the last call has left it waiting for
         self._grant = Grant()  # the last one
         self._fresh = False  # the weights are those of this trainer's own last push
         self._staged: set[BatchId] = set()  # sync: pushed for the current step
@@ -70,6 +71,15 @@ class Session:
     @property
     def job_id(self) -> str:
         return self._membership.view.job.id
+
+    @property
+    def stage(self) -> int:
+        return self._join.stage
+
+    @property
+    def replayed(self) -> bool:
+        """Whether the fit had ended before this session began."""
+        return self._ending.replayed
 
     @property
     def step(self) -> int:
@@ -197,7 +207,7 @@ class Session:
         self._peers.close()
 
     def _pause(self, seconds: float) -> None:
-        self._membership.wait_for(lambda: self._ending.run.ended, seconds)
+        self._membership.wait_for(lambda: self._ending.run.has_ended(self._join.run), seconds)
 
     def _pause_after(self, failure: Failure) -> None:
         """Let a passing fault pass."""
@@ -221,7 +231,8 @@ class Session:
         if not master.joined:
             if (joined := self.wait_out(master.join)) and not self._plan:
                 self._plan = Plan(self._spec, joined.plan)
-                yield Planned(self._plan, Catalog(joined.files), Path(joined.dir))
+                catalog = Catalog.of(self._spec.data, joined.files)
+                yield Planned(self._plan, catalog, Path(joined.dir))
         elif shards.connected and view.serves(shards.generation):
             return (yield from self._ask(fresh))
         else:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from operator import attrgetter
 
 import grpc
 
@@ -10,7 +11,7 @@ from shoal.cluster.peers import Peers, whereabouts
 from shoal.cluster.view import View
 from shoal.errors import ShoalError
 from shoal.lane import shared_memory
-from shoal.lane.headers import MALFORMED, Exchange, Reply
+from shoal.lane.headers import MALFORMED, Exchange, Reply, norm_of
 from shoal.lane.payload import EXACT, Lent, Spans, row_headers, unpack_rows
 from shoal.proto import job_pb2
 from shoal.proto.master_pb2 import Call, Grant
@@ -133,11 +134,13 @@ class ShardLink:
         replies = self.exchange(request, rows, lent)
         while True:
             # A step is applied only once it is complete everywhere. Any trainer may say that it is.
-            step = max(reply.step for reply in replies)
-            step += all(reply.step == step and reply.complete for reply in replies)
+            furthest = max(replies, key=attrgetter("step"))
+            step, norm = furthest.step, furthest.norm
             if all(reply.step == step for reply in replies):
-                return step
-            replies = self.exchange(Exchange(step=step))
+                if not all(reply.complete for reply in replies):
+                    return step
+                step, norm = step + 1, norm_of(reply.norm_terms for reply in replies)
+            replies = self.exchange(Exchange(step=step, norm=norm))
 
     def take_update(self) -> Update:
         """What the exchanges since the last one have brought."""
@@ -195,7 +198,7 @@ class ShardLink:
     def _begin_call(self) -> None:
         if not self.connected:
             self.check_not_forked()
-            raise CallError("the shards were lost")
+            raise CallError("the shards, which were lost")
         self._stopwatch.computed()
 
     def _send(self, slot: int, request: Exchange, rows: Sequence[Rows], lent: Lent | None) -> None:
@@ -203,7 +206,7 @@ class ShardLink:
         try:
             self._lanes[slot].send(request, rows, lent)
         except OSError as error:
-            raise CallError(f"a shard does not answer ({error})") from None
+            raise CallError(f"a shard that does not answer ({error})") from None
 
     def _receive(self, slot: int, looked_up: Values | None = None) -> Reply:
         lane = self._lanes[slot]

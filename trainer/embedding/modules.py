@@ -14,7 +14,8 @@ from shoal.checkpoint.tables import IDS
 from shoal.errors import ShoalError
 from shoal.tensors import row_kernels
 from shoal.tensors.rows import Ids, Values
-from shoal.trainer.embedding.table import INTEGERS, Table, as_array
+from shoal.trainer.arrays import as_array
+from shoal.trainer.embedding.table import INTEGERS, Table
 from shoal.trainer.private_apis import after_backward, version_of
 
 

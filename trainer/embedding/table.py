@@ -21,10 +21,6 @@ INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 Link = Callable[[Ids, Values], bool]
 
 
-def as_array(tensor: torch.Tensor) -> Values:
-    return tensor.detach().cpu().contiguous().numpy()
-
-
 @dataclass(frozen=True)
 class Contents:
     """A table's rows in this process, which are never written to."""

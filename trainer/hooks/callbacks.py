@@ -18,8 +18,15 @@ _MOST_STATE_BYTES = 1 << 20
 
 
 class Callbacks:
-    def __init__(self, given: Callback | Iterable[Callback] | None, trainer: Any) -> None:
+    def __init__(
+        self,
+        given: Callback | Iterable[Callback] | None,
+        trainer: Any,
+        models: Callback | None = None,
+    ) -> None:
+        """`models` calls the hooks that the model itself has. The others see what those log."""
         listed = list(given) if isinstance(given, Iterable) else [given] if given else []
+        listed = [models, *listed] if models else listed
         for callback in listed:
             _check(callback)
         self.all = sorted(listed, key=lambda callback: callback.runs_last)

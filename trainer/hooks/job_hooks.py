@@ -24,7 +24,7 @@ from shoal.trainer.hooks.callbacks import Callbacks
 from shoal.trainer.hooks.job_view import JobView
 from shoal.trainer.hooks.state import State
 from shoal.trainer.hooks.validation import Validation, evaluating
-from shoal.trainer.model.schedule import Schedule
+from shoal.trainer.optim.schedule import Schedule
 from shoal.trainer.options import Options
 
 _OUTSIDE_EPOCH = (job_pb2.FIT_START, job_pb2.TRAIN_EPOCH_START, job_pb2.FIT_END)
@@ -65,7 +65,7 @@ class JobHooks:
     def _run_task(self, task: int) -> Answer:
         state, validation = self._state, self._validation
         assert validation
-        validation.open(state.dir, state.step)
+        validation.open(state.job_dir, state.step)
         on_batch_end = partial(self._callbacks.call, "on_validation_batch_end")
         result = validation.run_task(task, state, on_batch_end)
         result.stop, result.save = state.stop, state.save
@@ -109,7 +109,7 @@ class JobHooks:
             hooks.best = ""  # it is in another job's folder, or the user has deleted it
         # At the start too, so that bad data is found before an epoch has been spent.
         if validation and call.hook in (job_pb2.FIT_START, *VALIDATION_HOOKS):
-            hooks.validation_tasks = validation.open(state.dir, state.step)
+            hooks.validation_tasks = validation.open(state.job_dir, state.step)
         if validation and call.hook == job_pb2.VALIDATION_END:
             results = [Validated.FromString(result) for result in call.results]
             _set_metrics(hooks, validation.merge(results), call.step)

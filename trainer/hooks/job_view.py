@@ -4,7 +4,7 @@ from pathlib import Path
 
 from shoal.checkpoint import kept
 from shoal.errors import ShoalError
-from shoal.job.agenda import kept_name
+from shoal.job.agenda import is_multiple, kept_name
 from shoal.proto.job_pb2 import Hooks
 from shoal.trainer.hooks.state import State
 
@@ -39,6 +39,11 @@ class JobView:
     def epoch_cut_short(self) -> bool:
         """At an epoch's end: whether some of its steps were not taken."""
         return self._state.step < (self._state.epoch + 1) * self._state.epoch_steps
+
+    @property
+    def between_epoch_ends(self) -> bool:
+        """In a validation hook: whether it is one of `val_check_interval`, inside an epoch."""
+        return self.epoch_cut_short and is_multiple(self._state.step, self._state.val_every_n_steps)
 
     def new_metric(self, name: str, required_by: str | None = None) -> float | None:
         """The metric, unless it was set at an earlier step or may come from a later validation.

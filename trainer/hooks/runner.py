@@ -1,11 +1,10 @@
 """Keeps one trainer's callbacks, schedule and log in step with the job."""
 
-from pathlib import Path
-
 import torch
 
 from shoal.data.plan import Plan
 from shoal.job.agenda import SHOULD_STOP, hook_name
+from shoal.job.folder import stage_folder
 from shoal.job.means import means_of
 from shoal.lane.headers import Push
 from shoal.proto import job_pb2, master_pb2
@@ -15,7 +14,7 @@ from shoal.trainer.hooks.callbacks import Callbacks
 from shoal.trainer.hooks.job_hooks import JobHooks
 from shoal.trainer.hooks.state import State
 from shoal.trainer.hooks.validation import Validation
-from shoal.trainer.model.schedule import Schedule
+from shoal.trainer.optim.schedule import Schedule
 from shoal.trainer.options import Options
 
 
@@ -37,14 +36,15 @@ class HookRunner:
         # The step at which should_stop was set. After a rollback the job stops there again.
         self._stop_from: int | None = None
 
-    def agenda(self, val_every_n_epochs: int) -> master_pb2.Agenda | None:
+    def agenda(self, val_every_n_epochs: int, val_every_n_steps: int) -> master_pb2.Agenda | None:
         """None if the job needs no barriers for hooks."""
-        validation = self._validation
+        validation, self.state.val_every_n_steps = self._validation, val_every_n_steps
         if not (self.callbacks.all or validation or self.schedule.monitor):
             return None
         return master_pb2.Agenda(
             every_n_steps=self.callbacks.step_intervals,
             val_every_n_epochs=val_every_n_epochs if validation else 0,
+            val_every_n_steps=val_every_n_steps,
             validation=validation.described if validation else None,
         )
 
@@ -75,9 +75,9 @@ class HookRunner:
         return not call.HasField("task") and self.callbacks.has_users(hook_name(call.hook))
 
     def start_batch(self, batch: Decoded, plan: Plan) -> None:
-        self.state.values = {}
+        number = plan.number(batch.id)
+        self.state.values, self.state.batch_number = {}, number
         if self._starts_batches:
-            number = plan.number(batch.id)
             self.callbacks.call("on_train_batch_start", batch=batch.value, batch_idx=number)
 
     def end_batch(self, batch: Decoded, loss: torch.Tensor | None, plan: Plan) -> None:
@@ -113,7 +113,7 @@ class HookRunner:
     def finish(self, job: job_pb2.Job, manifest: job_pb2.Manifest) -> None:
         state, ledger = self.state, manifest.ledger
         self.schedule.hear(manifest.schedule)
-        state.dir, state.means = Path(job.dir), means_of(ledger.metrics)
+        state.dir, state.means = stage_folder(job.dir, job.stage), means_of(ledger.metrics)
         state.stop, state.stopped = False, job.reason == SHOULD_STOP
         self._take_hooks(ledger.hooks)
         self.move_to(ledger.epoch, ledger.steps)

@@ -6,15 +6,16 @@ from pathlib import Path
 
 from shoal.proto import job_pb2
 
-VALIDATION_PREFIX = "val_"
-
 
 class State:
     def __init__(self, *, validates: bool = False) -> None:
         self.validates = validates
-        self.dir = Path()
+        self.job_dir = self.dir = Path()  # the second is the stage's
         self.generation = "", 0  # with the job's id, since a new store may count anew
         self.epoch = self.step = self.epoch_steps = 0
+        self.val_every_n_steps = 0
+        self.batch_number, self.batch_weight = 0, 0.0  # of the batch in hand
+        self.validating = False  # that batch
         self.global_zero: bool | None = None
         self.means: Mapping[str, float] = {}  # over the epoch so far
         self.hooks = job_pb2.Hooks()  # in a job hook, the copy that goes back to the master
@@ -33,11 +34,14 @@ class State:
         return dict(sorted({**self.means, **self.hooks.metrics, **self.shown}.items()))
 
     @contextmanager
-    def collecting(self, *, shown: bool = False) -> Iterator[dict[str, float]]:
+    def collecting(
+        self, *, shown: bool = False, validating: bool = False
+    ) -> Iterator[dict[str, float]]:
         """With `shown`, what is logged is among the metrics at once."""
-        outer, values = (self.values, self.shown), dict[str, float]()
+        outer, values = (self.values, self.shown, self.validating), dict[str, float]()
         self.values, self.shown = values, values if shown else self.shown
+        self.validating = validating
         try:
             yield values
         finally:
-            self.values, self.shown = outer
+            self.values, self.shown, self.validating = outer

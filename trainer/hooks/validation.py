@@ -9,10 +9,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from shoal.data.catalog import Catalog
-from shoal.data.index import index_files
-from shoal.data.plan import BatchId, Plan
-from shoal.data.sizes import make_plan
+from shoal.data.plan import BatchId
+from shoal.data.sizes import NoRecordsError
 from shoal.errors import ShoalError
 from shoal.job.means import add_to_means, means_of
 from shoal.process.logs import log
@@ -22,7 +20,7 @@ from shoal.trainer.batches.feed import Feed
 from shoal.trainer.batches.seeds import generators_restored
 from shoal.trainer.batches.sources import source_of
 from shoal.trainer.failures import Failure
-from shoal.trainer.hooks.state import VALIDATION_PREFIX, State
+from shoal.trainer.hooks.state import State
 from shoal.trainer.options import Options
 
 
@@ -43,7 +41,7 @@ class Validation:
 
     def __init__(self, data: object, options: Options) -> None:
         options.objective.require("Validation")
-        self._source, self._options = source_of(data), options
+        self._source, self._options = source_of(data, options.seed), options
         self.described = self._source.described
         self.described.shuffle = False
         self._feed: Feed | None = None
@@ -51,23 +49,22 @@ class Validation:
     def open(self, job_dir: Path, step: int = 0) -> int:
         """Index the data, unless that has been done, and return the number of tasks."""
         if not self._feed:
-            spec = job_pb2.Spec(data=self.described, seed=self._options.seed)
-            files = index_files(self.described, job_dir, read_before=step > 0)
+            options = self._options
             try:
-                self._plan, self._catalog = Plan(spec, make_plan(spec, files)), Catalog(files)
-            except ShoalError as error:
+                self._feed = Feed.outside_job(
+                    self._source, options.seed, options.device, job_dir, read_before=step > 0
+                )
+            except NoRecordsError as error:
                 raise ShoalError(f"Cannot validate. {error}") from None
-            self._source.open(self._catalog, job_dir)
-            self._feed = Feed(self._source, self._plan, self._catalog, self._options.device)
-        return self._plan.tasks
+        return self._feed.plan.tasks
 
     def run_task(self, task: int, state: State, on_batch_end: Callable[..., None]) -> Validated:
         """Raises Failure for an exception in the user's code."""
         feed, result = self._feed, Validated()
         assert feed
-        feed.expect(Grant(tasks=[task]))
+        feed.expect(Grant(tasks=[task], upcoming=range(task + 1, min(task + 2, feed.plan.tasks))))
         self._options.metrics.reset()
-        for batch in (BatchId(0, task, index) for index in range(self._plan.size(task))):
+        for batch in (BatchId(0, task, index) for index in range(feed.plan.size(task))):
             try:
                 self._run_batch(feed, batch, state, on_batch_end, result)
             except (ShoalError, Failure):
@@ -75,20 +72,24 @@ class Validation:
             except Exception as error:
                 raise feed.blame(batch, error, "validation batch") from None
         result.states = self._options.metrics.pack()
+        result.logged_metrics.update(self._options.metrics.logged)
         return result
 
     def merge(self, results: Sequence[Validated]) -> dict[str, float]:
         total = Validated()
         for result in results:
             total.skips.extend(result.skips)
+            total.logged_metrics.update(result.logged_metrics)
             for name, mean in result.means.items():
                 total.means[name].sum += mean.sum
                 total.means[name].weight += mean.weight
         self._check_skips(total.skips)
-        if not total.means:
+        if not any(result.batches for result in results):
             raise ShoalError("Every validation batch was skipped. Check decode and step_fn.")
-        computed = self._options.metrics.merge([result.states for result in results])
-        return means_of(total.means) | _prefixed(computed)
+        computed = self._options.metrics.merge(
+            [result.states for result in results], total.logged_metrics
+        )
+        return means_of(total.means) | self._prefixed(computed)
 
     def close(self) -> None:
         if self._feed:
@@ -104,21 +105,28 @@ class Validation:
     ) -> None:
         options, decoded = self._options, feed.get(batch)
         result.skips.extend(decoded.skips)
-        if not decoded.records:
+        if not (weight := options.weight_of(decoded)):
             return
-        with state.collecting() as values:
-            loss, for_metrics = options.objective.run(options.model, decoded.value)
-            if loss is None:
+        state.batch_number, state.batch_weight = feed.plan.number(batch), weight
+        with state.collecting(validating=True) as values:
+            with options.metrics.watching_loss():
+                outputs, for_metrics = options.objective.evaluate(options.model, decoded.value)
+            if outputs is None:
                 return
             options.metrics.update(for_metrics)
-            number = self._plan.number(batch)
-            on_batch_end(outputs={"loss": loss}, batch=decoded.value, batch_idx=number)
-        add_to_means(result.means, _prefixed(values | {"loss": loss.item()}), decoded.records)
+            on_batch_end(outputs=outputs, batch=decoded.value, batch_idx=state.batch_number)
+        values |= {name: output.item() for name, output in outputs.items()}
+        add_to_means(result.means, self._prefixed(values), weight)
+        result.batches += 1
+
+    def _prefixed(self, values: dict[str, float]) -> dict[str, float]:
+        prefix = self._options.objective.prefix
+        return {prefix + name.removeprefix(prefix): value for name, value in values.items()}
 
     def _check_skips(self, skips: Sequence[job_pb2.Skip]) -> None:
-        if not skips:
+        if not (skips and self._feed):
             return
-        names = self._catalog.name(np.array([skip.record for skip in skips]))
+        names = self._feed.catalog.name(np.array([skip.record for skip in skips]))
         if len(skips) > (most := self._source.max_bad_records):
             raise ShoalError(
                 f"The validation set has more than max_bad_records={most} bad records: {names}. The "
@@ -144,7 +152,3 @@ def validate_here(data: object, options: Options, state: State) -> dict[str, flo
             error = failure.error
             error.add_note(failure.headline)
     raise error
-
-
-def _prefixed(values: dict[str, float]) -> dict[str, float]:
-    return {VALIDATION_PREFIX + n.removeprefix(VALIDATION_PREFIX): v for n, v in values.items()}

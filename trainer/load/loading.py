@@ -10,7 +10,6 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from shoal.checkpoint.listing import find_checkpoint
 from shoal.checkpoint.paddle_tar import Parameter
 from shoal.checkpoint.parts import WEIGHT
 from shoal.checkpoint.tables import IDS, SEED, sibling
@@ -19,9 +18,9 @@ from shoal.errors import ShoalError, whole_number
 from shoal.process.logs import log
 from shoal.proto import job_pb2
 from shoal.trainer.embedding.table import Contents
-from shoal.trainer.load.saved import Saved, read_saved
-from shoal.trainer.model.optimizers import Optimizers
+from shoal.trainer.load.saved import Saved, find_saved, read_saved
 from shoal.trainer.model.tensors import embedding_names, named_tables, unwrapped
+from shoal.trainer.optim.optimizers import Optimizers
 from shoal.update_rules.registry import group_state, state_names
 
 Rename = Mapping[str, str] | Callable[[str], str] | None
@@ -41,21 +40,19 @@ def load(
     """Load weights into a model, and return the step that they were saved at.
 
     Args:
-        path: A job's folder, one checkpoint, a safetensors file, a torch state dict, or a Paddle
-            parameter tar.
+        path: A job's folder, one checkpoint, a safetensors file or a folder with
+            `model.safetensors`, a torch state dict, or a Paddle parameter tar.
         step: Which of a job's checkpoints. By default the latest.
         optimizer: Gets the checkpoint's optimizer state. Its options stay as they are.
         averaged: Take the model average instead of the last weights.
-        strict: Whether missing and extra tensors are an error. A wrong shape always is.
+        strict: Whether missing, extra and misshapen tensors are an error, or only left out.
         rename: From names in the file to those in the model.
     """
     model, path = unwrapped(model), Path(path).expanduser()
     ours = model.state_dict(keep_vars=True)
     sizes = (t.numel() for t in ours.values() if torch.is_tensor(t) and not _is_lazy(t))
     try:
-        found = find_checkpoint(
-            path, None if step is None else whole_number("step", step, 0, 2**62)
-        )
+        found = find_saved(path, None if step is None else whole_number("step", step, 0, 2**62))
         if not found:
             log.warning("%r holds no checkpoint yet, so the model is as it was", str(path))
             return 0
@@ -68,7 +65,9 @@ def load(
     theirs = {name: saved.tensors[source] for name, source in sources.items()}
     tables = named_tables(model)
     beside = {name: _take_fields(name, sources, theirs) for name in tables if name in theirs}
-    _check_fit(found, ours, theirs, strict)
+    for name in _check_fit(found, ours, theirs, strict):
+        del theirs[name], sources[name]
+        beside.pop(name, None)
     set_state = _optimizer_state(found, saved.checkpoint, optimizer, ours, sources)
     contents = {}
     for name, given in beside.items():
@@ -142,25 +141,28 @@ def _as_torch(parameter: Parameter, wanted: torch.Size | None, embedding: bool) 
 
 def _check_fit(
     path: Path, ours: Mapping[str, Any], theirs: Mapping[str, Any], strict: bool
-) -> None:
+) -> Collection[str]:
+    """Return the names to leave out for their shapes."""
     given = {id(ours[name]) for name in theirs if name in ours}  # a tied weight needs one name
     missing = [repr(name) for name, tensor in ours.items() if id(tensor) not in given]
     extra = [repr(name) for name in theirs if name not in ours]
-    misshapen = [
-        f"{name!r} ({_shape(theirs[name])} there, {_shape(tensor)} in the model)"
+    misshapen = {
+        name: f"{name!r} ({_shape(theirs[name])} there, {_shape(tensor)} in the model)"
         for name, tensor in ours.items()
         if name in theirs and torch.is_tensor(tensor) and not _is_lazy(tensor)
         if _shape(tensor) != _shape(theirs[name])
-    ]
-    kinds = {"Missing": missing, "Extra": extra, "Misshapen": misshapen}
+    }
+    kinds = {"Missing": missing, "Extra": extra, "Misshapen": list(misshapen.values())}
     listing = " ".join(f"{kind}: {_listed(names)}." for kind, names in kinds.items() if names)
-    if misshapen or (listing and (strict or not given)):
+    if listing and (strict or not (ours.keys() & theirs.keys()) - misshapen.keys()):
         raise ShoalError(
             f"{str(path)!r} does not fit the model, which is unchanged. {listing} Build the model "
             "that it was saved from, map the names with rename=, or take a part with strict=False."
         )
     if listing:
-        log.info("%r fits in part. %s", str(path), listing)
+        say = log.warning if misshapen else log.info
+        say("%r fits in part. %s", str(path), listing)
+    return misshapen.keys()
 
 
 def _shape(value: Any) -> str:

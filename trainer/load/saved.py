@@ -9,15 +9,19 @@ from typing import Any
 import safetensors
 import torch
 
+from shoal.checkpoint.listing import find_checkpoint
 from shoal.checkpoint.manifest import read_manifest
 from shoal.checkpoint.paddle_tar import GZIP_MAGIC, Parameter, read_tar
 from shoal.checkpoint.weights import Weights
 from shoal.errors import ShoalError
+from shoal.job.folder import MODEL_FILE, STAGES
 from shoal.process.logs import log
+from shoal.trainer.arrays import from_array
 from shoal.trainer.failures import summary
 
 _WRAPPERS = ("state_dict", "model_state_dict", "model")  # where scripts put one in a larger dict
 _SAFE_TORCH = "2.10"  # CVE-2025-32434 and CVE-2026-24747 get past weights_only=True
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 _STEPS = ("global_step", "step")
 
 
@@ -29,11 +33,27 @@ class Saved:
     checkpoint: Weights | None = None
 
 
+def find_saved(path: Path, step: int | None) -> Path | None:
+    """None for a job's folder that has no weights yet."""
+    if stages := sorted((path / STAGES).glob("[0-9]*"), key=lambda stage: stage.name.zfill(20)):
+        log.warning("this loads the job's first stage; its last is in %r", str(stages[-1]))
+    if found := find_checkpoint(path, step):
+        return found
+    if (path / MODEL_FILE).is_file():
+        return path / MODEL_FILE
+    if others := sorted(file.name for file in path.iterdir() if file.suffix in _WEIGHT_SUFFIXES):
+        raise ShoalError(
+            f"{str(path)!r} has neither a checkpoint nor {MODEL_FILE}, but it has {others[0]!r}. "
+            "Name that file. If it is one of several parts, load each with strict=False."
+        )
+    return None
+
+
 def read_saved(path: Path, averaged: bool, most_values: int) -> Saved:
     """A file's kind is told by its bytes, not by its name."""
     if path.is_dir():
         weights = Weights(path, read_manifest(path), averaged)
-        tensors = {name: torch.from_numpy(weights.read(name)) for name in weights.tensors}
+        tensors = {n: from_array(weights.read(n), t.dtype) for n, t in weights.tensors.items()}
         tensors |= {name: torch.empty(0, table.dim) for name, table in weights.tables.items()}
         return Saved(weights.manifest.ledger.steps, tensors, checkpoint=weights)
     if averaged:

@@ -1,1 +1,1 @@
-"""The user's model, optimizers and schedulers, as a job needs them."""
+"""The user's model, as a job needs it."""

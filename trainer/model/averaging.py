@@ -11,6 +11,7 @@ from shoal.checkpoint.manifest import read_manifest
 from shoal.checkpoint.weights import Weights
 from shoal.errors import ShoalError, real_number, whole_number
 from shoal.proto import job_pb2
+from shoal.tensors.blocks import is_frozen
 from shoal.trainer.model.tensors import unwrapped
 
 
@@ -60,9 +61,14 @@ def final_average(model: nn.Module, checkpoint: Path | None) -> Iterator[None]:
     lent: list[tuple[nn.Parameter, torch.Tensor]] = []
     try:
         if checkpoint:
-            named = dict(unwrapped(model).named_parameters())
+            every = dict(unwrapped(model).named_parameters())
             saved = Weights(checkpoint, read_manifest(checkpoint), averaged=True)
-            if named.keys() <= saved.tensors.keys() and all(
+            named = {
+                n: p
+                for n, p in every.items()
+                if n in saved.tensors and not is_frozen(saved.tensors[n])
+            }
+            if every.keys() <= saved.tensors.keys() and all(
                 torch.equal(p.cpu(), torch.from_numpy(saved.last(name)))
                 for name, p in named.items()
             ):

@@ -2,51 +2,105 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import safetensors.torch
 import torch
+from torch import nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from shoal.errors import ShoalError
+from shoal.trainer.model.tensors import comes_from
 from shoal.trainer.private_apis import mark_updated, reduction_of
 
+_METRIC = "torchmetrics.metric"
 _MOST_VALUES = 1000  # of one metric
 _MERGES_ONLY_TWO = "NormalizedRootMeanSquaredError"
+_TO_PROBABILITIES = {
+    functional.binary_cross_entropy_with_logits: torch.sigmoid,
+    functional.cross_entropy: lambda logits: logits.softmax(min(1, logits.dim() - 1)),
+}
+
+
+class _Logits(TorchFunctionMode):
+    """Notes what a loss takes for logits. torchmetrics would guess, batch by batch, by their range."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._seen: list[tuple[torch.Tensor, Any]] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _TO_PROBABILITIES:
+            self._seen.append((args[0], _TO_PROBABILITIES[func]))
+        return func(*args, **kwargs or {})
+
+    def resolved(self, outputs: Any) -> Any:
+        """As probabilities, if they are logits."""
+        for logits, convert in self._seen if torch.is_tensor(outputs) else ():
+            if torch.equal(logits.flatten().double(), outputs.flatten().double()):
+                return convert(logits.float()).reshape(outputs.shape)
+        return outputs
 
 
 class Metrics:
     def __init__(self, given: Any, device: torch.device) -> None:
         self._given = {} if given is None else given
-        if given is not None:
-            import torchmetrics  # here, because it takes seconds
-
-            self._kind = torchmetrics.Metric
-            if not hasattr(given, "items"):
-                listed = given if isinstance(given, Sequence) else [given]
-                self._given = {type(metric).__name__: metric for metric in listed}
-                if len(self._given) < len(listed):
-                    raise ShoalError("Two metrics are of one class. Pass a dict, to name each.")
+        if not hasattr(self._given, "items"):
+            listed = given if isinstance(given, Sequence) else [given]
+            self._given = {type(metric).__name__: metric for metric in listed}
+            if len(self._given) < len(listed):
+                raise ShoalError("Two metrics are of one class. Pass a dict, to name each.")
+        self.carried: list[Any] = []
+        self.logged: dict[str, int] = {}
+        self._collections: list[Any] = [self._given]
+        self._logits = _Logits()
         self._named = dict(self._given.items())
         for name, metric in self._named.items():
-            if not isinstance(name, str) or not isinstance(metric, self._kind) or name == "loss":
+            if not isinstance(name, str) or not comes_from(metric, _METRIC) or name == "loss":
                 raise ShoalError(
                     f"metrics must map names other than 'loss' to torchmetrics.Metric objects, unlike "
                     f"{name!r}: {metric!r}. For a plain mean, call trainer.log() in step_fn."
                 )
             metric.to(device)
 
+    def carry(self, model: nn.Module) -> None:
+        """Merge the states of the model's own metrics too. Its steps update them."""
+        self.carried = self._parts_of(model)
+        self._collections += [
+            m for m in model.modules() if comes_from(m, "torchmetrics.collections")
+        ]
+
+    def note_logged(self, name: str, metric: Any) -> None:
+        """Have one of those computed under this name."""
+        places = [at for at, carried in enumerate(self.carried) if carried is metric]
+        if not places:
+            raise ShoalError(
+                f"The metric {name!r} is not the module's. Make it an attribute in __init__."
+            )
+        self.logged[name] = places[0]
+
     def reset(self) -> None:
-        for metric in self._named.values():
+        for metric in (*self._named.values(), *self.carried):
             metric.reset()
+
+    def watching_loss(self) -> AbstractContextManager[object]:
+        """For the batch whose outputs `update` gets next."""
+        self._logits = _Logits()
+        return self._logits if any(map(_classifies, self._named.values())) else nullcontext()
 
     def update(self, arguments: tuple[Any, ...]) -> None:
         for metric in self._named.values() if arguments else ():
-            classifies = type(metric).__module__.startswith("torchmetrics.classification")
-            metric.update(*(_with_labels(arguments) if classifies else arguments))
+            if _classifies(metric):
+                metric.update(*_with_labels((self._logits.resolved(arguments[0]), *arguments[1:])))
+            else:
+                metric.update(*arguments)
 
     def pack(self) -> bytes:
         """The states, keyed by part, name and, in a list, position."""
-        list(self._given.items())  # a MetricCollection shares its states only when it is read
+        for collection in self._collections:
+            list(collection.items())  # a MetricCollection shares its states only when it is read
         tensors = {}
         for number, part in enumerate(self._parts()):
             for name, state in part.metric_state.items() if part.update_called else ():
@@ -59,7 +113,7 @@ class Metrics:
                     tensors[f"{number}:{name}:{at}"] = item.detach().cpu().contiguous().clone()
         return safetensors.torch.save(tensors) if tensors else b""
 
-    def merge(self, packed: Sequence[bytes]) -> dict[str, float]:
+    def merge(self, packed: Sequence[bytes], logged: Mapping[str, int]) -> dict[str, float]:
         """Give the metrics the states of all tasks, in order, and compute them."""
         self.reset()
         found: dict[tuple[int, str], list[torch.Tensor]] = defaultdict(list)
@@ -76,7 +130,9 @@ class Metrics:
             setattr(part, name, state)
             mark_updated(part)
         values: dict[str, float] = {}
-        for name, metric in self._named.items():
+        for name, metric in (
+            self._named | {n: self.carried[at] for n, at in sorted(logged.items())}
+        ).items():
             if not any(part.update_called for part in self._parts_of(metric)):
                 raise ShoalError(
                     f"The metric {name!r} got no data in validation. Have step_fn return "
@@ -88,15 +144,21 @@ class Metrics:
                     "MeanSquaredError(squared=False), and divide by the targets' mean or range."
                 )
             mark_updated(metric)
-            values.update(_flattened(name, metric.compute()))
+            values.update(flattened(name, metric.compute()))
         return values
 
     def _parts(self) -> list[Any]:
-        return [part for metric in self._named.values() for part in self._parts_of(metric)]
+        return [
+            part for metric in self._named.values() for part in self._parts_of(metric)
+        ] + self.carried
 
     def _parts_of(self, metric: Any) -> list[Any]:
         """A wrapper keeps its states in the metrics inside it."""
-        return [module for module in metric.modules() if isinstance(module, self._kind)]
+        return [module for module in metric.modules() if comes_from(module, _METRIC)]
+
+
+def _classifies(metric: Any) -> bool:
+    return comes_from(metric, "torchmetrics.classification")
 
 
 def _reduced(states: list[torch.Tensor], reduction: Any) -> torch.Tensor:
@@ -114,14 +176,14 @@ def _with_labels(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     return (*first, targets.long()) if floating and not targets.frac().any() else arguments
 
 
-def _flattened(name: str, value: Any) -> Iterator[tuple[str, float]]:
+def flattened(name: str, value: Any) -> Iterator[tuple[str, float]]:
     if isinstance(value, Mapping):
         for key, item in value.items():
-            yield from _flattened(f"{name}_{key}", item)
+            yield from flattened(f"{name}_{key}", item)
     elif isinstance(value, int | float) or (torch.is_tensor(value) and value.numel() == 1):
         yield name, float(value)
     elif torch.is_tensor(value) and value.numel() <= _MOST_VALUES:
-        yield from _flattened(name, dict(enumerate(value)))
+        yield from flattened(name, dict(enumerate(value)))
     else:
         raise ShoalError(
             f"The metric {name!r} gives neither a number nor a tensor or dict of up to {_MOST_VALUES}. "

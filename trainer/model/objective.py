@@ -13,6 +13,8 @@ StepFn = Callable[[Any, Any], torch.Tensor | tuple[Any, ...] | None]
 
 
 class Objective:
+    prefix = "val_"  # of the names of validation's metrics
+
     def __init__(self, loss: Loss | None, step_fn: StepFn | None) -> None:
         if loss is not None and step_fn is not None:
             raise ShoalError("Pass loss or step_fn, not both.")
@@ -36,9 +38,18 @@ class Objective:
                 f"loss= needs batches of (inputs, targets), but this one is a {type(batch).__name__}. "
                 "Have decode return that pair, or pass step_fn=."
             )
-        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-            what = f"of shape {list(loss.shape)}" if torch.is_tensor(loss) else type(loss).__name__
-            raise ShoalError(
-                f"The loss must be a tensor of one number, not {what}. Return its mean."
-            )
-        return loss, tuple(rest)
+        return checked_loss(loss), tuple(rest)
+
+    def evaluate(
+        self, model: nn.Module, batch: Any
+    ) -> tuple[dict[str, torch.Tensor] | None, tuple[Any, ...]]:
+        """As `run`, in validation. The loss is among named outputs."""
+        loss, rest = self.run(model, batch)
+        return None if loss is None else {"loss": loss}, rest
+
+
+def checked_loss(loss: object) -> torch.Tensor:
+    if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+        what = f"of shape {list(loss.shape)}" if torch.is_tensor(loss) else type(loss).__name__
+        raise ShoalError(f"The loss must be a tensor of one number, not {what}. Return its mean.")
+    return loss

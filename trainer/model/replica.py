@@ -1,11 +1,10 @@
 """The trainer's copy of the model, whose parameters are views of the lanes' memory on a CPU."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-import google_crc32c
 import numpy as np
 import torch
 from msgspec import Struct
@@ -14,18 +13,21 @@ from torch import clear_autocast_cache, nn
 from shoal.checkpoint.parts import STEP, WEIGHT, Run, write_part
 from shoal.checkpoint.weights import Weights
 from shoal.errors import ShoalError
+from shoal.lane.headers import Merge
 from shoal.lane.payload import Lent
 from shoal.proto import job_pb2
-from shoal.tensors.blocks import BLOCK, Layout
+from shoal.tensors.blocks import BLOCK, Layout, is_frozen
 from shoal.tensors.rows import Rows
+from shoal.trainer.arrays import as_array, assign, checksum, from_array
 from shoal.trainer.failures import NonFiniteError
 from shoal.trainer.model import devices
-from shoal.trainer.model.optimizers import Optimizers
-from shoal.trainer.model.sparse import as_rows
+from shoal.trainer.model.buffers import Buffers
+from shoal.trainer.model.frozen import FrozenWeights
+from shoal.trainer.model.sparse import as_rows, takes_only_rows
 from shoal.trainer.model.tables import Tables
-from shoal.trainer.model.tensors import list_tensors
+from shoal.trainer.model.tensors import list_tensors, not_float32
+from shoal.trainer.optim.optimizers import Optimizers
 from shoal.trainer.private_apis import version_of
-from shoal.update_rules.registry import rule_of
 
 # A parameter's number, itself, its version, its address and, in an audit, its checksum.
 _Mark = tuple[int, torch.Tensor, int, int, int | None]
@@ -40,9 +42,16 @@ class Gradients(Struct):
 
 
 class Replica:
-    def __init__(self, model: nn.Module, optimizers: Optimizers) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizers: Optimizers,
+        buffer_merge: Mapping[str, Merge],
+        batches_per_step: int,
+    ) -> None:
         self._optimizers = optimizers
         self._places = list_tensors(model, optimizers)
+        optimizers.try_classes()
         self.tensors = [place.described for place in self._places]
         self.tables = Tables(model, optimizers)
         self._layout = Layout(self.tensors)
@@ -52,9 +61,23 @@ class Replica:
         self._trained = [
             (n, p) for n, p in self._parameters.items() if self.tensors[n].HasField("group")
         ]
-        self._rows_only = {n for n, _ in self._trained if not rule_of(self._group(n)).update}
+        self._merger = Buffers(
+            [p for _, p in self._buffers], buffer_merge, merged=batches_per_step > 1
+        )
+        self._shared = [(n, place) for n, place in numbered if not is_frozen(place.described)]
+        self.frozen = FrozenWeights([place for place in self._places if is_frozen(place.described)])
+        self._frozen_checksums: dict[int, int] = {}
+        # An optimizer has these, but their dtype keeps them frozen.
+        self._untrainable = [
+            (self.tensors[n], p)
+            for n, p in self._parameters.items()
+            if is_frozen(self.tensors[n]) and optimizers.owner_of(p)
+        ]
+        self._rows_only = {n for n, _ in self._trained if takes_only_rows(self._group(n))}
         self._copied = {
-            n: p for n, p in self._parameters.items() if not devices.computes_in_place(p.device)
+            n: p
+            for n, p in self._trained
+            if not (devices.computes_in_place(p.device) and p.is_contiguous())
         }
         self._pinned = ExitStack()
         self.nothing = Gradients(bytes(len(self.tensors)))
@@ -78,12 +101,22 @@ class Replica:
             devices.pin(raw, gpus[0], self._pinned)
         self._weights, self._outgoing = self._views(raw[:size]), self._views(raw[size:])
         self._all_outgoing = raw[size : size + self._layout.trained_size].view(torch.float32)
-        for view, place in zip(self._weights, self._places, strict=True):
-            view.copy_(place.get().detach())
-        for number, parameter in self._parameters.items():
+        for number, place in self._shared:
+            self._weights[number].copy_(place.get().detach())
+        for number, parameter in self._trained:
             if number not in self._copied:
                 parameter.data = self._weights[number]
         self._mark(audited=False)
+
+    def take_frozen(self, part: job_pb2.Part, job_dir: Path) -> None:
+        if self.frozen.take(part, job_dir) or not self._frozen_checksums:
+            frozen = ((n, p) for n, p in self._parameters.items() if is_frozen(self.tensors[n]))
+            self._frozen_checksums = {number: checksum(parameter) for number, parameter in frozen}
+            self._mark(audited=False)
+
+    def checksums(self) -> list[int]:
+        """Of what the shards hold."""
+        return [checksum(place.get()) for _, place in self._shared]
 
     def take_weights(self, changed: Sequence[bytes]) -> None:
         for number, parameter in self._copied.items():
@@ -121,11 +154,11 @@ class Replica:
                 self._mark(audited=False)
 
     def check_untouched(self) -> None:
-        for number, parameter, version, address, checksum in self._marks:
+        for number, parameter, version, address, values in self._marks:
             if (
                 version_of(parameter) != version
                 or parameter.data_ptr() != address
-                or (checksum is not None and _checksum(parameter) != checksum)
+                or (values is not None and checksum(parameter) != values)
             ):
                 self._check_only_moved(number)
 
@@ -146,6 +179,9 @@ class Replica:
     def collect(self, lend: bool) -> Gradients:
         """Put the batch's gradients and changed buffers in the lanes. Raises NonFiniteError."""
         present, sparse, lent = bytearray(self.nothing.present), [], {}
+        for described, parameter in self._untrainable:
+            if parameter.grad is not None:
+                raise not_float32(described.name, described.dtype)
         for number, parameter in self._trained:
             if (gradient := parameter.grad) is not None:
                 if gradient.is_sparse or number in self._rows_only:
@@ -165,7 +201,9 @@ class Replica:
         if sparse or lent or not math.isfinite(self._all_outgoing.sum()):
             self._find_non_finite(present, lent)
         for number, place in self._buffers:
-            present[number] = self._collect_buffer(number, place.get().detach().cpu())
+            present[number] = self._merger.collect(
+                place, self._weights[number], self._outgoing[number]
+            )
         return Gradients(bytes(present), sparse + self.tables.collect(), lent)
 
     def clear(self) -> None:
@@ -177,18 +215,19 @@ class Replica:
         """Give the parameters memory of their own again."""
         if self._weights:
             self._restore_buffers()
-            for number, parameter in self._parameters.items():
+            for number, parameter in self._trained:
                 if number not in self._copied:
                     parameter.data = parameter.data.clone()
             self._pinned.close()
             self._weights, self._outgoing, self._all_outgoing = [], [], torch.empty(0)
 
-    def load(self, weights: Weights, *, optimizer_state: bool) -> None:
+    def load(self, weights: Weights) -> None:
         self.tables.load(weights)
-        for place in self._places:
+        self.frozen.load(weights)
+        for _, place in self._shared:
             described, tensor = place.described, place.get()
-            _assign(tensor, torch.from_numpy(weights.read(described.name)))
-            if optimizer_state and described.HasField("group"):
+            assign(tensor, from_array(weights.read(described.name), described.dtype))
+            if described.HasField("group"):
                 self._optimizers.set_state(tensor, *weights.optimizer_state(described))
 
     def _group(self, number: int) -> job_pb2.Group:
@@ -197,7 +236,14 @@ class Replica:
     def _check_only_moved(self, number: int) -> None:
         """A copy may move and keep its values, as in an RNN's flatten_parameters() on a GPU."""
         parameter, name = self._parameters[number], self.tensors[number].name
-        if number not in self._copied or not torch.equal(parameter.cpu(), self._weights[number]):
+        if is_frozen(self.tensors[number]):
+            if checksum(parameter) != self._frozen_checksums.get(number):
+                raise ShoalError(
+                    f"The parameter {name!r}, which is in no optimizer, was changed in place during "
+                    "the job, and other trainers would not see that. For a teacher that follows the "
+                    "model, keep its weights as buffers, with the rule 'last' in buffer_merge."
+                )
+        elif number not in self._copied or not torch.equal(parameter.cpu(), self._weights[number]):
             raise ShoalError(
                 f"The parameter {name!r} was changed in place during the job, which the shards "
                 "would undo. Change weights before the job, or through their gradients."
@@ -206,7 +252,7 @@ class Replica:
 
     def _restore_buffers(self) -> None:
         for number, place in self._buffers:
-            _assign(place.get(), self._weights[number])
+            assign(place.get(), self._weights[number])
 
     def _mark(self, *, audited: bool) -> None:
         self.audited = audited
@@ -214,19 +260,21 @@ class Replica:
 
     def _mark_of(self, number: int) -> _Mark:
         parameter = self._parameters[number]
-        checksum = _checksum(parameter) if self.audited else None
-        return number, parameter, version_of(parameter), parameter.data_ptr(), checksum
+        values = (
+            (self._frozen_checksums.get(number) or checksum(parameter)) if self.audited else None
+        )
+        return number, parameter, version_of(parameter), parameter.data_ptr(), values
 
     def _initial_runs(self) -> Iterator[Run]:
         yield from self.tables.initial_runs()
-        for place in self._places:
-            name, fields = place.described.name, {WEIGHT: place.get()}
+        for _, place in self._shared:
+            name, fields = place.described.name, {WEIGHT: as_array(place.get())}
             if place.described.HasField("group"):
                 steps, state = self._optimizers.state_of(place.get())
                 fields |= state
                 yield Run(name, STEP, 0, np.array([steps], np.int64))
-            for field, tensor in fields.items():
-                yield Run(name, field, 0, tensor.detach().cpu().reshape(-1).numpy())
+            for field, values in fields.items():
+                yield Run(name, field, 0, values.reshape(-1))
 
     def _views(self, raw: torch.Tensor) -> list[torch.Tensor]:
         layout, views = self._layout, []
@@ -235,7 +283,12 @@ class Replica:
             own = raw[start : start + layout.counts[number] * layout.dtypes[number].itemsize]
             # By way of numpy each view gets a storage of its own size, so that saving or copying
             # one tensor does not take all the lanes' memory along.
-            views.append(torch.from_numpy(own.numpy().view(tensor.dtype).reshape(tensor.shape)))
+            values = own.numpy().view(layout.dtypes[number])
+            views.append(
+                from_array(
+                    values if is_frozen(tensor) else values.reshape(tensor.shape), tensor.dtype
+                )
+            )
         return views
 
     def _can_lend(self, gradient: torch.Tensor) -> bool:
@@ -258,31 +311,3 @@ class Replica:
                     continue
                 self._outgoing[number].zero_()
                 raise NonFiniteError(f"the gradient of {self.tensors[number].name!r} is not finite")
-
-    def _collect_buffer(self, number: int, buffer: torch.Tensor) -> bool:
-        before, out, name = self._weights[number], self._outgoing[number], self.tensors[number].name
-        if buffer.shape != before.shape or buffer.dtype != before.dtype:
-            raise ShoalError(
-                f"The buffer {name!r} changed its shape or dtype during the job. If it is only a "
-                "cache, register it with persistent=False."
-            )
-        if torch.equal(buffer, before):
-            return False
-        if buffer.is_floating_point():
-            if (before.isfinite() & ~buffer.isfinite()).any():
-                raise NonFiniteError(f"the buffer {name!r} is not finite")
-            out.copy_(buffer)
-        else:
-            out.copy_(buffer if buffer.dtype == torch.bool else buffer - before)
-        return True
-
-
-def _checksum(tensor: torch.Tensor) -> int:
-    values = tensor.detach().cpu().contiguous().numpy()
-    return int(google_crc32c.value(values.reshape(-1).view(np.uint8)))
-
-
-def _assign(tensor: torch.Tensor, values: torch.Tensor) -> None:
-    """Only a change is written, since a buffer may be a view that cannot be written to."""
-    if not torch.equal(tensor.cpu(), values):
-        tensor.detach().copy_(values)

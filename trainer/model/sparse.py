@@ -17,6 +17,10 @@ _TWO_OPTIMIZERS = (
 )
 
 
+def takes_only_rows(group: job_pb2.Group) -> bool:
+    return bool(rule_of(group).update_row and not rule_of(group).update)
+
+
 def rows_refusal(name: str, group: job_pb2.Group, *, table: bool) -> ShoalError | None:
     if not (what := why_no_rows(group, table=table)):
         return None
@@ -36,7 +40,7 @@ def as_rows(name: str, number: int, gradient: torch.Tensor, group: job_pb2.Group
             ids, values = gradient.indices()[0], gradient.values()
             rows = Rows(False, number, ids.contiguous().numpy(), values.contiguous().numpy())
             return check_rows(name, rows)
-    if not rule_of(group).update:
+    if takes_only_rows(group):
         raise ShoalError(
             f"{group.optimizer} needs a gradient of single rows, as an embedding with sparse=True "
             f"has, and that of {name!r} is not one. {_TWO_OPTIMIZERS}"

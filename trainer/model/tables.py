@@ -18,10 +18,11 @@ from shoal.errors import ShoalError
 from shoal.process.logs import log
 from shoal.proto import job_pb2
 from shoal.tensors.rows import Ids, Rows, Values
-from shoal.trainer.embedding.table import Contents, Table, as_array
-from shoal.trainer.model.optimizers import Optimizers
+from shoal.trainer.arrays import as_array
+from shoal.trainer.embedding.table import Contents, Table
 from shoal.trainer.model.sparse import check_rows, rows_refusal
 from shoal.trainer.model.tensors import named_tables
+from shoal.trainer.optim.optimizers import Optimizers
 from shoal.update_rules.registry import group_state
 
 

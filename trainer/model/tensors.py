@@ -8,8 +8,9 @@ from torch import nn
 from shoal.checkpoint.tensor_file import DTYPES
 from shoal.errors import ShoalError
 from shoal.proto import job_pb2
+from shoal.trainer.arrays import dtype_of
 from shoal.trainer.embedding.table import Table
-from shoal.trainer.model.optimizers import Optimizers
+from shoal.trainer.optim.optimizers import Optimizers
 from shoal.trainer.private_apis import uncompiled
 
 
@@ -24,6 +25,10 @@ class Place:
     def get(self) -> torch.Tensor:
         tensor: torch.Tensor = getattr(self.module, self.attribute)
         return tensor
+
+
+def comes_from(module: object, *packages: str) -> bool:
+    return any(kind.__module__.startswith(packages) for kind in type(module).__mro__)
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -60,6 +65,7 @@ def named_tables(model: nn.Module) -> dict[str, Table]:
 
 def list_tensors(model: nn.Module, optimizers: Optimizers) -> list[Place]:
     model, tables = unwrapped(model), named_tables(model)
+    _refuse_max_norm(model)
     known = {
         id(tensor): (module, attribute)
         for module in model.modules()
@@ -95,23 +101,46 @@ def list_tensors(model: nn.Module, optimizers: Optimizers) -> list[Place]:
 def _describe(name: str, tensor: torch.Tensor, optimizers: Optimizers) -> job_pb2.Tensor:
     if nn.parameter.is_lazy(tensor):
         raise ShoalError(
-            f"{name!r} is lazy and has no shape yet. Run the model on one batch first."
+            f"{name!r} is lazy, and the first batch gave it no shape. Run the model first on a "
+            "batch that uses it."
         )
     if tensor.device.type not in ("cpu", "cuda") or tensor.layout != torch.strided:
         raise ShoalError(
             f"{name!r} is a {tensor.layout} tensor on {tensor.device}, but Shoal takes dense tensors "
             "on the CPU or a CUDA device. Keep the model there."
         )
-    dtype, group = str(tensor.dtype).removeprefix("torch."), optimizers.group_of(tensor)
-    if dtype not in (DTYPES if group is None else ("float32",)):
-        raise ShoalError(
-            f"{name!r} has dtype {dtype}, but the shards train in float32. Call model.float(), and "
-            "use torch.autocast to compute in less."
-        )
+    dtype, group = dtype_of(tensor), optimizers.group_of(tensor)
     buffer = not isinstance(tensor, nn.Parameter)
     if buffer and group is not None:
         raise ShoalError(f"The optimizer has the buffer {name!r}. Make it a torch.nn.Parameter.")
-    return job_pb2.Tensor(name=name, shape=tensor.shape, dtype=dtype, buffer=buffer, group=group)
+    if dtype not in DTYPES:
+        raise ShoalError(
+            f"{name!r} has dtype {dtype}, which cannot be stored. Use a real number's."
+        )
+    if group is not None and dtype != "float32":
+        if tensor.requires_grad:
+            raise not_float32(name, dtype)
+        group = None  # the optimizer would never move it
+    unit = 0 if group is None else optimizers.unit_of(tensor)
+    return job_pb2.Tensor(
+        name=name, shape=tensor.shape, dtype=dtype, buffer=buffer, group=group, unit=unit
+    )
+
+
+def not_float32(name: str, dtype: str) -> ShoalError:
+    return ShoalError(
+        f"{name!r} has dtype {dtype}, but the shards train in float32. Call .float() on the modules "
+        "that are trained, and use torch.autocast to compute in less."
+    )
+
+
+def _refuse_max_norm(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+            raise ShoalError(
+                f"{name or 'The model'!r} has max_norm, which changes its weights in place, outside "
+                "the optimizer. Leave it out, and limit what it returns: rows.renorm(2, 0, max_norm)."
+            )
 
 
 def _check_disjoint(places: list[Place]) -> None:

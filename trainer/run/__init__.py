@@ -1,1 +1,1 @@
-"""One `fit` or `batches` in a trainer: its place in the job, its stage, and the batch loop."""
+"""One `fit` or `batches` in a trainer: its place in the job, its weights, and the batch loop."""

@@ -5,17 +5,20 @@ import os
 import threading
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
+from shoal.checkpoint.fits import final_checkpoint
 from shoal.cluster.view import TRAINER
 from shoal.errors import ShoalError
 from shoal.launch.local import Launcher
 from shoal.process import logs
 from shoal.process.settings import Settings
+from shoal.proto.master_pb2 import JoinRequest
 from shoal.trainer import private_apis
+from shoal.trainer.client.fits import Fits
 from shoal.trainer.client.handle import JobHandle
 
 
@@ -24,12 +27,15 @@ class Script:
     """A script that `shoal trainer` runs."""
 
     handle: JobHandle
-    has_begun: bool = False  # its one stage
+    fits: Fits = field(default_factory=Fits)
+    has_begun: bool = False  # a fit
+    unfinished: JoinRequest | None = None  # a fit that it is in, or has left before its end
     # Set when the user's own loop is left with a batch in hand, to report the exception that did it.
     report_crash: Callable[[BaseException], None] | None = None
 
 
 script: Script | None = None
+_fits_by_folder: dict[Path, Fits] = {}  # of jobs that this process has launched
 open_loops: WeakSet[Generator[Any, None, None]] = WeakSet()
 
 
@@ -45,20 +51,29 @@ os.register_at_fork(after_in_child=open_loops.clear)
 
 
 @contextmanager
-def join_job(folder: Path | None) -> Iterator[JobHandle]:
+def join_job(folder: Path | None) -> Iterator[tuple[JobHandle, Fits]]:
+    """Yield the job, and the fits that this process has made of it."""
     if script is None:
         settings = Settings.load()
         logs.configure(TRAINER, settings, unless_configured=True)
-        with Launcher(replace(settings, dir=folder or settings.dir), script=None) as launcher:
+        folder = folder or settings.dir
+        with Launcher(replace(settings, dir=folder), script=None) as launcher:
             threading.Thread(target=launcher.supervise, name="shoal-launcher", daemon=True).start()
             handle = JobHandle(launcher.settings, launcher)
             with closing(handle.membership):
-                yield handle
-    elif script.has_begun:
+                yield handle, _fits_in(folder) if folder else Fits()
+    elif script.unfinished:
         raise ShoalError(
-            "A job is one fit() or one batches() loop, and this script has started a second. On a "
-            "cluster, run each as a job of its own; plain `python` can run several in turn."
+            "This trainer has left the job, by `break` or an exception, so it cannot begin another "
+            "fit() or batches(). To end one early in all trainers, set trainer.should_stop = True."
         )
     else:
         script.has_begun = True
-        yield script.handle
+        yield script.handle, script.fits
+
+
+def _fits_in(folder: Path) -> Fits:
+    fits = _fits_by_folder.get(folder)
+    if not fits or (fits.last and not final_checkpoint(fits.last).exists()):  # emptied since
+        fits = _fits_by_folder[folder] = Fits()
+    return fits

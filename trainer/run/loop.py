@@ -7,6 +7,7 @@ import torch
 
 from shoal.data.plan import BatchId, Plan
 from shoal.errors import ShoalError, StorageError
+from shoal.job.folder import stage_folder
 from shoal.lane.headers import Push
 from shoal.process.logs import log
 from shoal.process.signals import Termination
@@ -28,6 +29,7 @@ from shoal.trainer.failures import (
 from shoal.trainer.hooks.runner import HookRunner
 from shoal.trainer.model.replica import Gradients, Replica
 from shoal.trainer.options import Options
+from shoal.trainer.run.cautions import Cautions
 from shoal.trainer.run.progress import Progress
 
 
@@ -45,6 +47,7 @@ class BatchLoop:
     ) -> None:
         self._options, self._session, self._source = options, session, source
         self._replica, self._hooks, self._state = replica, hooks, hooks.state
+        self._cautions = Cautions(options.model, hooks.schedule, hooks.state)
         self.progress: Progress | None = None
         self.batch: BatchId | None = None  # the last one begun
         self.failure: Failure | None = None  # the last one reported
@@ -80,7 +83,8 @@ class BatchLoop:
         decoded, values = self._in_hand or self._refuse_again("step"), self._state.values or {}
         replica, options = self._replica, self._options
         replica.check_untouched()
-        if options.gradient_clip_val:
+        self._cautions.after_batch()
+        if options.gradient_clip_val and not options.clips_steps:
             replica.clip(options.gradient_clip_val)
         try:
             gradients = replica.nothing if self._session.void else replica.collect(self._lends)
@@ -88,14 +92,15 @@ class BatchLoop:
             self._end_non_finite(decoded, error)
         else:
             if loss is not None:
-                values["train_loss"] = loss.item()
+                values.setdefault("train_loss", loss.item())
             push = Push(*decoded.id, decoded.records, gradients.present, values, b"", decoded.skips)
+            push.weight = self._state.batch_weight if options.batch_weight else 0.0
             self._end_batch(decoded, push, gradients, loss)
 
     def skip_batch(self, reason: str) -> None:
         decoded = self._in_hand or self._refuse_again("skip")
         self._replica.check_untouched()
-        push = self._empty_push(decoded, Skip(batch=decoded.id.message(), reason=reason))
+        push = self._empty_push(decoded, self._feed.skip(decoded.id, reason))
         self._end_batch(decoded, push, self._replica.nothing, None)
 
     def fail_batch(self, error: BaseException) -> None:
@@ -124,7 +129,7 @@ class BatchLoop:
     # One batch.
 
     def _begin_batch(self, batch: BatchId) -> Decoded | None:
-        """None if there is nothing to run: the batch has failed, or all its records are bad."""
+        """None if there is nothing to run: the batch has failed, or has no good record or weight."""
         self.batch, hooks, stopwatch = batch, self._hooks, self._session.stopwatch
         try:
             hooks.move_to(batch.epoch, self._session.step)
@@ -133,12 +138,14 @@ class BatchLoop:
             stopwatch.computed()
             decoded = self._feed.get(batch)
             stopwatch.decoded()
-            if decoded.records:
+            self._state.batch_weight = self._options.weight_of(decoded)
+            if self._state.batch_weight:
                 self._replica.begin_batch()
                 hooks.start_batch(decoded, self._plan)
                 self._in_hand = decoded
                 return decoded
-            self._push(self._empty_push(decoded), self._replica.nothing)
+            skips = [self._feed.skip(batch, "its weight is 0")] if decoded.records else []
+            self._push(self._empty_push(decoded, *skips), self._replica.nothing)
         except StorageError as error:
             self._report(Failure(str(error), error, STORAGE), batch)
         except ShoalError:
@@ -188,6 +195,8 @@ class BatchLoop:
         self.termination.deferred = True
         try:
             hooks.add_requests(push, session.step)
+            if self._options.clips_steps:
+                push.clip = self._options.gradient_clip_val
             update = session.push(push, gradients.rows, gradients.lent, hooks.logged)
             if update:
                 self._take(update)
@@ -220,7 +229,9 @@ class BatchLoop:
         self._misused = True
         raise ShoalError(
             f"trainer.{verb}() was called twice for one batch. Give each batch one step() or "
-            "one skip(); to sum the gradients of several, use mode='sync' with batches_per_step."
+            "one skip(); to sum the gradients of several, use mode='sync' with batches_per_step. "
+            "For a GAN, give the Trainer both optimizers, and call backward(inputs=...) for each "
+            "loss with its own network's parameters before the one step()."
         )
 
     # The other events.
@@ -232,7 +243,8 @@ class BatchLoop:
         self._session.wait_out(lambda: self._source.open(catalog, job_dir))
         self._plan, self._feed = plan, Feed(self._source, plan, catalog, self._options.device)
         self.progress = Progress(plan, lines=not self._hooks.callbacks.log_interval)
-        self._state.dir, self._state.epoch_steps = job_dir, plan.epoch_steps
+        self._state.job_dir, self._state.dir = job_dir, stage_folder(job_dir, self._session.stage)
+        self._state.epoch_steps = plan.epoch_steps
 
     def _connect(self, connected: Connected) -> None:
         self._replica.bind(connected.memory)
@@ -250,6 +262,10 @@ class BatchLoop:
             self._hooks.hear(reply)
         except Failure as failure:
             self._report(failure, None)
+        if reply.HasField("frozen"):
+            self._session.wait_out(
+                lambda: self._replica.take_frozen(reply.frozen, self._state.job_dir)
+            )
         if reply.HasField("grant"):
             self._feed.expect(reply.grant)
             self._grants_last_index = reply.grant.stop - 1

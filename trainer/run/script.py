@@ -28,8 +28,12 @@ def run_trainer(settings: Settings, command: Sequence[str]) -> int:
             runpy.run_path(command[0], run_name="__main__")
         finally:
             joining.close_loops()
+        _end(script)
         return FINISHED
     except SystemExit as error:
+        # An exit from inside a fit may be this trainer's alone, as on a notice of preemption.
+        if error.code in (None, 0) and not script.unfinished:
+            _end(script)
         if error.code in (None, 0) or script.has_begun or membership.forked:
             raise
         if not isinstance(error.code, int):
@@ -44,6 +48,11 @@ def run_trainer(settings: Settings, command: Sequence[str]) -> int:
     finally:
         if not membership.forked:
             membership.close()
+
+
+def _end(script: joining.Script) -> None:
+    if (last := script.unfinished or script.fits.last) and not script.handle.membership.forked:
+        script.handle.end_script(last.fit)
 
 
 def _report(script: joining.Script, error: Exception) -> int:

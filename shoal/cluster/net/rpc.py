@@ -37,7 +37,10 @@ POLL_SECONDS = 2.0  # the longest that a master keeps a caller waiting for work
 
 
 class CallError(Exception):
-    """A peer did not answer, or refused. The caller looks at the store again and carries on."""
+    """A peer did not answer, or refused. The caller looks at the store again and carries on.
+
+    Its text follows the words "waiting for".
+    """
 
     def __init__(self, message: str, code: grpc.StatusCode = grpc.StatusCode.UNAVAILABLE) -> None:
         super().__init__(message)

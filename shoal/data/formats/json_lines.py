@@ -2,12 +2,12 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
 from shoal.data.formats.lines import Lines
-from shoal.data.formats.scan import MOST_RECORD_BYTES, Scan, Span
+from shoal.data.formats.scan import MOST_RECORD_BYTES, Notes, Scan, Span
 from shoal.errors import whole_number
 
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?')
@@ -27,7 +27,7 @@ class JsonLines(Lines):
         self._deepest = whole_number("max_depth", max_depth, 1, _DEEPEST)
 
     def scan(self, file: Scan) -> Iterator[Span]:
-        number = record = 0
+        number, record, floats = 0, 0, file.notes.floats
         for span in super().scan(file):
             for number, line in enumerate(span.data.splitlines(), number + 1):  # noqa: B020
                 if not line.strip():
@@ -43,7 +43,8 @@ class JsonLines(Lines):
                         "If that is right, raise format_options['max_depth'].",
                     )
                 try:
-                    self.parse(line)
+                    row = self.parse(line)
+                    floats.update(key for key in row.keys() - floats if _has_float(row[key]))
                 except ValueError as error:
                     file.note_bad(record, f"line {number}: {error}")
                 record += 1
@@ -58,6 +59,26 @@ class JsonLines(Lines):
         if not isinstance(value, dict):
             raise ValueError(f"it is a JSON {type(value).__name__}, not an object")
         return value
+
+    def parser(self, notes: Sequence[Notes]) -> Callable[[bytes], Any]:
+        """Writers drop the ".0" of a whole number, but a column must have one type in all batches."""
+        floats = {key for each in notes for key in each.floats}
+
+        def parse(record: bytes) -> Any:
+            row = self.parse(record)
+            return row | {key: _as_floats(row[key]) for key in floats & row.keys()}
+
+        return parse if floats else self.parse
+
+
+def _has_float(value: Any) -> bool:
+    return type(value) is float or (type(value) is list and any(map(_has_float, value)))
+
+
+def _as_floats(value: Any) -> Any:
+    if type(value) is list:
+        return [item if type(item) is float else _as_floats(item) for item in value]
+    return float(value) if type(value) is int and abs(value) <= 2**53 else value
 
 
 def _depth(line: bytes, limit: int) -> int:

@@ -8,7 +8,7 @@ import codecs
 import gzip
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from io import BufferedIOBase
@@ -37,6 +37,7 @@ class Notes:
     start: int = 0  # of the first span, in a file that is not copied
     bad: dict[int, str] = field(default_factory=dict)  # where and why, by record from 0
     facts: dict[str, Any] = field(default_factory=dict)  # for `shoal data inspect`
+    floats: set[str] = field(default_factory=set)  # JSON's columns that have a fraction somewhere
     layout: str = ""  # the file's columns, if it has any
 
 
@@ -60,6 +61,10 @@ class RecordFormat(Format):
     def parse(self, record: bytes) -> Any:
         """What `decode` gets. Raises ValueError for a bad record."""
         return record
+
+    def parser(self, notes: Sequence[Notes]) -> Callable[[bytes], Any]:
+        """`parse`, in the light of all of the dataset's files."""
+        return self.parse
 
 
 class Scan:

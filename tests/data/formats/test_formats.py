@@ -383,3 +383,11 @@ def test_rows_are_plain_records_and_a_bad_one_is_refused(name, content):
     assert found.rows(range(1)) == [{"a": 1, "b": 2}]
     with pytest.raises(ValueError, match="line"):
         found.rows(range(3))
+
+
+def test_a_json_key_with_a_fraction_anywhere_is_a_float_everywhere():
+    files = (
+        saved("a.jsonl", '{"x": 1, "v": [2], "n": 3}'),
+        saved("b.jsonl", '{"x": 0.5, "v": [0.5]}'),
+    )
+    assert repr(records(files)[0]) == "{'x': 1.0, 'v': [2.0], 'n': 3}"

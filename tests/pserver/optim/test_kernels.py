@@ -12,8 +12,8 @@ from shoal.pserver.dense.blocks import Blocks
 from shoal.pserver.optim.options import PackedOptions
 from shoal.tensors import row_kernels
 from shoal.tensors.blocks import lazy_memory
-from shoal.trainer.model.optimizers import Optimizers
 from shoal.trainer.model.replica import Replica
+from shoal.trainer.optim.optimizers import Optimizers
 
 RULES = {
     "SGD": lambda p, eps: SGD(p, 0.01, 0.9),
@@ -28,8 +28,8 @@ def state_after(rule, gradients, eps=1e-8):
     model = nn.ParameterList([torch.ones(1)])
     optimizer = RULES[rule](model.parameters(), eps)
     optimizers = Optimizers(optimizer)
-    spec = job_pb2.Spec(tensors=Replica(model, optimizers).tensors, groups=optimizers.groups)
-    blocks, options = Blocks(spec, 0, 1), PackedOptions(spec.groups).of(b"")
+    spec = job_pb2.Spec(tensors=Replica(model, optimizers, {}, 0).tensors, groups=optimizers.groups)
+    blocks, options = Blocks(spec, 0, 1), PackedOptions(spec.groups).of(b"").kernels
     buffer = blocks.new_buffer(lazy_memory(blocks.layout.size))
     blocks.fields[0][WEIGHT][:] = 1
     for gradient in np.array(gradients, "f")[:, None]:

@@ -19,7 +19,7 @@ SPEC = job_pb2.Spec(
     tables=[job_pb2.Table(name="t", dim=3, group=0)],
     groups=[job_pb2.Group(optimizer="SGD", options=SGD)],
 )
-OPTIONS = PackedOptions(SPEC.groups).of(b"")
+OPTIONS = PackedOptions(SPEC.groups).of(b"").kernels
 
 
 def new_table(slot=0, slots=1):

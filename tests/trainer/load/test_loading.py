@@ -4,6 +4,7 @@ import copy
 import gzip
 import io
 import json
+import re
 import shutil
 import struct
 import tarfile
@@ -108,18 +109,28 @@ def test_a_folder_without_a_checkpoint_gives_0_and_says_so(caplog):
     assert "holds no checkpoint yet" in caplog.text
 
 
-def test_a_misfit_lists_every_difference_and_changes_nothing(job):
+def test_a_misfit_lists_every_difference_and_changes_nothing(job, caplog):
     model = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 9), nn.Linear(9, 1))
     before = copy.deepcopy(model.state_dict())
     listing = (
         r"Missing: '2.weight', '2.bias'. Extra: '3.weight', '3.bias'. Misshapen: '1.weight' \("
     )
-    for strict in (True, False):
-        with pytest.raises(shoal.ShoalError, match=listing):
-            shoal.load(model, job[0], strict=strict)
+    with pytest.raises(shoal.ShoalError, match=listing):
+        shoal.load(model, job[0])
     torch.testing.assert_close(model.state_dict(), before)
-    shoal.load(model[:1], job[0], strict=False)
-    assert torch.equal(model[0].weight, job[1]["0.weight"])
+    shoal.load(model, job[0], strict=False)
+    torch.testing.assert_close(model.state_dict(), before | {"0.weight": job[1]["0.weight"]})
+    assert re.search(listing, caplog.text)
+
+
+def test_a_folder_with_only_a_file_of_weights(job):
+    Path("saved").mkdir()
+    torch.save(job[1], "saved/pytorch_model.bin")
+    with pytest.raises(shoal.ShoalError, match=r"it has 'pytorch_model\.bin'\. Name that file"):
+        shoal.load(network(), "saved")
+    shutil.copy(job[0] / "model.safetensors", "saved")
+    shoal.load(model := network(1), "saved")
+    torch.testing.assert_close(model.state_dict(), job[1])
 
 
 class Trap:

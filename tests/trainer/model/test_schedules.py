@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import shoal
 from shoal.trainer.model import devices
-from shoal.trainer.model.optimizers import Optimizers
-from shoal.trainer.model.schedule import Schedule
+from shoal.trainer.optim.optimizers import Optimizers
+from shoal.trainer.optim.schedule import Schedule
 from tests.support.gpu import needs_gpu
 from tests.support.small import adding, numbers, total
 
@@ -209,7 +209,7 @@ SCHEDULES = {
 def scheduled(schedule, rate=0.1):
     optimizer = torch.optim.AdamW([nn.Parameter(torch.zeros(1))], rate)
     made = Schedule(schedule(optimizer), "step", "", Optimizers(optimizer))
-    made.begin(None, resumes=False)
+    made.begin(None, resumes=False, begun=bool)
     return made
 
 

@@ -70,7 +70,7 @@ def test_a_gradient_that_is_not_finite_is_found_among_few_and_many(monkeypatch, 
         model.weight.grad = torch.full((1, size), 3e38)
         model.weight.grad[0, -1] = value
         trainer.step()
-    assert ["not finite" in skip.reason for skip in trainer._stage.result.skipped] == [True] * 3
+    assert ["not finite" in skip.reason for skip in trainer._fit.result.skipped] == [True] * 3
 
 
 @pytest.mark.parametrize("transport", ["auto", "grpc"])

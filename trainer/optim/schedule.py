@@ -1,23 +1,21 @@
 """Steps this trainer's copy of each scheduler to wherever the job is, backwards too."""
 
 import copy
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from shoal.checkpoint.listing import list_checkpoints
 from shoal.errors import ShoalError
 from shoal.proto.job_pb2 import ScheduleState
 from shoal.trainer.failures import blamed
-from shoal.trainer.model.optimizers import Optimizers
-from shoal.trainer.model.schedule_state import StateCodec
+from shoal.trainer.optim.optimizers import Optimizers
+from shoal.trainer.optim.schedule_state import StateCodec
 from shoal.trainer.private_apis import mark_stepped
 
-# The folder of each scheduler's last job, and its state and its optimizer's options at step 0.
-_origins: WeakKeyDictionary[LRScheduler, tuple[Path | None, Any]] = WeakKeyDictionary()
+# The stage of each scheduler's last fit, and its state and its optimizer's options at step 0.
+_origins: WeakKeyDictionary[LRScheduler, tuple[object, Any]] = WeakKeyDictionary()
 _WORTH_SKIPPING_STEPS = 32
 
 
@@ -38,25 +36,25 @@ class Schedule:
                     f"The scheduler, a {type(scheduler).__name__}, is not one of this Trainer's "
                     "optimizer. Create it from that optimizer, with torch.optim.lr_scheduler."
                 )
-        self._by_step, self._optimizers = interval == "step", optimizers
+        self.by_step, self._optimizers = interval == "step" and bool(self._all), optimizers
         plateaus = any(isinstance(scheduler, ReduceLROnPlateau) for scheduler in self._all)
-        if plateaus and self._by_step:
+        if plateaus and self.by_step:
             raise ShoalError("ReduceLROnPlateau steps once an epoch. Leave out scheduler_interval.")
         self.monitor = monitor if plateaus else None
-        self.options = b""  # for the push
+        self.options = b""  # for the push, since the shards may have begun with other values
+        self.at_rest = False  # every rate is 0
         self._position = 0
         self._plateau: Mapping[int, float] = {}
         self._counts: list[Any] = []
         self._recent = ScheduleState()  # the job's
 
-    def begin(self, folder: Path | None, *, resumes: bool) -> None:
-        """A job that this process has run before starts from where its schedulers were then."""
+    def begin(self, stage: object, *, resumes: bool, begun: Callable[[], bool]) -> None:
+        """A stage that this process has `begun` before starts from where its schedulers were then."""
         known = [_origins.get(scheduler) for scheduler in self._all]
-        begun = any(known) and folder and folder.exists() and list_checkpoints(folder)
-        again = all(origin and (resumes or (begun and origin[0] == folder)) for origin in known)
+        again = all(origin and (resumes or (origin[0] == stage and begun())) for origin in known)
         for scheduler, origin in zip(self._all, known, strict=True):
             _origins[scheduler] = (
-                folder,
+                stage,
                 origin[1] if origin and again else _copied(_state(scheduler), scheduler),
             )
         self._codec = StateCodec(self._origins(), [type(scheduler) for scheduler in self._all])
@@ -65,12 +63,12 @@ class Schedule:
 
     def packed(self) -> ScheduleState | None:
         """For trainers that join later. To replay epochs costs too little for that."""
-        if not (self._all and self._by_step):
+        if not self.by_step:
             return None
         return self._codec.pack(self._position, [_state(scheduler) for scheduler in self._all])
 
     def hear(self, recent: ScheduleState) -> None:
-        if self._by_step and self._codec.fits(recent):
+        if self.by_step and self._codec.fits(recent):
             self._recent = recent
 
     def follow(self, plateau: Mapping[int, float]) -> None:
@@ -82,8 +80,8 @@ class Schedule:
 
     def move_to(self, epoch: int, step: int) -> None:
         """Raises Failure if a scheduler raises."""
-        target = step if self._by_step else epoch
-        if not self._all or (target == self._position and self.options):
+        target = step if self.by_step else epoch
+        if target == self._position and self.options:
             return
         self._check_counts()
         start, recent = self._position if target >= self._position else 0, self._recent
@@ -100,7 +98,7 @@ class Schedule:
                     elif position in self._plateau:
                         scheduler.step(self._plateau[position])
         self._position, self._counts = target, self._current_counts()
-        self.options = self._optimizers.packed()
+        self.options, self.at_rest = self._optimizers.packed(), self._optimizers.at_rest()
 
     def check_unchanged(self) -> None:
         """Refuse a change that the user's code has made to an optimizer or a scheduler."""

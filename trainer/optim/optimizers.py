@@ -12,13 +12,29 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from shoal.errors import ShoalError
 from shoal.proto import job_pb2
+from shoal.trainer.arrays import as_array
+from shoal.trainer.optim.classes import (
+    SAME_MATHS,
+    describe_class,
+    is_stock,
+    number_of,
+    refuse_closure,
+    try_step,
+)
 from shoal.trainer.private_apis import has_step_hooks
-from shoal.update_rules.registry import RULES, group_state, option_names, pack_options, rule_of
+from shoal.update_rules.allowed import offer
+from shoal.update_rules.registry import (
+    RULES,
+    group_state,
+    is_class,
+    option_names,
+    pack_options,
+    rule_of,
+)
+from shoal.update_rules.torch_class import pack_state, unpack_state
 
 # By the names of torch's classes. Variants come first, since AdamW is a subclass of Adam.
 _RULES = {variant: rule for rule in RULES.values() for variant in rule.variants} | RULES
-# These choose among torch's implementations of the same update.
-_SAME_MATHS = ("foreach", "fused", "capturable")
 
 
 class Optimizers:
@@ -26,7 +42,7 @@ class Optimizers:
         self._all = list(given) if isinstance(given, Sequence) else [given]
         if not self._all:
             raise ShoalError("The list of optimizers is empty. Pass at least one.")
-        self._kinds = [_kind(optimizer) for optimizer in self._all]
+        self._kernels = [_kernel(optimizer) for optimizer in self._all]
         self._homes: dict[int, tuple[int, Optimizer]] = {}  # by id of parameter
         groups = ((group, optimizer) for optimizer in self._all for group in optimizer.param_groups)
         for number, (group, optimizer) in enumerate(groups):
@@ -37,6 +53,7 @@ class Optimizers:
                         "twice. Give each parameter to one group of one optimizer."
                     )
                 self._homes[id(parameter)] = number, optimizer
+        self._units = self._find_units()
         self._rescheduling = False
         self.describe()
 
@@ -56,6 +73,9 @@ class Optimizers:
                 )
         return pack_options(groups)
 
+    def at_rest(self) -> bool:
+        return all(group.get("lr") == 0 for each in self._all for group in each.param_groups)
+
     def includes(self, optimizer: object) -> bool:
         return any(optimizer is ours for ours in self._all)
 
@@ -67,19 +87,42 @@ class Optimizers:
     def group_of(self, parameter: torch.Tensor) -> int | None:
         return self._homes[id(parameter)][0] if id(parameter) in self._homes else None
 
+    def unit_of(self, parameter: torch.Tensor) -> int:
+        """Above 0 for a tensor that one shard must hold whole, with all others of that number."""
+        return self._units.get(id(parameter), 0)
+
+    def try_classes(self) -> None:
+        for optimizer in self._classes():
+            groups = [
+                (
+                    describe_class(optimizer, g, 0),
+                    [p for p in g["params"] if p.dtype == torch.float32],
+                )
+                for g in optimizer.param_groups
+            ]
+            try_step(type(optimizer), groups)
+
+    def offer_classes(self, descriptor: int) -> None:
+        """To the shards of the same launcher."""
+        for optimizer in self._classes():
+            if not is_stock(optimizer):
+                offer(descriptor, type(optimizer))
+
     def owner_of(self, parameter: torch.Tensor) -> Optimizer | None:
         return self._homes[id(parameter)][1] if id(parameter) in self._homes else None
 
-    def state_of(self, parameter: torch.Tensor) -> tuple[int, dict[str, torch.Tensor]]:
+    def state_of(self, parameter: torch.Tensor) -> tuple[int, dict[str, NDArray[Any]]]:
         """The steps that the optimizer has already taken, and the state that it holds."""
         group, optimizer = self._homes[id(parameter)]
+        if is_class(self.groups[group]):
+            return 0, pack_state(optimizer.state.get(parameter, {}))
         state = {k: v for k, v in optimizer.state.get(parameter, {}).items() if v is not None}
         # SGD counts no steps, but treats its first one differently.
         steps = int(state.pop("step", 1 if state else 0))
         if option := (rule := rule_of(self.groups[group])).first_state:
             for name in rule.state.keys() - state.keys():
                 state[name] = torch.full_like(parameter, optimizer.defaults[option])
-        return steps, state
+        return steps, {name: as_array(tensor) for name, tensor in state.items()}
 
     def set_state(
         self, parameter: torch.Tensor, steps: int, arrays: Mapping[str, NDArray[Any]]
@@ -87,13 +130,15 @@ class Optimizers:
         group, optimizer = self._homes[id(parameter)]
         rule = rule_of(self.groups[group])
         # Adagrad makes its state when it is created, and the others at their first step.
-        if not arrays or not (steps or rule.first_state):
+        if arrays and is_class(self.groups[group]):
+            optimizer.state[parameter] = unpack_state(arrays, parameter)
+        elif arrays and (steps or rule.first_state):
+            state = {name: torch.from_numpy(a).to(parameter) for name, a in arrays.items()}
+            count = steps if rule.torch_step == "int" else torch.tensor(float(steps))
+            counted = {} if rule.torch_step == "absent" else {"step": count}
+            optimizer.state[parameter] = state | counted
+        else:
             optimizer.state.pop(parameter, None)
-            return
-        state = {name: torch.from_numpy(a).to(parameter) for name, a in arrays.items()}
-        count = steps if rule.torch_step == "int" else torch.tensor(float(steps))
-        counted = {} if rule.torch_step == "absent" else {"step": count}
-        optimizer.state[parameter] = state | counted
 
     def check_unchanged(self) -> None:
         now = self._settings()
@@ -111,7 +156,7 @@ class Optimizers:
         def refuse(*_: object) -> None:
             raise ShoalError(
                 "optimizer.step() was called during a job, but the shards run the optimizer. "
-                "Replace it with trainer.step()."
+                "Replace it with trainer.step(), which steps all of the Trainer's optimizers at once."
             )
 
         def scheduler_step(scheduler: LRScheduler, *args: Any, **keywords: Any) -> None:
@@ -146,39 +191,59 @@ class Optimizers:
     def _described(self) -> list[job_pb2.Group]:
         return [
             _describe(kind, group, optimizer.defaults)
-            for kind, optimizer in zip(self._kinds, self._all, strict=True)
+            if kind
+            else describe_class(optimizer, group, instance)
+            for instance, (kind, optimizer) in enumerate(zip(self._kernels, self._all, strict=True))
             for group in optimizer.param_groups
         ]
 
+    def _classes(self) -> list[Optimizer]:
+        return [each for each, kind in zip(self._all, self._kernels, strict=True) if not kind]
+
+    def _find_units(self) -> dict[int, int]:
+        units: dict[int, int] = {}
+        for optimizer in self._classes():
+            first, apart = len(units) + 1, is_stock(optimizer)
+            for group in optimizer.param_groups:
+                for parameter in group["params"]:
+                    units[id(parameter)] = len(units) + 1 if apart else first
+        return units
+
     def _settings(self) -> list[dict[str, Any]]:
         return [
-            {"params": len(group["params"]), "lr": float(group["lr"])}
-            | {key: group[key] for key in optimizer.defaults if key != "lr"}
+            {"params": len(group["params"])}
+            | {key: number_of(group[key]) for key in optimizer.defaults}
             for optimizer in self._all
             for group in optimizer.param_groups
         ]
 
 
-def _kind(optimizer: object) -> str:
+def _kernel(optimizer: object) -> str:
+    """The class of torch's whose update a kernel has, or "" if the shards must run its own."""
     name = type(optimizer).__name__
-    remedy = f"Use one of torch.optim's {', '.join(sorted(_RULES))}."
+    if not isinstance(optimizer, Optimizer):
+        raise ShoalError(f"The optimizer must be a torch.optim.Optimizer, not {name}.")
+    if has_step_hooks(optimizer):
+        raise ShoalError(f"{name} has step hooks, which the shards cannot run. Remove them.")
+    # torch and its schedulers wrap `step`, on the class and on the instance.
+    step = inspect.unwrap(type(optimizer).step)
+    if inspect.unwrap(vars(optimizer).get("step", step)) is not step:
+        raise ShoalError(
+            f"This {name} has been given another step() than its class has, which the shards cannot "
+            "run. Define it in a subclass."
+        )
     for kind in _RULES:
-        stock = getattr(torch.optim, kind)
-        if not isinstance(optimizer, stock):
-            continue
-        # torch and its schedulers wrap `step`, on the class and on the instance.
-        step = inspect.unwrap(vars(optimizer).get("step", type(optimizer).step))
-        if step is not inspect.unwrap(stock.step):
-            raise ShoalError(f"{name} has its own step(), which the shards cannot run. {remedy}")
-        if has_step_hooks(optimizer):
-            raise ShoalError(f"{name} has step hooks, which the shards cannot run. Remove them.")
-        return kind
-    raise ShoalError(f"The shards cannot run the optimizer {name}. {remedy}")
+        if isinstance(optimizer, stock := getattr(torch.optim, kind)) and step is inspect.unwrap(
+            stock.step
+        ):
+            return kind
+    refuse_closure(optimizer)
+    return ""
 
 
 def _describe(kind: str, group: dict[str, Any], defaults: dict[str, Any]) -> job_pb2.Group:
     # Other keys of a group are the user's own labels, which torch ignores too.
-    options = {key: group[key] for key in defaults if key not in _SAME_MATHS}
+    options = {key: group[key] for key in defaults if key not in SAME_MATHS}
     if "betas" in options:
         options["beta1"], options["beta2"] = options.pop("betas")
     rule = _RULES[kind]

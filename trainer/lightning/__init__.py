@@ -1,0 +1,1 @@
+"""Runs a LightningModule, without importing Lightning."""

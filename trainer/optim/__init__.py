@@ -1,0 +1,1 @@
+"""The user's optimizers and schedulers, as a job needs them."""
