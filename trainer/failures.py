@@ -1,8 +1,8 @@
 """Exceptions from the user's code, as text for other processes."""
 
+import contextlib
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeAlias
 
@@ -13,7 +13,7 @@ Kind: TypeAlias = "master_pb2.Failure.Kind.ValueType"
 RAISED, FINAL = master_pb2.Failure.RAISED, master_pb2.Failure.FINAL
 STORAGE, NOT_FINITE = master_pb2.Failure.STORAGE, master_pb2.Failure.NOT_FINITE
 
-_OURS = (str(Path(__file__).parent.parent) + "/", "<frozen runpy>")
+_OURS = (str(Path(__file__).parent.parent) + "/", "<frozen runpy>", contextlib.__file__)
 _MOST_SUMMARY_CHARACTERS = 300
 
 
@@ -35,7 +35,7 @@ class Failure(Exception):
         return f"{self.headline}\n{users_traceback(self.error)}"
 
 
-@contextmanager
+@contextlib.contextmanager
 def blamed(what: str) -> Iterator[None]:
     """Turn an exception into a Failure, which is final unless Shoal's storage is at fault."""
     try:

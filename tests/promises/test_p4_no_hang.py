@@ -140,11 +140,11 @@ def test_a_trainer_with_another_spec_is_refused_and_the_job_goes_on(new_job, etc
         job.finish()
 
 
-def test_a_fit_after_a_break_on_a_cluster_is_refused(new_job, etcd):
-    job = new_job(etcd, own_loop=True, break_at=2, again=True)
-    _, _, (trainer,) = job.start(1, 1)
-    assert trainer.wait() == 2
-    assert "set trainer.should_stop = True" in trainer.output
+def test_a_fit_after_a_break_on_a_cluster_fails_the_job(new_job):
+    job = new_job(own_loop=True, break_at=2, again=True)
+    run = job.run("--trainers", 2)
+    assert run.wait() == 1
+    assert "set trainer.should_stop = True" in run.output and "starting another" not in run.output
 
 
 @pytest.mark.parametrize("own_loop", [False, True], ids=["fit", "own-loop"])

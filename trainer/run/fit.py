@@ -4,7 +4,7 @@ from collections.abc import Generator
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -14,6 +14,7 @@ from shoal.checkpoint.listing import list_checkpoints
 from shoal.checkpoint.manifest import read_manifest
 from shoal.checkpoint.weights import Weights
 from shoal.cluster.view import STOPPED
+from shoal.data.plan import BatchId
 from shoal.errors import DismissedError, JobFailedError, ShoalError
 from shoal.job.folder import stage_folder
 from shoal.job.run import cut_short, outcome
@@ -39,10 +40,14 @@ from shoal.trainer.run import joining
 from shoal.trainer.run.loop import BatchLoop
 from shoal.trainer.run.rehearsal import Rehearsal, needs_rehearsal
 
-# For each model: the spec, the checksum of the weights, and the folder.
-_left_by_last_fit: WeakKeyDictionary[
-    torch.nn.Module, tuple[job_pb2.Spec, list[int], Path | None]
-] = WeakKeyDictionary()
+
+class _LastFit(NamedTuple):
+    spec: job_pb2.Spec
+    checksums: list[int]  # of the weights that it gave
+    folder: Path | None
+
+
+_last_fits: WeakKeyDictionary[torch.nn.Module, _LastFit] = WeakKeyDictionary()
 
 
 class Fit:
@@ -140,6 +145,8 @@ class Fit:
             )
         spec.data.sample = self._source.described.sample
         self._number(handle)
+        if not self._join.limits.origin:
+            self._warn_of_surprises()
         if offers := handle.launcher.offers if handle.launcher else lifeline.offers():
             self._optimizers.offer_classes(offers)
         self._session = Session(
@@ -162,8 +169,8 @@ class Fit:
 
     def _number(self, handle: JobHandle) -> None:
         """Find this fit's place among the script's."""
-        join, fits, model = self._join, self._fits, self._options.model
-        fits.number(join, self._options.dir)
+        join = self._join
+        self._fits.number(join, self._options.dir)
         join.global_zero = handle.told_zero
         if joining.script:
             joining.script.unfinished = join
@@ -178,18 +185,18 @@ class Fit:
         )
         del join.spec.groups[:]
         join.spec.groups.extend(self._optimizers.groups)
-        if join.limits.origin:
-            return
-        left = _left_by_last_fit.get(model)
-        alike = left and same_stage(left[0], join.spec)
-        if fits.last and fits.last.stage == join.stage:
-            if not (left and alike and left[1] == self._replica.checksums()):
+
+    def _warn_of_surprises(self) -> None:
+        join, last = self._join, _last_fits.get(self._options.model)
+        alike = last if last and same_stage(last.spec, join.spec) else None
+        if self._fits.last and self._fits.last.stage == join.stage:
+            if not (alike and alike.checksums == self._replica.checksums()):
                 log.warning(
                     "this fit goes on from the last one's weights, and not from the model's, since "
                     "it has the same tensors, optimizers and data; to start afresh, give its "
                     "Trainer another dir= or seed="
                 )
-        elif alike and left and not left[2] and not (self._options.dir or join.in_script):
+        elif alike and not (alike.folder or self._options.dir or join.in_script):
             log.warning(
                 "with no dir=, this fit is a new job that starts from the model's weights, and its "
                 "limits count from 0; with one, or under `shoal run`, they would be totals"
@@ -219,27 +226,26 @@ class Fit:
         session.leave()
         if self.loop.termination.requested:
             return
-        if not self.loop.interrupted:
-            if handle.launcher:
-                session.stop()
-                self._finish(handle, by_break=True)
-            return
-        if handle.launcher:
+        if joining.script:
+            joining.script.left = joining.LeftFit(
+                self.loop.interrupted, partial(self._report, batch)
+            )
+        elif self.loop.interrupted:
             log.warning(
                 "the loop was left in the middle of a batch, so the job is saved but not finished; "
                 "a `break` after step() finishes it"
             )
+        else:
+            session.stop()
+            self._finish(handle, by_break=True)
 
-        def report_crash(error: BaseException) -> None:
-            if isinstance(error, ShoalError):
-                session.fail(batch, str(error), kind_of(error))
-            else:
-                self.loop.fail_batch(error)
-            session.leave()
-            session.close()
-
-        if joining.script:
-            joining.script.report_crash = report_crash
+    def _report(self, batch: BatchId | None, error: BaseException) -> None:
+        if isinstance(error, ShoalError):
+            self._session.fail(batch, str(error), kind_of(error))
+        else:
+            self.loop.fail_batch(error)
+        self._session.leave()
+        self._session.close()
 
     def _load(self, checkpoint: Path) -> job_pb2.Manifest:
         manifest = read_manifest(checkpoint)
@@ -279,7 +285,7 @@ class Fit:
     def _count(self, end: job_pb2.Job, *, stopped: bool) -> None:
         options, join = self._options, self._join
         self._fits.count(join, options.dir, end, stopped=stopped)
-        _left_by_last_fit[options.model] = join.spec, self._replica.checksums(), options.dir
+        _last_fits[options.model] = _LastFit(join.spec, self._replica.checksums(), options.dir)
         if joining.script:
             joining.script.unfinished = None
 

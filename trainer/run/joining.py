@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 from shoal.checkpoint.fits import final_checkpoint
@@ -22,6 +22,13 @@ from shoal.trainer.client.fits import Fits
 from shoal.trainer.client.handle import JobHandle
 
 
+class LeftFit(NamedTuple):
+    """A fit whose loop the script has left before its end."""
+
+    in_batch: bool  # so an exception may have done it
+    report: Callable[[BaseException], None]  # tells its master of an exception
+
+
 @dataclass
 class Script:
     """A script that `shoal trainer` runs."""
@@ -30,8 +37,7 @@ class Script:
     fits: Fits = field(default_factory=Fits)
     has_begun: bool = False  # a fit
     unfinished: JoinRequest | None = None  # a fit that it is in, or has left before its end
-    # Set when the user's own loop is left with a batch in hand, to report the exception that did it.
-    report_crash: Callable[[BaseException], None] | None = None
+    left: LeftFit | None = None
 
 
 script: Script | None = None
@@ -63,10 +69,14 @@ def join_job(folder: Path | None) -> Iterator[tuple[JobHandle, Fits]]:
             with closing(handle.membership):
                 yield handle, _fits_in(folder) if folder else Fits()
     elif script.unfinished:
-        raise ShoalError(
-            "This trainer has left the job, by `break` or an exception, so it cannot begin another "
+        error = ShoalError(
+            "A trainer has left the job, by `break` or an exception, so it cannot begin another "
             "fit() or batches(). To end one early in all trainers, set trainer.should_stop = True."
         )
+        if left := script.left:  # or each replacement would train on, a little past the `break`
+            script.left = None
+            left.report(error)
+        raise error
     else:
         script.has_begun = True
         yield script.handle, script.fits

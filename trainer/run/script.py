@@ -59,10 +59,11 @@ def _report(script: joining.Script, error: Exception) -> int:
     if isinstance(error, JobFailedError) and lifeline.held():
         return FAILED  # `shoal run` says why, once for all trainers
     logs.show(users_traceback(error))
-    if script.report_crash:
-        script.report_crash(error)
-    in_loop = script.report_crash and not isinstance(error, ShoalError)
-    if in_loop or isinstance(error, JobFailedError):
+    if (left := script.left) and left.in_batch:
+        left.report(error)
+        if not isinstance(error, ShoalError):
+            return FAILED
+    if isinstance(error, JobFailedError):
         return FAILED
     if isinstance(error, JobMismatchError):
         return CRASHED if isinstance(error, DismissedError) else REFUSED
