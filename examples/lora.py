@@ -4,6 +4,7 @@
     shoal run --trainers 2 examples/lora.py TEXT_FILE
 
 The base is in no optimizer, so the job stores it once, and its checkpoints have only the adapters.
+On a CPU that has no bfloat16 instructions, torch takes up to a minute for a batch.
 """
 
 import argparse

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Puts the tools of tests/deploy and tests/chaos in .tools/bin. With --slow or --image, also those of
+# Puts the programs that the tests run in .tools/bin. With --slow or --image, also those of
 # `make test-slow` or `make test-image`. Nothing is installed on the system. It fails unless all are
 # there in the end, since a test whose tool is missing is only skipped.
 set -eu
@@ -55,6 +55,7 @@ WRAPPER
 
 {
     from_conda_forge clients "docker-compose kubernetes-client" kubectl docker-compose
+    from_conda_forge seaweedfs seaweedfs weed
     if [ "${1:-}" = --slow ]; then
         from_conda_forge kubernetes kubernetes-server kube-apiserver kube-controller-manager
     fi

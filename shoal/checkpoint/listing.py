@@ -6,6 +6,8 @@ from typing import NamedTuple
 from shoal.checkpoint import folders, kept
 from shoal.checkpoint.manifest import MANIFEST, DamagedError
 from shoal.errors import ShoalError, as_storage_error
+from shoal.job.folder import STAGES
+from shoal.process.logs import log
 
 
 class Listed(NamedTuple):
@@ -22,6 +24,11 @@ def list_checkpoints(job_dir: Path) -> list[Listed]:
         recent = [Listed(n.step, folders.folder(job_dir, n), False) for n in folders.whole(job_dir)]
     lasting = [Listed(s, folders.folder(job_dir, n), True) for n, s in kept.steps(job_dir).items()]
     return recent + sorted(lasting, reverse=True)
+
+
+def warn_of_later_stages(path: Path) -> None:
+    if stages := sorted((path / STAGES).glob("[0-9]*"), key=lambda stage: stage.name.zfill(20)):
+        log.warning("this is only the job's first stage; its last is in %r", str(stages[-1]))
 
 
 def find_checkpoint(path: Path, step: int | None = None) -> Path | None:

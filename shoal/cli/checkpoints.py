@@ -9,7 +9,7 @@ from typing import Annotated, Any, BinaryIO, cast
 import typer
 from numpy.typing import NDArray
 
-from shoal.checkpoint.listing import Listed, find_checkpoint, list_checkpoints
+from shoal.checkpoint.listing import Listed, find_checkpoint, list_checkpoints, warn_of_later_stages
 from shoal.checkpoint.manifest import DamagedError, read_manifest
 from shoal.checkpoint.paddle_tar import write_tar
 from shoal.checkpoint.weights import Weights
@@ -30,6 +30,7 @@ def checkpoints(
     with refusing("checkpoints"):
         if not dir.is_dir():
             raise ShoalError(f"There is no folder {str(dir)!r}. Name the job's --dir.")
+        warn_of_later_stages(dir)
         rows = sorted(_describe(list_checkpoints(dir)), key=lambda row: row["step"])
     if as_json:
         print(json.dumps(rows, indent=2))
@@ -53,6 +54,7 @@ def export(
         name = out.name.lower()
         if not name.endswith((".safetensors", ".tar", *_GZIPPED)):
             raise ShoalError(f"End the name {str(out)!r} with .safetensors, .tar or .tar.gz.")
+        warn_of_later_stages(path)
         folder = find_checkpoint(path, step)
         if not folder or folder.is_file():
             raise ShoalError(f"{str(path)!r} holds no checkpoint. Name a job's folder.")

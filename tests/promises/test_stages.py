@@ -18,7 +18,7 @@ def outcome(job):
     """Each stage's model, and what every trainer has seen after each fit."""
     models = [path.read_bytes() for path in sorted(job.dir.rglob("model.safetensors"))]
     seen, *others = job.results()
-    assert len(models) == 3 and all(other == seen for other in others)
+    assert len(models) == 4 and all(other == seen for other in others)
     return models, seen
 
 
@@ -27,7 +27,7 @@ def plain(tmp_path_factory):
     job = Job(tmp_path_factory.mktemp("plain"))
     try:
         assert job.python(*script(job)).wait() == 0, job.logs()
-        assert [steps for steps, *_ in outcome(job)[1]] == [12, 6, 18, 12]
+        assert [steps for steps, *_ in outcome(job)[1]] == [12, 6, 18, 12, 6]
         return outcome(job)
     finally:
         job.close()

@@ -1,4 +1,4 @@
-"""Trains a head, then all of the model in two fits, and then tunes it on other data.
+"""Trains a head, then all of the model in two fits, and then tunes it on other data, twice.
 
 Its argument is JSON. In stage N it stands still at the gate N, if that is among the `gates`.
 """
@@ -51,4 +51,5 @@ for epochs in (1, 3):
     fit(2, optimizer, DataLoader(first, 8, shuffle=True), epochs, scheduler)
 sampler = WeightedRandomSampler(torch.rand(96), 96)
 fit(3, optimizer, DataLoader(second, 8, sampler=sampler), 2)
+fit(4, torch.optim.Adam(model.parameters(), 0.01), DataLoader(second, 8, sampler=sampler), 1)
 (folder / f"result.{os.getpid()}").write_text(json.dumps(seen))

@@ -98,14 +98,14 @@ class LoaderSource:
     def _sample(self) -> int:
         """A checksum of which items there are, and of a few of them. It is never 0."""
         keys: Any = self._draws.of(0) if self._draws else range(self.described.length)
-        dataset = self._loader.dataset
-        chosen = [dataset.indices] if isinstance(dataset, torch_data.Subset) else []
         items = []
         for key in keys[:: max(1, -(-len(keys) // _SAMPLED_ITEMS))]:
             with suppress(Exception):  # its batch will report it
                 some = list(key)[:1] if self._draws_batches else [key]
                 items.append(self._load(Load(self._seed, some, collated=False)))
-        return _checksum([chosen, keys if self._draws else [], items]) or 1
+        return (
+            _checksum([_in_memory(self._loader.dataset), keys if self._draws else [], items]) or 1
+        )
 
 
 def _fetch(dataset: Any, collate: Any, batched: bool, load: Load) -> Any:
@@ -126,6 +126,15 @@ def _has_each_once(sampler: Any, dataset: Any) -> bool:
         and len(sampler) == len(sampler.data_source) == len(dataset)
         and not getattr(sampler, "replacement", False)
     )
+
+
+def _in_memory(dataset: Any) -> Any:
+    """What tells a stock dataset from another, without loading its items."""
+    if isinstance(dataset, torch_data.Subset):
+        return dataset.indices, _in_memory(dataset.dataset)
+    if isinstance(dataset, torch_data.ConcatDataset):
+        return list(map(_in_memory, dataset.datasets))
+    return dataset.tensors if isinstance(dataset, torch_data.TensorDataset) else ()
 
 
 def _checksum(value: Any) -> int:

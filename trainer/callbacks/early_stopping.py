@@ -40,7 +40,7 @@ class EarlyStopping(Callback):
         self.best_score: float | None = None
         self.wait_count = 0
 
-    def on_validation_end(self, trainer: Trainer) -> None:
+    def on_validation_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         job = trainer.job
         if job.between_epoch_ends and (value := job.new_metric(self._monitor)) is not None:
             self._check(trainer, value)

@@ -34,6 +34,7 @@ def append(
         for number, path in enumerate(paths):
             if path:
                 _cut(path, line["step"] + (number < which))
+        (job_dir / _WRITER).parent.mkdir(exist_ok=True)
         with replacing(job_dir / _WRITER) as writer:
             writer.write(json.dumps(generation).encode())
     if not (path := paths[which]):

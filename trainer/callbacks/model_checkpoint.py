@@ -24,6 +24,7 @@ class ModelCheckpoint(Callback):
     """
 
     runs_last = True
+    _at_each_validation = True  # for one that an earlier release has pickled
 
     def __init__(
         self,
@@ -66,7 +67,7 @@ class ModelCheckpoint(Callback):
         value = trainer.job.new_metric(self._monitor) if self._monitor else None
         self._consider(trainer, True, value)
 
-    def on_validation_end(self, trainer: Trainer) -> None:
+    def on_validation_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         if self._monitor and self._at_each_validation and trainer.job.between_epoch_ends:
             self._consider(trainer, False, trainer.job.new_metric(self._monitor))
 

@@ -139,8 +139,8 @@ class Ending:
             return False  # a master goes back to an earlier one
         if done and (differences := changes(manifest.spec, self._join.spec)):
             raise JobMismatchError(
-                f"The job has reached its limits, so this would have no effect: "
-                f"{listed(differences)}. {_TOTALS}. Raise them, or {NEW_JOB}."
+                f"The job has ended by {end.reason}, so this would have no effect: "
+                f"{listed(differences)}. {_TOTALS}. Raise one, or {NEW_JOB}."
             )
         return done and (stage_folder(end.dir, end.stage) / MODEL_FILE).exists()
 

@@ -24,13 +24,14 @@ class Fits:
         self._counted: _Asked | None = None
         self._stopped: _Asked | None = None
 
-    def number(self, join: JoinRequest, folder: Path | None) -> None:
+    def number(self, join: JoinRequest, folder: Path | None, *, afresh: bool = False) -> None:
+        """With `afresh` it begins a stage, whatever its spec."""
         asked = _Asked(join.spec, folder)
         if self._stopped and (join.in_script or not asked.goes_on(self._stopped)):
             raise exit_stopped()
         if self.last and self._counted:
             join.fit = self.last.fit + 1
-            join.stage = self.last.stage + (not asked.goes_on(self._counted))
+            join.stage = self.last.stage + (afresh or not asked.goes_on(self._counted))
 
     def count(self, join: JoinRequest, folder: Path | None, end: Job, *, stopped: bool) -> None:
         """A fit that was `stopped` from outside has yet to be finished, so it keeps its number."""

@@ -9,12 +9,12 @@ from typing import Any
 import safetensors
 import torch
 
-from shoal.checkpoint.listing import find_checkpoint
+from shoal.checkpoint.listing import find_checkpoint, warn_of_later_stages
 from shoal.checkpoint.manifest import read_manifest
 from shoal.checkpoint.paddle_tar import GZIP_MAGIC, Parameter, read_tar
 from shoal.checkpoint.weights import Weights
 from shoal.errors import ShoalError
-from shoal.job.folder import MODEL_FILE, STAGES
+from shoal.job.folder import MODEL_FILE
 from shoal.process.logs import log
 from shoal.trainer.arrays import from_array
 from shoal.trainer.failures import summary
@@ -35,8 +35,7 @@ class Saved:
 
 def find_saved(path: Path, step: int | None) -> Path | None:
     """None for a job's folder that has no weights yet."""
-    if stages := sorted((path / STAGES).glob("[0-9]*"), key=lambda stage: stage.name.zfill(20)):
-        log.warning("this loads the job's first stage; its last is in %r", str(stages[-1]))
+    warn_of_later_stages(path)
     if found := find_checkpoint(path, step):
         return found
     if (path / MODEL_FILE).is_file():

@@ -115,8 +115,8 @@ class Replica:
             self._mark(audited=False)
 
     def checksums(self) -> list[int]:
-        """Of what the shards hold."""
-        return [checksum(place.get()) for _, place in self._shared]
+        """They differ if the script has changed any weight, or any table's rows."""
+        return [checksum(place.get()) for place in self._places] + self.tables.versions()
 
     def take_weights(self, changed: Sequence[bytes]) -> None:
         for number, parameter in self._copied.items():

@@ -53,6 +53,9 @@ class Tables:
             table._behind |= trained and bool(table._link) and described.HasField("group")
             table._link = None
 
+    def versions(self) -> list[int]:
+        return [id(table._contents) for table, _ in self._all]
+
     def gradients(self) -> list[torch.Tensor]:
         trained = (table for table, described in self._all if described.HasField("group"))
         return [table.weight.grad for table in trained if table.weight.grad is not None]

@@ -39,12 +39,12 @@ _RULES = {variant: rule for rule in RULES.values() for variant in rule.variants}
 
 class Optimizers:
     def __init__(self, given: Optimizer | Sequence[Optimizer]) -> None:
-        self._all = list(given) if isinstance(given, Sequence) else [given]
-        if not self._all:
+        self.all = list(given) if isinstance(given, Sequence) else [given]
+        if not self.all:
             raise ShoalError("The list of optimizers is empty. Pass at least one.")
-        self._kernels = [_kernel(optimizer) for optimizer in self._all]
+        self._kernels = [_kernel(optimizer) for optimizer in self.all]
         self._homes: dict[int, tuple[int, Optimizer]] = {}  # by id of parameter
-        groups = ((group, optimizer) for optimizer in self._all for group in optimizer.param_groups)
+        groups = ((group, optimizer) for optimizer in self.all for group in optimizer.param_groups)
         for number, (group, optimizer) in enumerate(groups):
             for parameter in group["params"]:
                 if id(parameter) in self._homes:
@@ -74,13 +74,13 @@ class Optimizers:
         return pack_options(groups)
 
     def at_rest(self) -> bool:
-        return all(group.get("lr") == 0 for each in self._all for group in each.param_groups)
+        return all(group.get("lr") == 0 for each in self.all for group in each.param_groups)
 
     def includes(self, optimizer: object) -> bool:
-        return any(optimizer is ours for ours in self._all)
+        return any(optimizer is ours for ours in self.all)
 
     def parameters(self) -> Iterator[torch.Tensor]:
-        for optimizer in self._all:
+        for optimizer in self.all:
             for group in optimizer.param_groups:
                 yield from group["params"]
 
@@ -169,7 +169,7 @@ class Optimizers:
 
         # Schedulers have no hooks. One with a step() of its own shows when it changes a rate.
         stock_step = LRScheduler.step
-        handles = [optimizer.register_step_pre_hook(refuse) for optimizer in self._all]
+        handles = [optimizer.register_step_pre_hook(refuse) for optimizer in self.all]
         LRScheduler.step = scheduler_step  # type: ignore[method-assign, assignment]
         try:
             yield
@@ -193,12 +193,12 @@ class Optimizers:
             _describe(kind, group, optimizer.defaults)
             if kind
             else describe_class(optimizer, group, instance)
-            for instance, (kind, optimizer) in enumerate(zip(self._kernels, self._all, strict=True))
+            for instance, (kind, optimizer) in enumerate(zip(self._kernels, self.all, strict=True))
             for group in optimizer.param_groups
         ]
 
     def _classes(self) -> list[Optimizer]:
-        return [each for each, kind in zip(self._all, self._kernels, strict=True) if not kind]
+        return [each for each, kind in zip(self.all, self._kernels, strict=True) if not kind]
 
     def _find_units(self) -> dict[int, int]:
         units: dict[int, int] = {}
@@ -213,7 +213,7 @@ class Optimizers:
         return [
             {"params": len(group["params"])}
             | {key: number_of(group[key]) for key in optimizer.defaults}
-            for optimizer in self._all
+            for optimizer in self.all
             for group in optimizer.param_groups
         ]
 

@@ -27,17 +27,17 @@ class Schedule:
         monitor: str,
         optimizers: Optimizers,
     ) -> None:
-        self._all = [] if given is None else list(given) if isinstance(given, Sequence) else [given]
+        self.all = [] if given is None else list(given) if isinstance(given, Sequence) else [given]
         if interval not in ("epoch", "step"):
             raise ShoalError(f"scheduler_interval must be 'epoch' or 'step', not {interval!r}.")
-        for scheduler in self._all:
+        for scheduler in self.all:
             if not optimizers.includes(getattr(scheduler, "optimizer", None)):
                 raise ShoalError(
                     f"The scheduler, a {type(scheduler).__name__}, is not one of this Trainer's "
                     "optimizer. Create it from that optimizer, with torch.optim.lr_scheduler."
                 )
-        self.by_step, self._optimizers = interval == "step" and bool(self._all), optimizers
-        plateaus = any(isinstance(scheduler, ReduceLROnPlateau) for scheduler in self._all)
+        self.by_step, self._optimizers = interval == "step" and bool(self.all), optimizers
+        plateaus = any(isinstance(scheduler, ReduceLROnPlateau) for scheduler in self.all)
         if plateaus and self.by_step:
             raise ShoalError("ReduceLROnPlateau steps once an epoch. Leave out scheduler_interval.")
         self.monitor = monitor if plateaus else None
@@ -50,14 +50,14 @@ class Schedule:
 
     def begin(self, stage: object, *, resumes: bool, begun: Callable[[], bool]) -> None:
         """A stage that this process has `begun` before starts from where its schedulers were then."""
-        known = [_origins.get(scheduler) for scheduler in self._all]
+        known = [_origins.get(scheduler) for scheduler in self.all]
         again = all(origin and (resumes or (origin[0] == stage and begun())) for origin in known)
-        for scheduler, origin in zip(self._all, known, strict=True):
+        for scheduler, origin in zip(self.all, known, strict=True):
             _origins[scheduler] = (
                 stage,
                 origin[1] if origin and again else _copied(_state(scheduler), scheduler),
             )
-        self._codec = StateCodec(self._origins(), [type(scheduler) for scheduler in self._all])
+        self._codec = StateCodec(self._origins(), [type(scheduler) for scheduler in self.all])
         self._rewind()
         self._optimizers.describe()
 
@@ -65,7 +65,7 @@ class Schedule:
         """For trainers that join later. To replay epochs costs too little for that."""
         if not self.by_step:
             return None
-        return self._codec.pack(self._position, [_state(scheduler) for scheduler in self._all])
+        return self._codec.pack(self._position, [_state(scheduler) for scheduler in self.all])
 
     def hear(self, recent: ScheduleState) -> None:
         if self.by_step and self._codec.fits(recent):
@@ -92,7 +92,7 @@ class Schedule:
             self._rewind()
         with self._optimizers.rescheduling(), blamed("The scheduler"):
             for position in range(self._position, target):
-                for scheduler in self._all:
+                for scheduler in self.all:
                     if not isinstance(scheduler, ReduceLROnPlateau):
                         scheduler.step()
                     elif position in self._plateau:
@@ -113,17 +113,17 @@ class Schedule:
             )
 
     def _current_counts(self) -> list[Any]:
-        return [getattr(scheduler, "last_epoch", None) for scheduler in self._all]
+        return [getattr(scheduler, "last_epoch", None) for scheduler in self.all]
 
     def _origins(self) -> list[Any]:
-        return [_origins[scheduler][1] for scheduler in self._all]
+        return [_origins[scheduler][1] for scheduler in self.all]
 
     def _rewind(self) -> None:
         self._set(self._origins(), 0)
 
     def _set(self, states: Sequence[Any], position: int) -> None:
         with self._optimizers.rescheduling():
-            for scheduler, saved in zip(self._all, states, strict=True):
+            for scheduler, saved in zip(self.all, states, strict=True):
                 state, groups = _copied(saved, scheduler)
                 scheduler.load_state_dict(state)
                 for group, options in zip(scheduler.optimizer.param_groups, groups, strict=True):

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import torch
 
@@ -42,9 +42,10 @@ from shoal.trainer.run.rehearsal import Rehearsal, needs_rehearsal
 
 
 class _LastFit(NamedTuple):
+    end: job_pb2.Job
     spec: job_pb2.Spec
-    checksums: list[int]  # of the weights that it gave
     folder: Path | None
+    left: object  # what tells the weights, optimizers and schedulers from others
 
 
 _last_fits: WeakKeyDictionary[torch.nn.Module, _LastFit] = WeakKeyDictionary()
@@ -169,8 +170,9 @@ class Fit:
 
     def _number(self, handle: JobHandle) -> None:
         """Find this fit's place among the script's."""
-        join = self._join
-        self._fits.number(join, self._options.dir)
+        join, folder = self._join, self._options.dir
+        # A script that names no folder means its fit to start from the model as it is.
+        self._fits.number(join, folder, afresh=not folder and not self._follows_last())
         join.global_zero = handle.told_zero
         if joining.script:
             joining.script.unfinished = join
@@ -188,19 +190,30 @@ class Fit:
 
     def _warn_of_surprises(self) -> None:
         join, last = self._join, _last_fits.get(self._options.model)
-        alike = last if last and same_stage(last.spec, join.spec) else None
         if self._fits.last and self._fits.last.stage == join.stage:
-            if not (alike and alike.checksums == self._replica.checksums()):
+            if not self._follows_last():
                 log.warning(
-                    "this fit goes on from the last one's weights, and not from the model's, since "
-                    "it has the same tensors, optimizers and data; to start afresh, give its "
-                    "Trainer another dir= or seed="
+                    "this fit has other weights, optimizers or schedulers than the last one left, "
+                    "but it has the same folder and spec, so it goes on from that one's checkpoint; "
+                    "to start afresh, give its Trainer another dir= or seed="
                 )
-        elif alike and not (alike.folder or self._options.dir or join.in_script):
+        elif not (self._fits.last or self._options.dir) and self._repeats(last):
             log.warning(
                 "with no dir=, this fit is a new job that starts from the model's weights, and its "
                 "limits count from 0; with one, or under `shoal run`, they would be totals"
             )
+
+    def _repeats(self, last: _LastFit | None) -> bool:
+        alike = last and not last.folder and same_stage(last.spec, self._join.spec)
+        return bool(last and alike and last.left == self._identity())
+
+    def _follows_last(self) -> bool:
+        last = _last_fits.get(self._options.model)
+        return bool(last and last.end is self._fits.last and last.left == self._identity())
+
+    def _identity(self) -> object:
+        objects = *self._optimizers.all, *self._hooks.schedule.all
+        return self._replica.checksums(), list(map(ref, objects))
 
     def _disown(self, cleanup: ExitStack) -> object:
         """In a forked child, which may leave the loop but must not leave the job."""
@@ -285,7 +298,7 @@ class Fit:
     def _count(self, end: job_pb2.Job, *, stopped: bool) -> None:
         options, join = self._options, self._join
         self._fits.count(join, options.dir, end, stopped=stopped)
-        _last_fits[options.model] = _LastFit(join.spec, self._replica.checksums(), options.dir)
+        _last_fits[options.model] = _LastFit(end, join.spec, options.dir, self._identity())
         if joining.script:
             joining.script.unfinished = None
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, Subset, SubsetRandomSampler
+from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, TensorDataset
 
 import shoal
 from shoal.trainer.run import joining
@@ -53,6 +53,13 @@ def test_other_data_of_the_same_length_begins_a_stage(folds):
     results = [trainer.fit(fold, max_epochs=1) for fold in folds]
     assert total(trainer) == 10 + 18 and [result.steps for result in results] == [2, 2]
     assert results[1].model_path == Path("job/stages/2/model.safetensors").absolute()
+
+
+def test_tensors_that_differ_in_one_item_begin_a_stage_which_has_its_own_log():
+    trainer = adding(dir="job", step_fn=lambda model, batch: -model[0] * batch[0].sum())
+    for values in torch.eye(100)[1:3]:
+        trainer.fit(DataLoader(TensorDataset(values), 100), max_epochs=1, callbacks=shoal.Logger())
+    assert total(trainer) == 2 and Path("job/stages/2/loss.log").read_text().count("\n") == 1
 
 
 def test_a_script_that_is_run_again_replays_its_stages_and_may_extend_only_the_last(caplog):
@@ -108,7 +115,7 @@ def test_a_second_fit_with_no_folder_says_that_its_limits_are_its_own(caplog):
 def test_weights_that_a_fit_would_drop_are_warned_of_and_an_emptied_folder_starts_afresh(caplog):
     adding(dir="job").fit(loader(), max_epochs=1)
     adding(dir="job").fit(loader(), max_epochs=2)
-    assert caplog.text.count("and not from the model's") == 1
+    assert caplog.text.count("goes on from that one's checkpoint") == 1
     shutil.rmtree("job")
     trainer = adding(dir="job")
     assert trainer.fit(loader(), max_epochs=1).steps == 3
