@@ -78,9 +78,10 @@ def work(what, folder):
             batches = pq.ParquetFile(path).iter_batches(use_threads=False)
         assert sum(map(len, batches))
     else:
-        files, spec = index_files(data, folder), job_pb2.Spec(data=data)
+        files = index_files(spec := job_pb2.Spec(data=data), folder)
         start = start if what == "index" else time.perf_counter()
-        plan, reader = Plan(spec, make_plan(spec, files)), Reader(data, Catalog(files), folder)
+        reader = Reader(data, Catalog(files), folder)
+        plan = Plan(spec, make_plan(spec, files, reader.groups))
         for task in range(plan.tasks) if what != "index" else ():
             records = reader.read(numbers := plan.task_records(0, task))
             for at in range(0, len(numbers), BATCH):

@@ -39,7 +39,8 @@ def make_spec(records, batch_size):
 
 def write_initial(folder):
     """The weights count the job's steps."""
-    return write_part(folder, 0, [Run("count", WEIGHT, 0, np.zeros(SIZE, np.float32))]), None
+    part = write_part(folder, 0, [Run("count", WEIGHT, 0, np.zeros(SIZE, np.float32))])
+    return job_pb2.Manifest(parts=[part])
 
 
 def run_client(number, settings, args, trace):

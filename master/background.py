@@ -13,11 +13,12 @@ TICK_SECONDS = 0.25
 
 
 class Background:
-    def __init__(self, watcher: Watcher, meanwhile: Callable[[], None]) -> None:
+    def __init__(self, watcher: Watcher, meanwhile: Callable[[Callable[[], bool]], None]) -> None:
+        """`meanwhile` gets what says that the work is done, and waits if it has nothing to do."""
         self._watcher, self._meanwhile = watcher, meanwhile
 
     def run(self, work: Callable[..., T], *arguments: object) -> T:
-        """Return what `work` does, and call `meanwhile` at each tick until then.
+        """Return what `work` does, and call `meanwhile` until then.
 
         If that raises, the work goes on unheeded. So it must be harmless after the end of the
         term, as all that a paused master may do when it wakes has to be anyway.
@@ -32,6 +33,6 @@ class Background:
             self._watcher.wake()
 
         threading.Thread(target=run, name="shoal-disk", daemon=True).start()
-        while not self._watcher.wait_for(outcome.done, TICK_SECONDS):
-            self._meanwhile()
+        while not outcome.done():
+            self._meanwhile(outcome.done)
         return outcome.result()

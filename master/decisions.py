@@ -1,7 +1,7 @@
 """What the master should do next, and what it may conclude from the ledgers. Pure."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from shoal.proto import job_pb2
@@ -60,7 +60,6 @@ class Situation:
     interval_over: bool = False
     backing_off: bool = False  # a checkpoint has just failed
     hurried: bool = False  # half of the grace period has gone on waiting for trainers
-    held: bool = False
     busy: bool = False  # a grant is out
     level: bool = True
 
@@ -109,10 +108,11 @@ def next_action(now: Situation) -> Action:
     return Action.CHECKPOINT
 
 
-def action_during_io(now: Situation) -> Action:
-    """Training goes on while a checkpoint is made durable, so trainers may die then too."""
-    trains = now.intact and now.loaded and not now.held
-    return Action.RECLAIM if trains and now.ledgers_due else Action.WAIT
+def during_io(now: Situation) -> tuple[Action, Barrier | None]:
+    """Training goes on while a checkpoint is written, so hooks come due and trainers die then too."""
+    now = replace(now, interval_over=False)
+    action = next_action(now)
+    return action if action in (Action.RECLAIM, Action.SEAL) else Action.WAIT, barrier(now)
 
 
 def common_ledger(ledgers: Sequence[job_pb2.Ledger]) -> job_pb2.Ledger | None:

@@ -1,6 +1,6 @@
 """A master's process: it stands by, and leads whenever it wins the election."""
 
-from pathlib import Path
+from functools import partial
 
 from shoal.cluster.membership import Membership
 from shoal.cluster.peers import Peers
@@ -8,6 +8,7 @@ from shoal.cluster.server import Server
 from shoal.cluster.store.interface import StoreError
 from shoal.cluster.view import MASTER, MASTER_KEY
 from shoal.errors import ShoalError
+from shoal.files import Location
 from shoal.job.folder import prepare_folder
 from shoal.job.record import DeposedError
 from shoal.job.run import Run
@@ -17,13 +18,14 @@ from shoal.master.service import MasterService
 from shoal.master.term import Term
 from shoal.process.logs import log
 from shoal.process.settings import Settings
+from shoal.process.waiting import wait_out
 from shoal.proto import master_pb2_grpc
 
 
 def run_master(settings: Settings) -> int:
     if not settings.dir:
         raise ShoalError("A master needs the job's folder. Pass --dir DIR.")
-    prepare_folder(settings.dir)
+    wait_out(partial(prepare_folder, settings.dir), settings.storage_timeout)
     server = Server(settings, MASTER, open_store(settings))
     membership = server.membership
     service, peers = MasterService(membership), Peers(membership, server.access)
@@ -38,7 +40,11 @@ def run_master(settings: Settings) -> int:
 
 
 def campaign(
-    membership: Membership, peers: Peers, service: MasterService, settings: Settings, folder: Path
+    membership: Membership,
+    peers: Peers,
+    service: MasterService,
+    settings: Settings,
+    folder: Location,
 ) -> None:
     """Return when the job is over, or this master has been told to leave."""
     run, wanted = Run(membership), None

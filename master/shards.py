@@ -1,11 +1,11 @@
 """The master's calls to all the shards of its term's current generation at once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from shoal.cluster.peers import Peers
+from shoal.files import Location
 from shoal.job.record import JobRecord
 from shoal.proto import job_pb2
 from shoal.proto import pserver_pb2 as pb
@@ -20,7 +20,7 @@ class Shards:
         self._peers, self._record = peers, record
         self.barrier = 0
 
-    def load(self, checkpoint: Path) -> list[pb.LedgerReply]:
+    def load(self, checkpoint: Location) -> list[pb.LedgerReply]:
         fences = self._fences()
         requests = [
             pb.LoadRequest(fence=fence, checkpoint=str(checkpoint), slot=slot, slots=len(fences))
@@ -35,11 +35,11 @@ class Shards:
         self.barrier += 1
         return self._catch_up("Seal", partial(pb.SealRequest, step=step, hooks=hooks), step)
 
-    def save(self, folder: Path) -> list[pb.SaveReply]:
-        return self._call("Save", self._save_requests(folder), _DISK_SECONDS)
+    def snapshot(self, folder: Location, last: Sequence[job_pb2.RowFile]) -> list[pb.LedgerReply]:
+        return self._call("Snapshot", self._save_requests(folder, last), _DISK_SECONDS)
 
-    def flush(self, folder: Path) -> None:
-        self._call("Flush", self._save_requests(folder), _DISK_SECONDS)
+    def write(self, folder: Location) -> list[pb.WriteReply]:
+        return self._call("Write", self._save_requests(folder, ()), _DISK_SECONDS)
 
     def _catch_up(
         self, method: str, request: Callable[..., Any], step: int
@@ -52,8 +52,10 @@ class Shards:
             return self._call(method, requests, _ASK_SECONDS)
         return replies
 
-    def _save_requests(self, folder: Path) -> list[pb.SaveRequest]:
-        return [pb.SaveRequest(fence=fence, folder=str(folder)) for fence in self._fences()]
+    def _save_requests(
+        self, folder: Location, rows: Sequence[job_pb2.RowFile]
+    ) -> list[pb.SaveRequest]:
+        return [pb.SaveRequest(fence=f, folder=str(folder), rows=rows) for f in self._fences()]
 
     def _fences(self) -> list[pb.Fence]:
         job = self._record.job

@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from collections.abc import Callable
 
 import grpc
 
@@ -16,6 +17,7 @@ from shoal.master import decisions
 from shoal.master.background import TICK_SECONDS, Background
 from shoal.master.checkpoints.commits import Commits
 from shoal.master.checkpoints.files import CheckpointFiles
+from shoal.master.checkpoints.interval import Interval
 from shoal.master.decisions import Action, Barrier, Situation
 from shoal.master.reporting.events import Events
 from shoal.master.shards import Shards
@@ -23,7 +25,7 @@ from shoal.master.training import Training
 from shoal.process.logs import log
 from shoal.process.outages import Outage, waiting_for_storage
 from shoal.process.settings import Settings
-from shoal.proto.job_pb2 import Hooks, Job
+from shoal.proto.job_pb2 import Hooks, Job, Recovery
 from shoal.proto.pserver_pb2 import LedgerReply
 
 _RETRY_SECONDS = 1.0
@@ -52,6 +54,9 @@ class Supervisor:
         self._resign_at = self._hurry_at = math.inf
         self._held_up_at: tuple[int, int] | None = None  # while the record tells of a hold-up
         self._resigned = False
+        self._trains_on = False  # beside the work in the background
+        self._interval = Interval(settings.checkpoint_interval, time.time())
+        self._interval_seconds = self._interval.seconds([], time.time())
 
     def run(self) -> None:
         """Return when the job has finished or this master resigns. A ShoalError fails the job."""
@@ -60,7 +65,9 @@ class Supervisor:
             with self._membership.changed:
                 points = self._training.take_points(time.monotonic())
             if points:  # first, so that whoever sees the job end finds them all
+                self._trains_on = action is Action.WAIT and not reason
                 self._background.run(self._events.write, points)
+                self._trains_on = False
             self._act(action, reason)
 
     def _decide(self) -> tuple[Action, Barrier | None]:
@@ -72,10 +79,17 @@ class Supervisor:
                 self._membership.changed.wait(TICK_SECONDS)
             return action, reason
 
-    def _meanwhile(self) -> None:
+    def _meanwhile(self, done: Callable[[], bool]) -> None:
         with self._membership.changed:
-            action = decisions.action_during_io(self._situation())
-        self._act(action, None)
+            action, reason = decisions.during_io(self._situation())
+            if self._trains_on:
+                self._hold(reason is not None)
+            if action is Action.WAIT or not self._trains_on:
+                action = Action.WAIT
+                if not done():
+                    self._membership.changed.wait(TICK_SECONDS)
+        if not done():
+            self._act(action, None)
 
     def _act(self, action: Action, reason: Barrier | None) -> None:
         self._keep_record_current()
@@ -116,7 +130,7 @@ class Supervisor:
             self._resign_at = min(self._resign_at, now + grace)
         pressed = membership.leaving or shard_leaving or self._training.failure
         self._hurry_at = min(self._hurry_at, now + grace / 2) if pressed else math.inf
-        interval = max(self._settings.checkpoint_interval, _LEAST_INTERVAL_SECONDS)
+        interval = max(self._interval_seconds, _LEAST_INTERVAL_SECONDS)
         cluster = Situation(
             intact=view.has_shards(job),
             enough_shards=len(staying) >= wanted,
@@ -148,8 +162,10 @@ class Supervisor:
                 self._membership.changed.notify_all()
             news, job = training.take_news(), record.job
         shards, goal = self._wanted_shards(), training.goal or job.goal
-        if (shards, zero, goal) != (job.pservers, job.global_zero, job.goal):
-            record.write(pservers=shards, global_zero=zero, goal=goal)
+        wanted = {"pservers": shards, "global_zero": zero, "goal": goal}
+        wanted["checkpoint_interval"] = self._interval_seconds
+        if any(value != getattr(job, name) for name, value in wanted.items()):
+            record.write(**wanted)
         for who, text in news.put_out.items():
             log.warning("%s", text)
             record.write(**record.recovery(f"{who} is put out of the job", training.step))
@@ -207,12 +223,17 @@ class Supervisor:
             noted, self._inherited = self._record.recovery("a master began a new term", step), 0
         self._record.write(state=Job.RUNNING, reason="", **noted)
         self._background.run(self._events.restart, step)
+        self._background.run(self._files.abort_uploads)
         self._note_stored()
 
     def _note_stored(self) -> None:
         """A checkpoint has been written or loaded."""
-        self._saved_at = time.monotonic()
+        self._saved_at, deaths = time.monotonic(), [loss.time for loss in self._shard_losses()]
+        self._interval_seconds = self._interval.seconds(deaths, time.time())
         self._outage.end()
+
+    def _shard_losses(self) -> list[Recovery]:
+        return [each for each in self._record.job.recoveries if each.cause.startswith(PSERVER)]
 
     def _reclaim(self) -> None:
         training, staged = self._training, None
@@ -259,7 +280,22 @@ class Supervisor:
         # The ledgers may have shown a batch that some shard lacks, or a request to stop.
         if decisions.barrier(now) is not reason or not now.reached or (not ledger and now.level):
             return
-        if self._commits.commit(reason, ledger, lambda: self._hold(reason is not Barrier.INTERVAL)):
+        began, fixed = time.monotonic(), []
+
+        def on_fixed() -> None:
+            with self._membership.changing():
+                fixed.append(time.monotonic())
+                self._trains_on = reason is Barrier.INTERVAL
+
+        try:
+            saved = self._commits.commit(reason, ledger, on_fixed)
+        finally:
+            self._trains_on = False
+        if saved:
+            if fixed and ledger:
+                held, writing = fixed[0] - began, time.monotonic() - fixed[0]
+                log.info("saved step %d, which held training for %.3f s", ledger.steps, held)
+                self._interval.note_cost(held, writing)
             self._note_stored()
             self._resigned = reason is Barrier.RESIGN
             if reason in (Barrier.FAIL, Barrier.FULL):
@@ -286,12 +322,11 @@ class Supervisor:
             self._membership.pause(pause)
 
     def _warn_of_churn(self, step: int) -> None:
-        losses = [r for r in self._record.job.recoveries if r.cause.startswith(PSERVER)]
-        if (count := sum(loss.step == step for loss in losses)) > 1:
+        if (count := sum(loss.step == step for loss in self._shard_losses())) > 1:
             log.warning(
                 "shards die more often than the job checkpoints: it has gone back to step %d, %d "
                 "times. Lower --checkpoint-interval, which is %g s, or give them steadier machines",
-                *(step, count, self._settings.checkpoint_interval),
+                *(step, count, self._interval_seconds),
             )
 
     def _note_hold_up(self, reason: str) -> None:

@@ -4,7 +4,6 @@ import secrets
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from shoal.checkpoint import fits, frozen
@@ -17,13 +16,15 @@ from shoal.data.index import check_unchanged, index_files
 from shoal.data.reader import Reader
 from shoal.data.sizes import make_plan
 from shoal.errors import JobMismatchError, ShoalError
-from shoal.files import sync
-from shoal.job.folder import claim_folder, stage_folder
+from shoal.files import Location, make_folder
+from shoal.job.claims import claim_folder
+from shoal.job.folder import stage_folder
 from shoal.job.record import DeposedError, JobRecord
 from shoal.job.run import Run
 from shoal.job.stores import note_store
-from shoal.master.background import Background
+from shoal.master.background import TICK_SECONDS, Background
 from shoal.master.checkpoints.files import CheckpointFiles
+from shoal.master.checkpoints.origin import peek
 from shoal.master.fit_gate import Fit, FitGate
 from shoal.master.reading.state import Reading
 from shoal.master.reading.supervisor import supervise_reading
@@ -69,7 +70,7 @@ class Term:
         membership: Membership,
         peers: Peers,
         settings: Settings,
-        folder: Path,
+        folder: Location,
         view: View,
         wanted: Fit | None,
     ) -> None:
@@ -85,7 +86,7 @@ class Term:
         # What the record says of this stage.
         self._last = job if fit.stage == job.stage else Job()
         self._files = CheckpointFiles(stage_folder(folder, fit.stage), settings.keep_checkpoints)
-        self._run, self._background = Run(membership), Background(membership, self._check_not_over)
+        self._run, self._background = Run(membership), Background(membership, self._meanwhile)
 
     def lead(self, service: MasterService) -> Fit | None:
         """Return when the fit has ended, this master has resigned, or with another that is wanted.
@@ -103,7 +104,7 @@ class Term:
         with ExitStack() as claim:
             self._wait_out(lambda: claim.enter_context(claim_folder(self._dir, "job", job_id)))
             try:
-                self._on_disk(note_store, self._dir, self._settings)
+                self._on_disk(note_store, self._dir, self._settings, job_id)
                 self._lead(service, job_id)
             except DeposedError:
                 if not self._gate.successor:
@@ -142,8 +143,7 @@ class Term:
         gate.closed = fits.is_closed(self._dir, gate.fit.number)
         if gate.fit.stage:
             for folder in (self._files.dir.parent, self._files.dir):
-                folder.mkdir(exist_ok=True)
-                sync(folder.parent)
+                make_folder(folder)
         failed = last.state == Job.FAILED
         pointer = "" if failed and not last.step else last.checkpoint
         if not (newest := self._files.newest(pointer, expected=self._outlived_store())):
@@ -194,10 +194,11 @@ class Term:
         spec, record = roster.spec, self._record
         assert spec
         record.write(records_only=spec.record_epochs > 0)
+        if spec.data.files and not record.job.checkpoint:  # only a trainer knows if they have moved
+            self._wait_for(lambda: roster.all_limits() or self._is_stopped())
         if spec.data.files and not record.job.shards:
             record.write(reason="the master to index the dataset")
-        read_before = bool(stored and stored.settled)
-        files = self._on_disk(partial(index_files, spec.data, self._dir, read_before=read_before))
+        files = self._on_disk(self._index, roster, stored)
         if stored and stored.holds_for(spec, files):
             last = stored.manifest
             manifest = Manifest(
@@ -212,15 +213,29 @@ class Term:
             return manifest, last.ledger
         if stored and stored.manifest.ledger.steps:
             log.warning("the model or data has changed since the job failed, so it starts afresh")
+        groups = None
         if files:
             with self._membership.changed:
                 most_bad = max(limits.max_bad_records for limits in roster.all_limits())
             reader = self._on_disk(Reader, spec.data, Catalog(files), self._dir)
             self._background.run(reader.check_bad, most_bad)
-        manifest = Manifest(spec=spec, plan=make_plan(spec, files), files=files)
+            groups = reader.groups
+        manifest = Manifest(spec=spec, plan=make_plan(spec, files, groups), files=files)
         record.write(checkpoint="", step=0, epoch=0)
         self._on_disk(self._files.start_afresh, stored and stored.name)
         return manifest, None
+
+    def _index(self, roster: Roster, stored: _Stored | None) -> list[DataFile]:
+        """The data is read in the way that it was for the checkpoint that the job goes on from."""
+        with self._membership.changed:
+            spec, origin = roster.spec, roster.origin()
+        assert spec
+        read_before = bool(stored and stored.settled)
+        same = stored and (read_before or stored.manifest.spec == spec)
+        like = stored.manifest if stored and same else peek(origin)
+        return index_files(
+            spec, self._dir, like=like.files if like else (), read_before=read_before
+        )
 
     def _initialize(self, roster: Roster, manifest: Manifest) -> None:
         """Have one trainer write its initial values, which become checkpoint zero."""
@@ -236,9 +251,9 @@ class Term:
             self._wait_for(lambda: roster.initial() or roster.lacks_initializer())
             written = roster.initial()
         manifest.embeddings[:] = written.embeddings
-        if written.HasField("frozen"):
-            manifest.frozen.CopyFrom(written.frozen)
-        self._on_disk(self._files.complete, name, manifest, Ledger(), [written.initial])
+        if (initial := written.initial).HasField("frozen"):
+            manifest.frozen.CopyFrom(initial.frozen)
+        self._on_disk(self._files.complete, name, manifest, Ledger(), initial.parts, initial.rows)
 
     def _on_disk(self, work: Callable[..., T], *arguments: object) -> T:
         return self._wait_out(lambda: self._background.run(work, *arguments))
@@ -264,6 +279,10 @@ class Term:
 
     def _is_stopped(self) -> bool:
         return self._membership.view.stop and self._record.job.state not in ENDS
+
+    def _meanwhile(self, done: Callable[[], bool]) -> None:
+        if not self._membership.wait_for(done, TICK_SECONDS):
+            self._check_not_over()
 
     def _check_not_over(self) -> None:
         if self._is_over():

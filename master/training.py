@@ -248,7 +248,6 @@ class Training:
             answered=bool(calls and calls.answer),
             done=bool(agenda and not halted and agenda.done(loaded.hooks, queue.step)),
             full=bool(loaded.full),
-            held=queue.held,
             busy=bool(queue.busy),
             level=queue.level,
         )

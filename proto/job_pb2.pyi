@@ -357,19 +357,25 @@ class Plan(_message.Message):
     RECORDS_FIELD_NUMBER: _builtins.int
     TASK_BATCHES_FIELD_NUMBER: _builtins.int
     RUN_RECORDS_FIELD_NUMBER: _builtins.int
+    GROUPS_FIELD_NUMBER: _builtins.int
     records: _builtins.int
     task_batches: _builtins.int
     run_records: _builtins.int
+    @_builtins.property
+    def groups(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """the records of each row group, if those are shuffled in place of runs"""
+
     def __init__(
         self,
         *,
         records: _builtins.int = ...,
         task_batches: _builtins.int = ...,
         run_records: _builtins.int = ...,
+        groups: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["records", b"records", "run_records", b"run_records", "task_batches", b"task_batches"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["groups", b"groups", "records", b"records", "run_records", b"run_records", "task_batches", b"task_batches"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -384,12 +390,15 @@ class DataFile(_message.Message):
     RECORDS_FIELD_NUMBER: _builtins.int
     CRC32_FIELD_NUMBER: _builtins.int
     INDEX_FIELD_NUMBER: _builtins.int
+    IN_PLACE_FIELD_NUMBER: _builtins.int
     path: _builtins.str
     size: _builtins.int
     records: _builtins.int
     crc32: _builtins.int
     index: _builtins.str
     """the name of its cached offsets; not stored in checkpoints"""
+    in_place: _builtins.bool
+    """Parquet that is not copied. Its checksum is then that of its footer"""
     def __init__(
         self,
         *,
@@ -398,10 +407,11 @@ class DataFile(_message.Message):
         records: _builtins.int = ...,
         crc32: _builtins.int = ...,
         index: _builtins.str = ...,
+        in_place: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["crc32", b"crc32", "index", b"index", "path", b"path", "records", b"records", "size", b"size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["crc32", b"crc32", "in_place", b"in_place", "index", b"index", "path", b"path", "records", b"records", "size", b"size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -921,6 +931,43 @@ class Part(_message.Message):
 Global___Part: _TypeAlias = Part  # noqa: Y015
 
 @_typing.final
+class RowFile(_message.Message):
+    """A file with rows of all tables."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PART_FIELD_NUMBER: _builtins.int
+    HOME_FIELD_NUMBER: _builtins.int
+    FIRST_BUCKET_FIELD_NUMBER: _builtins.int
+    STOP_BUCKET_FIELD_NUMBER: _builtins.int
+    DELTA_FIELD_NUMBER: _builtins.int
+    home: _builtins.str
+    """the checkpoint that has the file"""
+    first_bucket: _builtins.int
+    """Only its rows of these buckets count."""
+    stop_bucket: _builtins.int
+    delta: _builtins.bool
+    """its rows overrule those of earlier files. Or else it is the first for its buckets"""
+    @_builtins.property
+    def part(self) -> Global___Part: ...
+    def __init__(
+        self,
+        *,
+        part: Global___Part | None = ...,
+        home: _builtins.str = ...,
+        first_bucket: _builtins.int = ...,
+        stop_bucket: _builtins.int = ...,
+        delta: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["part", b"part"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["delta", b"delta", "first_bucket", b"first_bucket", "home", b"home", "part", b"part", "stop_bucket", b"stop_bucket"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RowFile: _TypeAlias = RowFile  # noqa: Y015
+
+@_typing.final
 class TableSize(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -960,9 +1007,13 @@ class Manifest(_message.Message):
     EMBEDDINGS_FIELD_NUMBER: _builtins.int
     SCHEDULE_FIELD_NUMBER: _builtins.int
     FROZEN_FIELD_NUMBER: _builtins.int
+    ROWS_FIELD_NUMBER: _builtins.int
+    HOME_FIELD_NUMBER: _builtins.int
     format_version: _builtins.int
     origin: _builtins.str
     """the ckpt_path that the job last resumed from"""
+    home: _builtins.str
+    """the checkpoint that it was written for, which has the parts"""
     @_builtins.property
     def spec(self) -> Global___Spec: ...
     @_builtins.property
@@ -983,6 +1034,10 @@ class Manifest(_message.Message):
     def frozen(self) -> Global___Part:
         """the frozen weights' file. Until version 4 they were in the parts"""
 
+    @_builtins.property
+    def rows(self) -> _containers.RepeatedCompositeFieldContainer[Global___RowFile]:
+        """oldest first. Until version 5 they were in the parts"""
+
     def __init__(
         self,
         *,
@@ -996,10 +1051,12 @@ class Manifest(_message.Message):
         embeddings: _abc.Iterable[_builtins.str] | None = ...,
         schedule: Global___ScheduleState | None = ...,
         frozen: Global___Part | None = ...,
+        rows: _abc.Iterable[Global___RowFile] | None = ...,
+        home: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["frozen", b"frozen", "ledger", b"ledger", "plan", b"plan", "schedule", b"schedule", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["embeddings", b"embeddings", "files", b"files", "format_version", b"format_version", "frozen", b"frozen", "ledger", b"ledger", "origin", b"origin", "parts", b"parts", "plan", b"plan", "schedule", b"schedule", "spec", b"spec"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["embeddings", b"embeddings", "files", b"files", "format_version", b"format_version", "frozen", b"frozen", "home", b"home", "ledger", b"ledger", "origin", b"origin", "parts", b"parts", "plan", b"plan", "rows", b"rows", "schedule", b"schedule", "spec", b"spec"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1265,6 +1322,7 @@ class Job(_message.Message):
     FIT_FIELD_NUMBER: _builtins.int
     STAGE_FIELD_NUMBER: _builtins.int
     AWAITS_SCRIPT_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_INTERVAL_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     dir: _builtins.str
     state: Global___Job.State.ValueType
@@ -1297,6 +1355,8 @@ class Job(_message.Message):
     """of that fit, from 0"""
     awaits_script: _builtins.bool
     """the fit has finished, but the script may begin another"""
+    checkpoint_interval: _builtins.float
+    """in force"""
     @_builtins.property
     def shards(self) -> _containers.RepeatedCompositeFieldContainer[Global___Member]:
         """the generation's processes, by slot"""
@@ -1340,10 +1400,11 @@ class Job(_message.Message):
         fit: _builtins.int = ...,
         stage: _builtins.int = ...,
         awaits_script: _builtins.bool = ...,
+        checkpoint_interval: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["goal", b"goal", "report", b"report"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaits_script", b"awaits_script", "checkpoint", b"checkpoint", "checkpoint_time", b"checkpoint_time", "dir", b"dir", "epoch", b"epoch", "fit", b"fit", "generation", b"generation", "global_zero", b"global_zero", "goal", b"goal", "grpc_only", b"grpc_only", "id", b"id", "provisional", b"provisional", "pservers", b"pservers", "pservers_flag", b"pservers_flag", "reason", b"reason", "records_only", b"records_only", "recoveries", b"recoveries", "report", b"report", "run", b"run", "shards", b"shards", "stage", b"stage", "state", b"state", "step", b"step", "term", b"term"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaits_script", b"awaits_script", "checkpoint", b"checkpoint", "checkpoint_interval", b"checkpoint_interval", "checkpoint_time", b"checkpoint_time", "dir", b"dir", "epoch", b"epoch", "fit", b"fit", "generation", b"generation", "global_zero", b"global_zero", "goal", b"goal", "grpc_only", b"grpc_only", "id", b"id", "provisional", b"provisional", "pservers", b"pservers", "pservers_flag", b"pservers_flag", "reason", b"reason", "records_only", b"records_only", "recoveries", b"recoveries", "report", b"report", "run", b"run", "shards", b"shards", "stage", b"stage", "state", b"state", "step", b"step", "term", b"term"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

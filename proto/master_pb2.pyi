@@ -114,7 +114,6 @@ class JoinRequest(_message.Message):
     INITIAL_FOLDER_FIELD_NUMBER: _builtins.int
     INITIAL_FIELD_NUMBER: _builtins.int
     EMBEDDINGS_FIELD_NUMBER: _builtins.int
-    FROZEN_FIELD_NUMBER: _builtins.int
     FIT_FIELD_NUMBER: _builtins.int
     STAGE_FIELD_NUMBER: _builtins.int
     RUN_FIELD_NUMBER: _builtins.int
@@ -137,13 +136,11 @@ class JoinRequest(_message.Message):
     @_builtins.property
     def limits(self) -> Global___Limits: ...
     @_builtins.property
-    def initial(self) -> _job_pb2.Part: ...
+    def initial(self) -> _job_pb2.Manifest:
+        """with only its files"""
+
     @_builtins.property
     def embeddings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
-    @_builtins.property
-    def frozen(self) -> _job_pb2.Part:
-        """with the initial values"""
-
     def __init__(
         self,
         *,
@@ -152,18 +149,17 @@ class JoinRequest(_message.Message):
         spec: _job_pb2.Spec | None = ...,
         limits: Global___Limits | None = ...,
         initial_folder: _builtins.str = ...,
-        initial: _job_pb2.Part | None = ...,
+        initial: _job_pb2.Manifest | None = ...,
         embeddings: _abc.Iterable[_builtins.str] | None = ...,
-        frozen: _job_pb2.Part | None = ...,
         fit: _builtins.int = ...,
         stage: _builtins.int = ...,
         run: _builtins.int = ...,
         in_script: _builtins.bool = ...,
         global_zero: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["frozen", b"frozen", "initial", b"initial", "limits", b"limits", "spec", b"spec"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["initial", b"initial", "limits", b"limits", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["embeddings", b"embeddings", "fit", b"fit", "frozen", b"frozen", "global_zero", b"global_zero", "in_script", b"in_script", "initial", b"initial", "initial_folder", b"initial_folder", "limits", b"limits", "master", b"master", "run", b"run", "spec", b"spec", "stage", b"stage", "trainer", b"trainer"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["embeddings", b"embeddings", "fit", b"fit", "global_zero", b"global_zero", "in_script", b"in_script", "initial", b"initial", "initial_folder", b"initial_folder", "limits", b"limits", "master", b"master", "run", b"run", "spec", b"spec", "stage", b"stage", "trainer", b"trainer"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

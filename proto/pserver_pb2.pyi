@@ -192,61 +192,52 @@ class SaveRequest(_message.Message):
 
     FENCE_FIELD_NUMBER: _builtins.int
     FOLDER_FIELD_NUMBER: _builtins.int
+    ROWS_FIELD_NUMBER: _builtins.int
     folder: _builtins.str
     @_builtins.property
     def fence(self) -> Global___Fence: ...
+    @_builtins.property
+    def rows(self) -> _containers.RepeatedCompositeFieldContainer[_job_pb2.RowFile]:
+        """those of the job's last checkpoint, which a delta may build on"""
+
     def __init__(
         self,
         *,
         fence: Global___Fence | None = ...,
         folder: _builtins.str = ...,
+        rows: _abc.Iterable[_job_pb2.RowFile] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fence", b"fence"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fence", b"fence", "folder", b"folder"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fence", b"fence", "folder", b"folder", "rows", b"rows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SaveRequest: _TypeAlias = SaveRequest  # noqa: Y015
 
 @_typing.final
-class SaveReply(_message.Message):
+class WriteReply(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    LEDGER_FIELD_NUMBER: _builtins.int
     PART_FIELD_NUMBER: _builtins.int
-    @_builtins.property
-    def ledger(self) -> _job_pb2.Ledger: ...
+    ROWS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def part(self) -> _job_pb2.Part: ...
+    @_builtins.property
+    def rows(self) -> _containers.RepeatedCompositeFieldContainer[_job_pb2.RowFile]: ...
     def __init__(
         self,
         *,
-        ledger: _job_pb2.Ledger | None = ...,
         part: _job_pb2.Part | None = ...,
+        rows: _abc.Iterable[_job_pb2.RowFile] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["ledger", b"ledger", "part", b"part"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["part", b"part"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ledger", b"ledger", "part", b"part"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["part", b"part", "rows", b"rows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___SaveReply: _TypeAlias = SaveReply  # noqa: Y015
-
-@_typing.final
-class FlushReply(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    def __init__(
-        self,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___FlushReply: _TypeAlias = FlushReply  # noqa: Y015
+Global___WriteReply: _TypeAlias = WriteReply  # noqa: Y015
 
 @_typing.final
 class DoorbellReply(_message.Message):

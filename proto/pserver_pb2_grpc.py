@@ -50,15 +50,15 @@ class ShardStub(object):
                 request_serializer=shoal_dot_proto_dot_pserver__pb2.SealRequest.SerializeToString,
                 response_deserializer=shoal_dot_proto_dot_pserver__pb2.LedgerReply.FromString,
                 _registered_method=True)
-        self.Save = channel.unary_unary(
-                '/shoal.Shard/Save',
+        self.Snapshot = channel.unary_unary(
+                '/shoal.Shard/Snapshot',
                 request_serializer=shoal_dot_proto_dot_pserver__pb2.SaveRequest.SerializeToString,
-                response_deserializer=shoal_dot_proto_dot_pserver__pb2.SaveReply.FromString,
+                response_deserializer=shoal_dot_proto_dot_pserver__pb2.LedgerReply.FromString,
                 _registered_method=True)
-        self.Flush = channel.unary_unary(
-                '/shoal.Shard/Flush',
+        self.Write = channel.unary_unary(
+                '/shoal.Shard/Write',
                 request_serializer=shoal_dot_proto_dot_pserver__pb2.SaveRequest.SerializeToString,
-                response_deserializer=shoal_dot_proto_dot_pserver__pb2.FlushReply.FromString,
+                response_deserializer=shoal_dot_proto_dot_pserver__pb2.WriteReply.FromString,
                 _registered_method=True)
         self.Doorbell = channel.unary_unary(
                 '/shoal.Shard/Doorbell',
@@ -96,14 +96,14 @@ class ShardServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Save(self, request, context):
-        """Writes the shard's part of a checkpoint. Flush makes it durable while training goes on.
+    def Snapshot(self, request, context):
+        """Fixes the shard's share of a checkpoint. Write then stores it, while training goes on.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Flush(self, request, context):
+    def Write(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -140,15 +140,15 @@ def add_ShardServicer_to_server(servicer, server):
                     request_deserializer=shoal_dot_proto_dot_pserver__pb2.SealRequest.FromString,
                     response_serializer=shoal_dot_proto_dot_pserver__pb2.LedgerReply.SerializeToString,
             ),
-            'Save': grpc.unary_unary_rpc_method_handler(
-                    servicer.Save,
+            'Snapshot': grpc.unary_unary_rpc_method_handler(
+                    servicer.Snapshot,
                     request_deserializer=shoal_dot_proto_dot_pserver__pb2.SaveRequest.FromString,
-                    response_serializer=shoal_dot_proto_dot_pserver__pb2.SaveReply.SerializeToString,
+                    response_serializer=shoal_dot_proto_dot_pserver__pb2.LedgerReply.SerializeToString,
             ),
-            'Flush': grpc.unary_unary_rpc_method_handler(
-                    servicer.Flush,
+            'Write': grpc.unary_unary_rpc_method_handler(
+                    servicer.Write,
                     request_deserializer=shoal_dot_proto_dot_pserver__pb2.SaveRequest.FromString,
-                    response_serializer=shoal_dot_proto_dot_pserver__pb2.FlushReply.SerializeToString,
+                    response_serializer=shoal_dot_proto_dot_pserver__pb2.WriteReply.SerializeToString,
             ),
             'Doorbell': grpc.unary_unary_rpc_method_handler(
                     servicer.Doorbell,
@@ -254,7 +254,7 @@ class Shard(object):
             _registered_method=True)
 
     @staticmethod
-    def Save(request,
+    def Snapshot(request,
             target,
             options=(),
             channel_credentials=None,
@@ -267,9 +267,9 @@ class Shard(object):
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/shoal.Shard/Save',
+            '/shoal.Shard/Snapshot',
             shoal_dot_proto_dot_pserver__pb2.SaveRequest.SerializeToString,
-            shoal_dot_proto_dot_pserver__pb2.SaveReply.FromString,
+            shoal_dot_proto_dot_pserver__pb2.LedgerReply.FromString,
             options,
             channel_credentials,
             insecure,
@@ -281,7 +281,7 @@ class Shard(object):
             _registered_method=True)
 
     @staticmethod
-    def Flush(request,
+    def Write(request,
             target,
             options=(),
             channel_credentials=None,
@@ -294,9 +294,9 @@ class Shard(object):
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/shoal.Shard/Flush',
+            '/shoal.Shard/Write',
             shoal_dot_proto_dot_pserver__pb2.SaveRequest.SerializeToString,
-            shoal_dot_proto_dot_pserver__pb2.FlushReply.FromString,
+            shoal_dot_proto_dot_pserver__pb2.WriteReply.FromString,
             options,
             channel_credentials,
             insecure,

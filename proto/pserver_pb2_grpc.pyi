@@ -38,9 +38,9 @@ class ShardStub:
     ReadLedger: _grpc.UnaryUnaryMultiCallable[_pserver_pb2.LedgerRequest, _pserver_pb2.LedgerReply]
     Seal: _grpc.UnaryUnaryMultiCallable[_pserver_pb2.SealRequest, _pserver_pb2.LedgerReply]
     """Voids all grants from before the fence's barrier, and takes the hooks' state if it is newer."""
-    Save: _grpc.UnaryUnaryMultiCallable[_pserver_pb2.SaveRequest, _pserver_pb2.SaveReply]
-    """Writes the shard's part of a checkpoint. Flush makes it durable while training goes on."""
-    Flush: _grpc.UnaryUnaryMultiCallable[_pserver_pb2.SaveRequest, _pserver_pb2.FlushReply]
+    Snapshot: _grpc.UnaryUnaryMultiCallable[_pserver_pb2.SaveRequest, _pserver_pb2.LedgerReply]
+    """Fixes the shard's share of a checkpoint. Write then stores it, while training goes on."""
+    Write: _grpc.UnaryUnaryMultiCallable[_pserver_pb2.SaveRequest, _pserver_pb2.WriteReply]
     Doorbell: _grpc.UnaryUnaryMultiCallable[_pserver_pb2.Fence, _pserver_pb2.DoorbellReply]
     """Names the Unix socket of the shared-memory lane."""
     Measure: _grpc.UnaryUnaryMultiCallable[_pserver_pb2.Fence, _pserver_pb2.MeasureReply]
@@ -55,9 +55,9 @@ class ShardAsyncStub(ShardStub):
     ReadLedger: _aio.UnaryUnaryMultiCallable[_pserver_pb2.LedgerRequest, _pserver_pb2.LedgerReply]  # type: ignore[assignment]
     Seal: _aio.UnaryUnaryMultiCallable[_pserver_pb2.SealRequest, _pserver_pb2.LedgerReply]  # type: ignore[assignment]
     """Voids all grants from before the fence's barrier, and takes the hooks' state if it is newer."""
-    Save: _aio.UnaryUnaryMultiCallable[_pserver_pb2.SaveRequest, _pserver_pb2.SaveReply]  # type: ignore[assignment]
-    """Writes the shard's part of a checkpoint. Flush makes it durable while training goes on."""
-    Flush: _aio.UnaryUnaryMultiCallable[_pserver_pb2.SaveRequest, _pserver_pb2.FlushReply]  # type: ignore[assignment]
+    Snapshot: _aio.UnaryUnaryMultiCallable[_pserver_pb2.SaveRequest, _pserver_pb2.LedgerReply]  # type: ignore[assignment]
+    """Fixes the shard's share of a checkpoint. Write then stores it, while training goes on."""
+    Write: _aio.UnaryUnaryMultiCallable[_pserver_pb2.SaveRequest, _pserver_pb2.WriteReply]  # type: ignore[assignment]
     Doorbell: _aio.UnaryUnaryMultiCallable[_pserver_pb2.Fence, _pserver_pb2.DoorbellReply]  # type: ignore[assignment]
     """Names the Unix socket of the shared-memory lane."""
     Measure: _aio.UnaryUnaryMultiCallable[_pserver_pb2.Fence, _pserver_pb2.MeasureReply]  # type: ignore[assignment]
@@ -89,19 +89,19 @@ class ShardServicer(metaclass=_abc_1.ABCMeta):
         """Voids all grants from before the fence's barrier, and takes the hooks' state if it is newer."""
 
     @_abc_1.abstractmethod
-    def Save(
+    def Snapshot(
         self,
         request: _pserver_pb2.SaveRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_pserver_pb2.SaveReply, _abc.Awaitable[_pserver_pb2.SaveReply]]:
-        """Writes the shard's part of a checkpoint. Flush makes it durable while training goes on."""
+    ) -> _typing.Union[_pserver_pb2.LedgerReply, _abc.Awaitable[_pserver_pb2.LedgerReply]]:
+        """Fixes the shard's share of a checkpoint. Write then stores it, while training goes on."""
 
     @_abc_1.abstractmethod
-    def Flush(
+    def Write(
         self,
         request: _pserver_pb2.SaveRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_pserver_pb2.FlushReply, _abc.Awaitable[_pserver_pb2.FlushReply]]: ...
+    ) -> _typing.Union[_pserver_pb2.WriteReply, _abc.Awaitable[_pserver_pb2.WriteReply]]: ...
 
     @_abc_1.abstractmethod
     def Doorbell(

@@ -44,6 +44,7 @@ def compile_all() -> None:
             table.fits(rows := Rows(True, 0, ids, values))
             table.update(rows, 1.0, _OPTIONS)
             table.look_up(ids)
+            table.marks.settle(committed=False, base=False)
     row_kernels.summed([(ids, values, 1.0)])
     row_kernels.copy_rows(values[0], ids, values, True)
     # A trainer reads a finished table from memory that cannot be written to.

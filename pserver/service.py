@@ -11,7 +11,8 @@ from shoal.cluster.net.rpc import STORAGE_FAILED
 from shoal.errors import ShoalError
 from shoal.proto import pserver_pb2 as pb
 from shoal.proto import pserver_pb2_grpc
-from shoal.pserver.shard import RefusedError, Shard
+from shoal.pserver.refusal import RefusedError
+from shoal.pserver.shard import Shard
 from shoal.update_rules.allowed import NotOfferedError
 
 T = TypeVar("T")
@@ -30,11 +31,11 @@ class ShardService(pserver_pb2_grpc.ShardServicer):
     def Seal(self, request: pb.SealRequest, context: ServicerContext) -> pb.LedgerReply:
         return _answer(self._shard.seal, request, context)
 
-    def Save(self, request: pb.SaveRequest, context: ServicerContext) -> pb.SaveReply:
-        return _answer(self._shard.save, request, context)
+    def Snapshot(self, request: pb.SaveRequest, context: ServicerContext) -> pb.LedgerReply:
+        return _answer(self._shard.snapshot, request, context)
 
-    def Flush(self, request: pb.SaveRequest, context: ServicerContext) -> pb.FlushReply:
-        return _answer(self._shard.flush, request, context)
+    def Write(self, request: pb.SaveRequest, context: ServicerContext) -> pb.WriteReply:
+        return _answer(self._shard.write, request, context)
 
     def Measure(self, request: pb.Fence, context: ServicerContext) -> pb.MeasureReply:
         return _answer(self._shard.measure, request, context)

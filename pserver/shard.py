@@ -1,22 +1,21 @@
 """What a shard does with each request, whichever way the request came."""
 
-import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
-from typing import BinaryIO
 
-from shoal.checkpoint.parts import part_path
 from shoal.cluster.net.prometheus import Figure
+from shoal.files import location
 from shoal.lane.headers import Exchange, Reply, norm_of
 from shoal.lane.payload import MOST_ROW_BYTES
 from shoal.process.logs import log
 from shoal.proto import pserver_pb2 as pb
 from shoal.pserver.dense.blocks import WeightBuffer, floats
 from shoal.pserver.pacing import Pacing
+from shoal.pserver.refusal import RefusedError
+from shoal.pserver.saver import Saver
 from shoal.pserver.state import ShardState
 from shoal.tensors.blocks import Layout, Piece, lazy_memory
 from shoal.tensors.rows import Rows, Values
@@ -26,10 +25,6 @@ from shoal.update_rules.rule import Floats
 # A waiting trainer goes back to the master this often, in case it must take over a dead one's tasks.
 _WAIT_SECONDS = 0.25
 _MOST_SLOTS = 10**6
-
-
-class RefusedError(Exception):
-    """The request is for another shard, generation, term or barrier, or makes no sense."""
 
 
 @dataclass(slots=True)
@@ -42,7 +37,7 @@ class LaneState:
 
 
 class Shard:
-    """No file is read or written under its lock, so only what changes its state waits for a disk."""
+    """No file is read or written under its lock."""
 
     def __init__(
         self,
@@ -56,9 +51,8 @@ class Shard:
         self._state: ShardState | None = None
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
-        self._on_disk = False  # a load or a save is under way, and nothing may change the state
-        # Open until it is flushed: on NFS, closing a file waits until the server has all of it.
-        self._saved: BinaryIO | None = None
+        self._loading = False
+        self._saver = Saver(self._changed)
         self._busy_seconds = 0.0
         self.pacing = Pacing()
 
@@ -68,18 +62,20 @@ class Shard:
             self._check_addressee(fence)
             if not 0 <= slot < slots <= _MOST_SLOTS:
                 raise RefusedError(f"there is no slot {slot} of {slots}")
-            self._wait_for_disk()
+            self._wait_for_load()
             authority = fence.generation, fence.term, fence.barrier
             if authority < (self._generation, self._term, self._barrier):
                 raise self._too_old()
+            if authority[:2] > (self._generation, self._term):
+                self._saver.give_up()
             if fence.generation > self._generation:
                 self._state = None  # first, so that two generations are never in memory at once
             self._generation, self._term, self._barrier = authority
             self._changed.notify_all()
             # Loading twice would undo what trainers have been told is applied.
             if not self._state:
-                checkpoint = Path(request.checkpoint)
-                with self._using_disk():
+                checkpoint = location(request.checkpoint)
+                with self._unlocked_to_load():
                     state = ShardState(
                         checkpoint, slot, slots, self._max_memory(slots), self._allowed
                     )
@@ -103,37 +99,22 @@ class Shard:
             state.journal.seal(request.hooks, time.monotonic())
             return _ledger_reply(state)
 
-    def save(self, request: pb.SaveRequest) -> pb.SaveReply:
+    def snapshot(self, request: pb.SaveRequest) -> pb.LedgerReply:
         with self._lock:
             state = self._admit_master(request.fence)
-            path = part_path(Path(request.folder), state.slot)
-            with self._using_disk(), ExitStack() as unless_written:
-                try:
-                    file = unless_written.enter_context(path.open("xb"))
-                except FileExistsError:  # a late copy of the request must not rewrite a checkpoint
-                    raise RefusedError("it has written that part already") from None
-                if abandoned := self._saved:
-                    with suppress(OSError):
-                        abandoned.close()
-                self._saved, part = file, state.write(file)
-                unless_written.pop_all()
-            return pb.SaveReply(part=part, ledger=state.stored_ledger())
+            self._saver.begin(state, location(request.folder), request.rows)
+            return _ledger_reply(state)
 
-    def flush(self, request: pb.SaveRequest) -> pb.FlushReply:
+    def write(self, request: pb.SaveRequest) -> pb.WriteReply:
         with self._lock:
-            path = part_path(Path(request.folder), self._admit_master(request.fence).slot)
-            file = self._saved
-            if not file or file.name != str(path):
-                raise RefusedError("it has no such part to flush")
-            self._saved = None
-        with file:
-            os.fsync(file.fileno())
-        return pb.FlushReply()
+            self._admit_master(request.fence)
+        return self._saver.write(location(request.folder))
 
     def release(self, generation: int) -> None:
         """Free the memory of a generation that has finished, for a script that goes on for long."""
         with self._lock:
-            if self._generation <= generation and not self._on_disk:
+            if self._generation <= generation and not self._loading:
+                self._saver.give_up()
                 self._state = None
 
     def share(self, fence: pb.Fence) -> tuple[Layout, list[Piece]]:
@@ -244,19 +225,18 @@ class Shard:
         return time.monotonic() - began
 
     @contextmanager
-    def _using_disk(self) -> Iterator[None]:
-        """Let go of the lock meanwhile."""
-        self._on_disk = True
+    def _unlocked_to_load(self) -> Iterator[None]:
+        self._loading = True
         self._lock.release()
         try:
             yield
         finally:
             self._lock.acquire()
-            self._on_disk = False
+            self._loading = False
             self._changed.notify_all()
 
-    def _wait_for_disk(self) -> None:
-        while self._on_disk:
+    def _wait_for_load(self) -> None:
+        while self._loading:
             self._changed.wait()
 
     def _check_addressee(self, fence: pb.Fence) -> None:
@@ -265,11 +245,12 @@ class Shard:
 
     def _admit_master(self, fence: pb.Fence) -> ShardState:
         self._check_addressee(fence)
-        self._wait_for_disk()
+        self._wait_for_load()
         return self._admit(fence.generation, fence.term)
 
     def _admit_trainer(self, lane: LaneState, request: Exchange) -> ShardState:
-        self._wait_for_disk()
+        while self._loading or self._saver.holds_pushes():
+            self._changed.wait()
         if request.barrier != self._barrier:
             raise RefusedError("the job has passed a barrier since that work was granted")
         return self._admit(lane.generation, request.term)

@@ -5,12 +5,11 @@ import time
 import traceback
 from collections.abc import Sequence
 from itertools import chain
-from pathlib import Path
-from typing import BinaryIO
 
 from shoal.checkpoint.manifest import read_manifest
-from shoal.checkpoint.parts import Parts, write_runs
+from shoal.checkpoint.parts import Parts
 from shoal.data.plan import Plan
+from shoal.files import Location
 from shoal.lane.headers import Push
 from shoal.process.exits import CRASHED
 from shoal.process.logs import log
@@ -24,6 +23,7 @@ from shoal.pserver.ledger import Ledger
 from shoal.pserver.norms import norm_terms
 from shoal.pserver.optim.kernels import Mask
 from shoal.pserver.optim.options import PackedOptions
+from shoal.pserver.snapshot import Snapshot
 from shoal.pserver.staging import Staging
 from shoal.pserver.tables.tables import Tables
 from shoal.tensors.rows import Rows
@@ -33,7 +33,7 @@ from shoal.update_rules.rule import Floats, Options
 
 class ShardState:
     def __init__(
-        self, checkpoint: Path, slot: int, slots: int, max_memory: int, allowed: Allowed
+        self, checkpoint: Location, slot: int, slots: int, max_memory: int, allowed: Allowed
     ) -> None:
         manifest = read_manifest(checkpoint)
         spec, parts = manifest.spec, Parts(checkpoint, manifest)
@@ -48,7 +48,7 @@ class ShardState:
         self._most_records = 2**31 if spec.data.sampler else plan.batch_size
         self.sparse = SparseUpdates(spec, self.blocks)
         self.tables = Tables(spec, slot, slots, max_memory)
-        self.tables.load(parts)
+        self.tables.load(parts, manifest)
         self._average: Average | None = None
         if spec.HasField("averaging"):
             self._average = Average(manifest, parts, self.blocks, plan.epoch_steps)
@@ -125,13 +125,11 @@ class ShardState:
             stored.averaged.CopyFrom(self._average.counts)
         return stored
 
-    def write(self, file: BinaryIO) -> job_pb2.Part:
+    def snapshot(self, folder: Location, last: Sequence[job_pb2.RowFile]) -> Snapshot:
         states = (optimizer.runs() for optimizer in self._classes)
         average = self._average.runs if self._average else ()
-        runs = chain(self.blocks.runs(), *states, self.tables.runs(), average)
-        part = write_runs(file, runs)
-        part.tables.extend(self.tables.sizes())
-        return part
+        dense, tables = chain(self.blocks.runs(), *states, self.tables.runs(), average), self.tables
+        return Snapshot(folder, self.slot, dense, tables.chain.snapshot(last), tables.sizes())
 
     def _staged_rows(self) -> list[Rows]:
         """Where other batches have a dense gradient for the same tensor, rows are added to that."""

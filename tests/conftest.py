@@ -2,6 +2,7 @@ import gc
 import os
 import signal
 import subprocess
+from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,6 +13,7 @@ from shoal.launch import children
 from tests.support.etcd import Etcd
 from tests.support.job import Job
 from tests.support.processes import ForkedRole
+from tests.support.s3 import S3, WEED, pointed_at
 
 os.environ["OMP_NUM_THREADS"] = "1"
 # A shell starts background jobs with Ctrl-C ignored, and the processes under test would inherit that.
@@ -54,6 +56,21 @@ def etcd(tmp_path_factory):
     server.close()
 
 
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    if not WEED:
+        pytest.skip("no weed: run tests/install-deploy-tools.sh")
+    with closing(S3(tmp_path_factory.mktemp("s3")).start()) as server:
+        yield server
+
+
+@pytest.fixture
+def s3(s3_server):
+    s3_server.fault = lambda method, path: None
+    with pointed_at(s3_server.environment):
+        yield s3_server
+
+
 @pytest.fixture
 def new_etcd(tmp_path):
     """Makes etcds that a test may harm. They are not started yet."""
@@ -72,9 +89,9 @@ def new_etcd(tmp_path):
 def new_job(tmp_path, monkeypatch):
     jobs = []
 
-    def make(etcd=None, name=None, ours=False, **options):
-        jobs.append(Job(tmp_path / f"job-{len(jobs)}", etcd, name))
-        jobs[-1].options = options
+    def make(etcd=None, name=None, ours=False, s3=None, **options):
+        jobs.append(Job(tmp_path / f"job-{len(jobs)}", etcd, name, s3))
+        jobs[-1].options |= options
         if ours:  # the test's own process takes part
             monkeypatch.setenv("SHOAL_TOKEN", jobs[-1].environment["SHOAL_TOKEN"])
         return jobs[-1]

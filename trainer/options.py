@@ -3,15 +3,15 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
 from shoal.errors import ShoalError, real_number, whole_number
+from shoal.files import Location
 from shoal.lane.headers import Merge
-from shoal.process.settings import local_folder
+from shoal.process.settings import resolved
 from shoal.proto import job_pb2, master_pb2
 from shoal.trainer.batches.feed import Decoded
 from shoal.trainer.model.metrics import Metrics
@@ -36,7 +36,7 @@ class Options:
     averaging: job_pb2.Averaging | None
     compression: str  # empty for none
     skip_nonfinite: bool
-    dir: Path | None
+    dir: Location | None
     seed: int
 
     def weight_of(self, batch: Decoded) -> float:
@@ -58,7 +58,7 @@ def check_limits(
     if max_steps is not None:
         limits.max_steps = whole_number("max_steps", max_steps, 0, _MOST_STEPS)
     if ckpt_path is not None:
-        limits.origin = str(local_folder(ckpt_path))
+        limits.origin = str(resolved(ckpt_path))
     return limits
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from shoal.checkpoint import folders
 from shoal.checkpoint.outputs import Skipped, list_skipped
+from shoal.files import for_users
 from shoal.job.folder import MODEL_FILE, stage_folder
 from shoal.job.means import metrics_of
 from shoal.proto import job_pb2
@@ -21,7 +22,7 @@ class Result:
         stop_reason: "max_epochs", "max_steps", "should_stop" or "stopped".
         skipped: Each batch or bad record that was not trained on.
         model_path: The final weights, for safetensors and `load_state_dict`.
-        best_path: The best checkpoint, if a ModelCheckpoint has a monitor.
+        best_path: The best checkpoint, if a ModelCheckpoint has a monitor. In a bucket, both are URLs.
     """
 
     epochs: int
@@ -29,8 +30,8 @@ class Result:
     metrics: dict[str, float]
     stop_reason: str
     skipped: list[Skipped]
-    model_path: Path
-    best_path: Path | None = None
+    model_path: Path | str
+    best_path: Path | str | None = None
 
 
 def result_of(job: job_pb2.Job, manifest: job_pb2.Manifest) -> Result:
@@ -41,6 +42,6 @@ def result_of(job: job_pb2.Job, manifest: job_pb2.Manifest) -> Result:
         metrics=metrics_of(ledger),
         stop_reason=job.reason,
         skipped=list(list_skipped(manifest)),
-        model_path=folder / MODEL_FILE,
-        best_path=folders.folder(folder, ledger.hooks.best) if ledger.hooks.best else None,
+        model_path=for_users(folder / MODEL_FILE),
+        best_path=for_users(folders.folder(folder, best)) if (best := ledger.hooks.best) else None,
     )

@@ -18,7 +18,7 @@ from shoal.data.dataset import Dataset
 from shoal.errors import ShoalError, real_number, whole_number
 from shoal.job.agenda import SAVED, kept_name
 from shoal.lane.payload import COMPRESSIONS
-from shoal.process.settings import local_folder
+from shoal.process.settings import resolved
 from shoal.proto import master_pb2
 from shoal.trainer.batches.sources import source_of
 from shoal.trainer.hooks.callback import Callback
@@ -127,7 +127,7 @@ class Trainer:
             averaging=describe_averaging(averaging),
             compression=compression or "",
             skip_nonfinite=skip_nonfinite,
-            dir=None if dir is None else local_folder(dir),
+            dir=None if dir is None else resolved(dir),
             seed=whole_number("seed", seed, 0, 2**64 - 1),
         )
         if device is not None:

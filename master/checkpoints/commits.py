@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from shoal.checkpoint import frozen
@@ -12,6 +11,7 @@ from shoal.checkpoint.outputs import write_outputs
 from shoal.cluster.view import STOPPED
 from shoal.cluster.watcher import Watcher
 from shoal.errors import ShoalError
+from shoal.files import location
 from shoal.job.record import JobRecord
 from shoal.master.background import Background
 from shoal.master.checkpoints.files import CheckpointFiles
@@ -38,7 +38,7 @@ class Commits:
         self._changing, self._record, self._files = watcher.changing, record, files
         self._shards, self._training, self._in_background = shards, training, background.run
 
-    def commit(self, reason: Barrier, ledger: Ledger | None, on_saved: Callable[[], None]) -> bool:
+    def commit(self, reason: Barrier, ledger: Ledger | None, on_fixed: Callable[[], None]) -> bool:
         """Save the shards at their common ledger, and then do what the barrier was for.
 
         False if that must be tried again.
@@ -47,7 +47,7 @@ class Commits:
         with self._changing():
             like = training.manifest()
         name = ledger and self._in_background(
-            files.take, record.job, self._shards, like, ledger, on_saved
+            files.take, record.job, self._shards, like, ledger, on_fixed
         )
         if not ledger:
             log.warning("a dead trainer's last batch is on only some shards, so none can be saved")
@@ -77,6 +77,7 @@ class Commits:
         """End the job at this checkpoint, or else at its newest."""
         name = name or self._in_background(self._files.require, self._record.job.checkpoint)[0]
         folder, record = self._files.folder(name), self._record
+        self._in_background(self._files.abort_uploads)
         try:
             manifest = self._in_background(read_manifest, folder)
             at_end = self._pointer(name, manifest.ledger)
@@ -109,7 +110,7 @@ class Commits:
             return
         try:
             source, theirs = self._in_background(read_origin, origin, like)
-            self._in_background(frozen.adopt, Path(self._record.job.dir), source, theirs, like)
+            self._in_background(frozen.adopt, location(self._record.job.dir), source, theirs, like)
         except ShoalError as error:
             if not self._training.roster.running:
                 raise
@@ -120,9 +121,7 @@ class Commits:
         self._release_shards()  # first, so that no successor goes on from what they hold
         like.origin = origin
         like.schedule.CopyFrom(theirs.schedule)
-        self._in_background(
-            self._files.copy, self._record.job, source, like, theirs.ledger, theirs.parts
-        )
+        self._in_background(self._files.copy, self._record.job, source, theirs, like, theirs.ledger)
         with self._changing():
             self._training.note_rewound(origin)
         log.info("resumes from step %d of %r", theirs.ledger.steps, origin)

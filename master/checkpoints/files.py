@@ -1,22 +1,20 @@
 """The checkpoints that one master's term finds, writes and prunes."""
 
-import os
-import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from pathlib import Path
 
-from shoal.checkpoint import folders, kept
+from shoal.checkpoint import folders, kept, pruning
 from shoal.checkpoint.folders import Name
-from shoal.checkpoint.manifest import DamagedError, read_manifest, write_manifest
+from shoal.checkpoint.manifest import DamagedError, Locator, homes_of, read_manifest, write_manifest
 from shoal.checkpoint.parts import Parts
 from shoal.cluster.net.rpc import CallError
 from shoal.errors import ShoalError, StorageError
-from shoal.files import link
+from shoal.files import Location, link, names_if_any
 from shoal.master.decisions import common_ledger
 from shoal.master.shards import Shards
 from shoal.process.logs import log
-from shoal.proto.job_pb2 import Hooks, Job, Ledger, Manifest, Part
+from shoal.proto.job_pb2 import Hooks, Job, Ledger, Manifest, Part, RowFile
+from shoal.urls import Url
 
 
 class CheckpointFiles:
@@ -25,13 +23,13 @@ class CheckpointFiles:
     Any that has a manifest is a true state of the job, whether or not the pointer reached it.
     """
 
-    def __init__(self, stage_dir: Path, keep: int) -> None:
+    def __init__(self, stage_dir: Location, keep: int) -> None:
         self.dir, self._keep = stage_dir, keep
         self._attempt = 0
         self.highest = 0, 0  # the term and generation of any attempt that `newest` has seen
         self._damaged: set[Name] = set()
 
-    def folder(self, name: Name | str) -> Path:
+    def folder(self, name: Name | str) -> Location:
         return folders.folder(self.dir, name)
 
     def newest(self, pointer: str, *, expected: bool = False) -> tuple[Name, Manifest] | None:
@@ -68,7 +66,7 @@ class CheckpointFiles:
             (self.dir / folders.TRAINED).unlink(missing_ok=True)
             for name in reversed(folders.attempts(self.dir)):
                 if name <= last:
-                    folders.remove(self.dir, name)
+                    pruning.remove(self.dir, name)
 
     def begin(self, job: Job, step: int) -> Name:
         self._attempt += 1
@@ -77,36 +75,44 @@ class CheckpointFiles:
         return name
 
     def take(
-        self, job: Job, shards: Shards, like: Manifest, ledger: Ledger, on_saved: Callable[[], None]
+        self, job: Job, shards: Shards, like: Manifest, ledger: Ledger, on_fixed: Callable[[], None]
     ) -> Name | None:
-        """Save the shards at this ledger. None if a trainer given up for dead pushed in between."""
-        if ledger.steps == job.step and (name := self._reuse(job, like, ledger)):
+        """Save the shards at this ledger, and call `on_fixed` once they may train on.
+
+        None if a trainer that was given up for dead has pushed in between.
+        """
+        last = self._last(job)
+        if last and ledger.steps == job.step and (name := self._reuse(job, last, like, ledger)):
             return name
-        started, name = time.monotonic(), self.begin(job, ledger.steps)
+        name = self.begin(job, ledger.steps)
         try:
-            replies = shards.save(self.folder(name))
-            if common_ledger([ledger, *(reply.ledger for reply in replies)]) is None:
+            snapshots = shards.snapshot(self.folder(name), last.rows if last else ())
+            if common_ledger([ledger, *(reply.ledger for reply in snapshots)]) is None:
                 self._abandon(name)
                 return None
-            on_saved()
-            held = time.monotonic() - started
-            shards.flush(self.folder(name))
-            self.complete(name, like, ledger, [reply.part for reply in replies])
+            on_fixed()
+            replies = shards.write(self.folder(name))
+            rows = [file for reply in replies for file in reply.rows]
+            self._inherit(name, rows)
+            self.complete(name, like, ledger, [reply.part for reply in replies], rows)
         except (CallError, OSError):
             self._abandon(name)
             raise
-        log.info("saved step %d, which held training for %.3f s", ledger.steps, held)
         return name
 
     def copy(
-        self, job: Job, source: Path, like: Manifest, ledger: Ledger, parts: Sequence[Part]
+        self, job: Job, source: Location, theirs: Manifest, like: Manifest, ledger: Ledger
     ) -> Name:
-        """Make a new checkpoint of another's parts."""
-        name = self.begin(job, ledger.steps)
+        """Make a new checkpoint of another's files."""
+        name, locator = self.begin(job, ledger.steps), Locator(source, homes_of(theirs))
         try:
-            for file in (Path(part.file).name for part in parts):
-                link(source / file, self.folder(name) / file)
-            self.complete(name, like, ledger, parts)
+            for part in theirs.parts:
+                link(path := locator.path(part.file), self.folder(name) / path.name)
+            if source == self.folder(job.checkpoint):
+                self._inherit(name, theirs.rows)
+            else:  # pruning here would not know of it
+                self._link_rows(name, theirs.rows, locator.path)
+            self.complete(name, like, ledger, theirs.parts, theirs.rows)
         except OSError:
             self._abandon(name)
             raise
@@ -118,33 +124,51 @@ class CheckpointFiles:
             if kept.step_of(name) == committed.step:
                 kept.keep(self.dir, self.folder(committed), name)
         dropped = {name: step for name in hooks.drop if (step := kept.step_of(name)) is not None}
-        for name in dropped:
-            folders.remove(self.dir, name)
-        # Or their files would live on, in the checkpoints that they were made from.
-        unwanted = set(dropped.values()) - set(kept.steps(self.dir).values())
+        if not dropped:
+            return
+        wanted = {step for name, step in kept.steps(self.dir).items() if name not in dropped}
+        # Or their files would live on, and a deposed master could keep them again.
         for older in folders.attempts(self.dir):
-            if older < committed and older.step in unwanted:
-                folders.remove(self.dir, older)
+            if older < committed and older.step in set(dropped.values()) - wanted:
+                pruning.retire(self.dir, older)
+        for name in dropped:
+            pruning.remove(self.dir, name)
+        self.prune(committed)
 
-    def complete(self, name: Name, like: Manifest, ledger: Ledger, parts: Sequence[Part]) -> None:
-        manifest = Manifest(ledger=ledger, parts=parts)
+    def complete(
+        self,
+        name: Name,
+        like: Manifest,
+        ledger: Ledger,
+        parts: Sequence[Part] = (),
+        rows: Sequence[RowFile] = (),
+    ) -> None:
+        manifest = Manifest(ledger=ledger, parts=parts, rows=rows)
         manifest.MergeFrom(like)
         write_manifest(self.folder(name), manifest)
         if ledger.steps:
-            (self.dir / folders.TRAINED).touch()
+            (self.dir / folders.TRAINED).write_bytes(b"")
 
     def prune(self, committed: Name) -> None:
         try:
-            folders.prune(self.dir, committed, self._keep, self._damaged)
-        except OSError as error:
+            pruning.prune(self.dir, committed, self._keep, self._damaged)
+        except (OSError, DamagedError) as error:
             log.warning("cannot remove old checkpoints: %s", error)
+
+    def abort_uploads(self) -> None:
+        """Those that a death has left. Call it when no checkpoint is being written."""
+        if isinstance(self.dir, Url):
+            try:
+                self.dir.abort_uploads()
+            except OSError as error:
+                log.info("cannot clean up unfinished uploads: %s", error)
 
     def _visible(self, last: Name | None, expected: bool) -> list[Name]:
         """The whole ones, newest first, provided that they are all there should be."""
         try:
             begun = [] if folders.is_new(self.dir) else folders.attempts(self.dir)
             names = [name for name in begun if folders.has_manifest(self.dir, name)]
-            if not names and (expected or last or folders.TRAINED in os.listdir(self.dir)):
+            if not names and (expected or last or folders.TRAINED in names_if_any(self.dir)):
                 raise FileNotFoundError("there is none, though the job has had some")
             if last and last not in begun and last > names[0]:
                 raise FileNotFoundError(
@@ -164,16 +188,38 @@ class CheckpointFiles:
         """A whole one stays, since a successor may have gone on from it."""
         with suppress(OSError):
             if not folders.has_manifest(self.dir, name):
-                folders.remove(self.dir, name)
+                pruning.remove(self.dir, name)
 
-    def _reuse(self, job: Job, like: Manifest, ledger: Ledger) -> Name | None:
+    def _last(self, job: Job) -> Manifest | None:
+        """The last checkpoint, unless it is damaged or lacks a file of rows."""
+        try:
+            last = read_manifest(self.folder(job.checkpoint))
+        except DamagedError:
+            return None
+        there = {home: set(names_if_any(self.folder(home))) for home in {f.home for f in last.rows}}
+        return last if all(f.part.file in there[f.home] for f in last.rows) else None
+
+    def _inherit(self, name: Name, rows: Sequence[RowFile]) -> None:
+        """On a disk, links make each checkpoint whole by itself."""
+        if not isinstance(self.dir, Url):
+            homes = {file.part.file: file.home for file in rows}
+            self._link_rows(name, rows, lambda file: self.folder(homes[file]) / file)
+
+    def _link_rows(
+        self, name: Name, rows: Sequence[RowFile], path_of: Callable[[str], Location]
+    ) -> None:
+        for file in {file.part.file for file in rows if file.home != str(name)}:
+            link(path := path_of(file), self.folder(name) / path.name)
+        for each in rows:
+            each.home = str(name)
+
+    def _reuse(self, job: Job, last: Manifest, like: Manifest, ledger: Ledger) -> Name | None:
         """The shards hold what the last checkpoint does, so at most the hooks or the tuning are new."""
         folder = self.folder(job.checkpoint)
+        if (last.ledger.hooks.serial, last.spec) == (ledger.hooks.serial, like.spec):
+            return folders.parse(job.checkpoint)
         try:
-            last = read_manifest(folder)
-            if (last.ledger.hooks.serial, last.spec) == (ledger.hooks.serial, like.spec):
-                return folders.parse(job.checkpoint)
             Parts(folder, last)
         except DamagedError:
             return None
-        return self.copy(job, folder, like, ledger, last.parts)
+        return self.copy(job, folder, last, like, ledger)

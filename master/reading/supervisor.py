@@ -26,7 +26,7 @@ def supervise_reading(
 
     def write(ledger: Ledger) -> Name:
         name = files.begin(record.job, ledger.steps)
-        files.complete(name, reading.manifest, ledger, [])
+        files.complete(name, reading.manifest, ledger)
         return name
 
     def save(**changes: object) -> None:

@@ -6,7 +6,8 @@ from google.protobuf.message import DecodeError
 
 from shoal.lane.headers import MALFORMED, Exchange, Reply, encode
 from shoal.lane.payload import Codec, Fill, pack_rows, row_headers, unpack_rows
-from shoal.pserver.shard import LaneState, RefusedError, Shard
+from shoal.pserver.refusal import RefusedError
+from shoal.pserver.shard import LaneState, Shard
 from shoal.tensors.blocks import raw
 
 OPENED = encode(Reply())

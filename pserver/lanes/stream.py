@@ -12,7 +12,8 @@ from shoal.lane.payload import COMPRESSIONS, EXACT, Codec, Spans
 from shoal.proto import pserver_pb2 as pb
 from shoal.pserver.lanes.requests import OPENED, REFUSALS, answer, refusal
 from shoal.pserver.pacing import LEAST_BYTES, PUSH, REPLY
-from shoal.pserver.shard import RefusedError, Shard
+from shoal.pserver.refusal import RefusedError
+from shoal.pserver.shard import Shard
 from shoal.tensors.blocks import lazy_memory
 
 

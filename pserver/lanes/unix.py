@@ -18,7 +18,8 @@ from shoal.lane.headers import decode_exchange, encode
 from shoal.lane.payload import EXACT
 from shoal.proto import pserver_pb2 as pb
 from shoal.pserver.lanes.requests import OPENED, REFUSALS, answer, refusal
-from shoal.pserver.shard import LaneState, RefusedError, Shard
+from shoal.pserver.refusal import RefusedError
+from shoal.pserver.shard import LaneState, Shard
 
 
 class UnixServer:

@@ -1,18 +1,16 @@
 """A shard's rows of one table. Each is its id, its weights and its optimizer state, side by side."""
 
-from collections.abc import Callable, Iterator
-from functools import cache, partial
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
-from numpy.typing import NDArray
 
-from shoal.checkpoint.parts import STEP, WEIGHT, Run
-from shoal.checkpoint.tables import IDS, SEED, StoredTable, keys, rows_of, spans
+from shoal.checkpoint.parts import WEIGHT
+from shoal.checkpoint.tables import IDS, Layer, Segment, spans
 from shoal.proto import job_pb2
 from shoal.pserver.optim.kernels import padded, row_kernel
 from shoal.pserver.optim.prefetch import AHEAD, prefetch_row
 from shoal.pserver.tables.index import Growing, Index
+from shoal.pserver.tables.marks import Marks
 from shoal.tensors import row_kernels
 from shoal.tensors.row_kernels import kernel
 from shoal.tensors.rows import Ids, Rows, Values
@@ -25,32 +23,62 @@ _ID_WORDS = 2
 class ShardTable:
     def __init__(self, spec: job_pb2.Spec, described: job_pb2.Table, buckets: range) -> None:
         self.described, self._buckets, self._dim = described, buckets, described.dim
-        self._fields = [WEIGHT, *state_names(spec, described)]
+        self._spec, self._fields = spec, [WEIGHT, *state_names(spec, described)]
         self._first_state = 0.0
         if described.HasField("group"):
             self._rule = rule = rule_of(group := spec.groups[described.group])
             self._first_state = group.options[rule.first_state] if rule.first_state else 0.0
         words = _ID_WORDS + self._dim * len(self._fields)
-        self._stride = words + words % 2  # so that ids are aligned
-        self._index, self._memory = Index(), Growing(np.float32)
-        self._steps = self._seed = 0
+        self.stride = words + words % 2  # so that ids are aligned
+        self._index, self._memory, self.marks = Index(), Growing(np.float32), Marks()
+        self.steps = self.seed = 0
+        self.on_overwrite: Callable[[Ids], None] | None = None  # of rows that a snapshot needs
 
     @property
     def rows(self) -> int:
         return self._index.rows
 
-    def size(self) -> job_pb2.TableSize:
-        size = 4 * self._stride * self.rows + self._index.nbytes
-        return job_pb2.TableSize(name=self.described.name, rows=self.rows, bytes=size)
+    @property
+    def nbytes(self) -> int:
+        return (4 * self.stride + 1) * self.rows + self._index.nbytes
 
-    def load(self, stored: StoredTable, on_growth: Callable[[], None]) -> None:
-        self._steps, self._seed = stored.steps, stored.seed
-        for chunk in stored.chunks([IDS, *self._fields], self._buckets):
-            first = self.rows
-            self._add(chunk[IDS])
-            for field in self._fields:
-                self._field(field)[first:] = chunk.get(field, self._first_state)
+    def size(self) -> job_pb2.TableSize:
+        return job_pb2.TableSize(name=self.described.name, rows=self.rows, bytes=self.nbytes)
+
+    def empty_like(self) -> "ShardTable":
+        return ShardTable(self._spec, self.described, self._buckets)
+
+    def load(self, layer: Layer, *, delta: bool, on_growth: Callable[[], None]) -> None:
+        whole = layer.span()
+        for span in spans(whole.start, whole.stop, self._dim):
+            rows = self.put(layer.read([IDS, *self._fields], span), new=not delta)
+            if delta:
+                self.marks.note_in_delta(rows)
             on_growth()
+
+    def put(self, segment: Segment, *, new: bool) -> Ids:
+        """Set some rows, whose ids may be known to be `new`."""
+        ids, first = segment[IDS], self.rows
+        rows = self._add(np.ascontiguousarray(ids)) if new else self._find_or_add(ids)[0]
+        columns = self.columns(self._matrix())
+        for field in self._fields:
+            columns[field][slice(first, None) if new else rows] = segment.get(
+                field, self._first_state
+            )
+        return rows
+
+    def ids_of(self, rows: Ids) -> Ids:
+        return self._ids()[rows]
+
+    def read_whole(self, rows: Ids, out: Values) -> None:
+        """With their ids and state, as `columns` takes them."""
+        _read(self._memory.view(), self.stride, rows, rows, 0, 0.0, out)
+
+    def columns(self, whole_rows: Values) -> Segment:
+        starts = range(_ID_WORDS, self.stride, self._dim)
+        fields = zip(self._fields, starts, strict=False)
+        values = {field: whole_rows[:, start : start + self._dim] for field, start in fields}
+        return {IDS: whole_rows.view(np.int64)[:, 0], **values}
 
     def fits(self, rows: Rows) -> bool:
         if not self.described.HasField("group") or rows.values.shape[1] != self._dim:
@@ -60,62 +88,46 @@ class ShardTable:
         return bool(ours) and not row_kernels.repeats(rows.ids)
 
     def look_up(self, ids: Ids) -> Values:
-        out, rows = np.empty((len(ids), self._dim), np.float32), self._find(ids)
-        _read(self._words(), self._stride, rows, ids, self._seed, self.described.init_std, out)
+        out, rows = np.empty((len(ids), self._dim), np.float32), self.find(ids)
+        _read(self._words(), self.stride, rows, ids, self.seed, self.described.init_std, out)
         return out
 
     def update(self, gradient: Rows, divisor: float, options: Options) -> None:
-        ids, dim, stride = gradient.ids, self._dim, self._stride
-        rows = self._find(ids)
-        if (unseen := np.flatnonzero(rows < 0)).size:
-            rows[unseen] = new = self._add(ids[unseen])
+        ids, dim, stride = gradient.ids, self._dim, self.stride
+        rows, unseen = self._find_or_add(ids)
+        if unseen.size:
             std, state = self.described.init_std, self._first_state
-            _create(self._words(), stride, new, ids[unseen], self._seed, std, dim, state)
-        self._steps += 1
+            _create(self._words(), stride, rows[unseen], ids[unseen], self.seed, std, dim, state)
+        if (unwritten := self.marks.note_changing(rows)).size and self.on_overwrite:
+            self.on_overwrite(unwritten)
+        self.steps += 1
         weights, *fields = (self._words()[n * dim :] for n in range(len(self._fields)))
         o, update = options[self.described.group], row_kernel(self._rule)
-        update(o, self._steps, divisor, gradient.values, rows * stride, weights, padded(fields))
+        update(o, self.steps, divisor, gradient.values, rows * stride, weights, padded(fields))
 
-    def runs(self) -> Iterator[Run]:
-        """The table must not change until they have been written."""
-        if not self._buckets:
-            return
-        name, start = self.described.name, self._buckets.start
-        chunks = partial(self._chunks, cache(self._order))
-        yield Run(name, STEP, start, np.array([self._steps]))
-        yield Run(name, SEED, start, np.array([self._seed]))
-        for field in (IDS, *self._fields):
-            yield Run(name, field, start, rows_of(self.rows, self._dim, field, chunks))
-
-    def _order(self) -> list[NDArray[np.uint32]]:
-        """Each bucket's rows, in order of key."""
-        buckets = map(self._index.rows_of, self._buckets)
-        return [rows[np.argsort(keys(self._ids()[rows]))] for rows in buckets]
-
-    def _chunks(
-        self, order: Callable[[], list[NDArray[np.uint32]]], field: str
-    ) -> Iterator[NDArray[Any]]:
-        for rows in order():
-            for span in spans(0, len(rows), self._dim):
-                yield (self._ids() if field == IDS else self._field(field))[rows[span]]
-
-    def _find(self, ids: Ids) -> Ids:
+    def find(self, ids: Ids) -> Ids:
         return self._index.find(ids, self._ids())
 
+    def _find_or_add(self, ids: Ids) -> tuple[Ids, Ids]:
+        """The rows, and the positions of the new ones."""
+        rows = self.find(ids)
+        if (unseen := np.flatnonzero(rows < 0)).size:
+            rows[unseen] = self._add(ids[unseen])
+        return rows, unseen
+
     def _add(self, ids: Ids) -> Ids:
-        self._memory.reserve((self.rows + len(ids)) * self._stride)
+        self._memory.reserve((self.rows + len(ids)) * self.stride)
+        self.marks.grow(self.rows + len(ids))
         return self._index.add(ids, self._ids())
 
     def _ids(self) -> Ids:
-        return self._memory.view().view(np.int64)[:: self._stride // 2]
+        return self._memory.view().view(np.int64)[:: self.stride // 2]
 
     def _words(self) -> Values:
         return self._memory.view()[_ID_WORDS:]
 
-    def _field(self, field: str) -> Values:
-        start = _ID_WORDS + self._fields.index(field) * self._dim
-        matrix = self._memory.view()[: self.rows * self._stride].reshape(-1, self._stride)
-        return matrix[:, start : start + self._dim]
+    def _matrix(self) -> Values:
+        return self._memory.view()[: self.rows * self.stride].reshape(-1, self.stride)
 
 
 @kernel

@@ -3,33 +3,46 @@
 from collections.abc import Iterator
 
 from shoal.checkpoint.parts import Parts, Run
-from shoal.checkpoint.tables import StoredTable
+from shoal.checkpoint.tables import SEED, counters, open_each, row_files, within
 from shoal.errors import ShoalError
 from shoal.process import memory
 from shoal.proto import job_pb2
+from shoal.pserver.tables.chain import Chain
 from shoal.pserver.tables.index import MOST_ROWS
 from shoal.pserver.tables.table import ShardTable
 from shoal.tensors.rows import Rows, buckets_of
 from shoal.update_rules.rule import Options
 
 # Room for the batches that are still in flight, and for writing a checkpoint.
-_SPARE_BYTES, _SPARE_BYTES_A_ROW, _SPARE_ROWS = 32 << 20, 4, 1 << 28
+_SPARE_BYTES, _SPARE_BYTES_A_ROW, _SPARE_SHARE, _SPARE_ROWS = 32 << 20, 4, 1 / 12, 1 << 28
+# For rows that change before a checkpoint has written them.
+LEAST_COPIED_BYTES, _COPIED_SHARE = 16 << 20, 0.2
 
 
 class Tables:
     def __init__(self, spec: job_pb2.Spec, slot: int, slots: int, max_memory: int) -> None:
-        self.all = [ShardTable(spec, table, buckets_of(slot, slots)) for table in spec.tables]
+        self._buckets = buckets_of(slot, slots)
+        self.all = [ShardTable(spec, table, self._buckets) for table in spec.tables]
         self._name, self._max_memory = f"Shard {slot + 1} of {slots}", max_memory
         self.full = ""  # why the job must not go on
+        self.saving = False  # so the spare memory is in use
+        self._resident = 0  # apart from the tables, when no checkpoint was being written
 
-    def load(self, parts: Parts) -> None:
+    def load(self, parts: Parts, manifest: job_pb2.Manifest) -> None:
         def check() -> None:
             self._check_room()
             if self.full:
                 raise ShoalError(self.full.rstrip("."))
 
         for table in self.all:
-            table.load(StoredTable(parts, table.described), check)
+            name = table.described.name
+            table.steps, table.seed = parts.steps(name), parts.number(name, SEED)
+        files = within(row_files(manifest), self._buckets)
+        for file, layers in zip(files, open_each(parts.locator, files), strict=True):
+            for table in self.all:
+                if layer := layers.get(table.described.name):
+                    table.load(layer, delta=file.delta, on_growth=check)
+        self.chain = Chain(self.all, self._buckets, within(manifest.rows, self._buckets))
 
     def fits(self, rows: Rows) -> bool:
         return rows.number < len(self.all) and self.all[rows.number].fits(rows)
@@ -48,13 +61,25 @@ class Tables:
         return [table.size() for table in self.all]
 
     def runs(self) -> Iterator[Run]:
-        for table in self.all:
-            yield from table.runs()
+        for table in self.all if self._buckets else ():
+            yield from counters(table.described.name, self._buckets.start, table.steps, table.seed)
+
+    def room_for_copies(self) -> int:
+        """In bytes. Ask just after a snapshot has been taken."""
+        room = _COPIED_SHARE * sum(table.nbytes for table in self.all)
+        if self._max_memory:
+            room = min(room, self._max_memory - memory.resident() - self._spare())
+        return int(max(LEAST_COPIED_BYTES, room))
+
+    def _spare(self) -> float:
+        each = (_SPARE_BYTES_A_ROW * t.rows + _SPARE_SHARE * t.nbytes for t in self.all)
+        return _SPARE_BYTES + sum(each)
 
     def _check_room(self) -> None:
-        rows = [table.rows for table in self.all]
-        spare = _SPARE_BYTES + _SPARE_BYTES_A_ROW * sum(rows)
-        if self._max_memory and memory.resident() + spare > self._max_memory:
+        rows, size = [table.rows for table in self.all], sum(table.nbytes for table in self.all)
+        if self._max_memory and not self.saving:
+            self._resident = memory.resident() - size
+        if self._max_memory and self._resident + size + self._spare() > self._max_memory:
             limit, remedy = f"its --max-memory of {self._max_memory:,} bytes", "a higher limit or "
         elif max(rows) + _SPARE_ROWS > MOST_ROWS:
             limit, remedy = "4 billion rows of one table", ""

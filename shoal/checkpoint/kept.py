@@ -1,14 +1,12 @@
 """The checkpoints that a user has asked to keep. Pruning for recovery never touches them."""
 
 import re
-import secrets
-import shutil
-from pathlib import Path
 
 from shoal.checkpoint import folders
-from shoal.checkpoint.manifest import MANIFEST, files_of, read_manifest
+from shoal.checkpoint.manifest import MANIFEST, Locator, homes_of, read_manifest
 from shoal.errors import as_storage_error
-from shoal.files import link, sync
+from shoal.files import Location, alias
+from shoal.urls import Url
 
 _NAME = re.compile(r"[^./\0][^/\0]*-([0-9]{8,})", re.DOTALL)
 
@@ -19,7 +17,7 @@ def step_of(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def steps(job_dir: Path) -> dict[str, int]:
+def steps(job_dir: Location) -> dict[str, int]:
     with as_storage_error("the job's checkpoints"):
         named = ((name, step_of(name)) for name in folders.entries(job_dir))
         return {
@@ -27,22 +25,10 @@ def steps(job_dir: Path) -> dict[str, int]:
         }
 
 
-def link_checkpoint(source: Path, target: Path) -> None:
-    target.mkdir()
-    for file in files_of(read_manifest(source)):
-        link(source / file, target / file)
-    sync(target)
-
-
-def keep(job_dir: Path, source: Path, name: str) -> None:
-    """Give a checkpoint's files a second home. What a crash leaves is in `source`, and is pruned."""
-    target, draft = folders.folder(job_dir, name), source / f".{secrets.token_hex(4)}"
-    if (target / MANIFEST).exists() and (target / MANIFEST).samefile(source / MANIFEST):
-        return
-    link_checkpoint(source, draft)
-    replaced = draft.with_suffix(".old")
-    if target.exists():
-        target.rename(replaced)
-    draft.rename(target)
-    sync(target.parent)
-    shutil.rmtree(replaced, ignore_errors=True)
+def keep(job_dir: Location, source: Location, name: str) -> None:
+    """Give a checkpoint a second name. It fails if that has been pruned."""
+    homes = homes_of(read_manifest(source))
+    files = list(map(Locator(source, homes).path, homes))
+    if isinstance(source, Url):  # it has no links, and the manifest says where they are
+        files = [file for file in files if file.parent.name != homes[file.name]]
+    alias([*files, source / MANIFEST], folders.folder(job_dir, name))

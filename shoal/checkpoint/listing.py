@@ -1,22 +1,23 @@
 """Finds the checkpoints that a user means by a path."""
 
-from pathlib import Path
+import fnmatch
 from typing import NamedTuple
 
 from shoal.checkpoint import folders, kept
 from shoal.checkpoint.manifest import MANIFEST, DamagedError
 from shoal.errors import ShoalError, as_storage_error
+from shoal.files import Location, names, names_if_any
 from shoal.job.folder import STAGES
 from shoal.process.logs import log
 
 
 class Listed(NamedTuple):
     step: int
-    path: Path
+    path: Location
     kept: bool
 
 
-def list_checkpoints(job_dir: Path) -> list[Listed]:
+def list_checkpoints(job_dir: Location) -> list[Listed]:
     """Those for recovery, newest first, and then the kept ones, highest step first."""
     with as_storage_error(f"the checkpoints in {str(job_dir)!r}"):
         if folders.is_new(job_dir):
@@ -26,12 +27,13 @@ def list_checkpoints(job_dir: Path) -> list[Listed]:
     return recent + sorted(lasting, reverse=True)
 
 
-def warn_of_later_stages(path: Path) -> None:
-    if stages := sorted((path / STAGES).glob("[0-9]*"), key=lambda stage: stage.name.zfill(20)):
-        log.warning("this is only the job's first stage; its last is in %r", str(stages[-1]))
+def warn_of_later_stages(path: Location) -> None:
+    if stages := [int(name) for name in names_if_any(path / STAGES) if name.isdecimal()]:
+        last = path / STAGES / str(max(stages))
+        log.warning("this is only the job's first stage; its last is in %r", str(last))
 
 
-def find_checkpoint(path: Path, step: int | None = None) -> Path | None:
+def find_checkpoint(path: Location, step: int | None = None) -> Location | None:
     """`path` is a checkpoint, or a job's folder. None if that has no checkpoint yet."""
     if not path.exists():
         raise ShoalError(f"There is no {str(path)!r}. Check the path.")
@@ -42,7 +44,7 @@ def find_checkpoint(path: Path, step: int | None = None) -> Path | None:
                 "one checkpoint. Leave out the step, or name the job's folder."
             )
         return path
-    if any(path.glob("part-*.safetensors")):
+    if fnmatch.filter(names(path), "part-*.safetensors"):
         raise DamagedError(path / MANIFEST, "it is missing")
     listed = list_checkpoints(path)
     if not listed and path.name == folders.CHECKPOINTS:

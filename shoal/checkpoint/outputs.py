@@ -4,14 +4,13 @@ import json
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import lru_cache
-from pathlib import Path
 
 import numpy as np
 
 from shoal.checkpoint.weights import Weights
 from shoal.data.catalog import Catalog
 from shoal.data.plan import Plan
-from shoal.files import replacing
+from shoal.files import Location, replacing
 from shoal.job.folder import MODEL_FILE
 from shoal.proto import job_pb2
 
@@ -45,7 +44,7 @@ def list_skipped(manifest: job_pb2.Manifest) -> Iterator[Skipped]:
         yield Skipped(batch.epoch, skip.reason, tuple(catalog.places(records)))
 
 
-def write_outputs(job_dir: Path, checkpoint: Path, manifest: job_pb2.Manifest) -> None:
+def write_outputs(job_dir: Location, checkpoint: Location, manifest: job_pb2.Manifest) -> None:
     """Drafts grow in the checkpoint's folder, where pruning finds what a crash leaves."""
     weights = Weights(checkpoint, manifest)
     with replacing(job_dir / MODEL_FILE, scratch=checkpoint) as file:

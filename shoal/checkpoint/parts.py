@@ -1,17 +1,15 @@
 """A checkpoint's tensors. They are keyed by name and offset, so any number of shards can read them."""
 
-import zlib
 from collections import defaultdict
 from collections.abc import Iterable
-from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.checkpoint.manifest import DamagedError, present
-from shoal.checkpoint.tensor_file import Chunked, Stored, read_header, write_tensors
-from shoal.files import sync
+from shoal.checkpoint.formats.tensor_file import Chunked, Stored, TensorFile, write_tensors
+from shoal.checkpoint.manifest import DamagedError, Locator, homes_of, present
+from shoal.files import Location, fetch, replacing
 from shoal.proto import job_pb2
 from shoal.tensors.blocks import numpy_dtype
 
@@ -27,39 +25,41 @@ class Run(NamedTuple):
     values: NDArray[Any] | Chunked
 
 
-def write_part(folder: Path, number: int, runs: Iterable[Run]) -> job_pb2.Part:
-    with part_path(folder, number).open("wb") as file:
-        part = write_runs(file, runs)
-    sync(folder / part.file)
-    return part
+def write_part(folder: Location, number: int, runs: Iterable[Run]) -> job_pb2.Part:
+    return write_runs(folder / f"part-{number}.safetensors", runs)
 
 
-def write_runs(file: BinaryIO, runs: Iterable[Run]) -> job_pb2.Part:
-    """The file is neither synced nor closed."""
-    crc = write_tensors(file, entries_of(runs))
-    file.flush()
-    return job_pb2.Part(file=Path(file.name).name, size=file.tell(), crc32=crc)
+def write_runs(path: Location, runs: Iterable[Run]) -> job_pb2.Part:
+    with replacing(path) as file:
+        crc = write_tensors(file, entries_of(runs))
+        return job_pb2.Part(file=path.name, size=file.tell(), crc32=crc)
 
 
 def entries_of(runs: Iterable[Run]) -> dict[str, Chunked]:
     return {f"{run.field}:{run.start}:{run.name}": Chunked.of(run.values) for run in runs}
 
 
-def part_path(folder: Path, number: int) -> Path:
-    return folder / f"part-{number}.safetensors"
+def open_runs(locator: Locator, part: job_pb2.Part) -> dict[tuple[str, str, int], Stored]:
+    """By name, field and start. Raises DamagedError unless the file is as it was written."""
+    with present(path := locator.path(part.file), locator.folder):
+        size, crc = (file := TensorFile(fetch(path))).checksum()
+        if size != part.size:
+            raise DamagedError(path, f"it has {size} bytes instead of {part.size}")
+        if crc != part.crc32:
+            raise DamagedError(path, "its checksum is wrong")
+        keyed = ((key.split(":", 2), stored) for key, stored in file.tensors().items())
+    return {(name, field, int(start)): stored for (field, start, name), stored in keyed}
 
 
 class Parts:
-    """Reads a checkpoint's tensors. Raises DamagedError unless every file is as it was written."""
+    """Reads a checkpoint's dense tensors. Raises DamagedError."""
 
-    def __init__(self, folder: Path, manifest: job_pb2.Manifest) -> None:
+    def __init__(self, folder: Location, manifest: job_pb2.Manifest) -> None:
+        self.locator = Locator(folder, homes_of(manifest))
         self._runs: dict[tuple[str, str], dict[int, Stored]] = defaultdict(dict)
         for part in manifest.parts:
-            path = folder / Path(part.file).name
-            _verify(path, part)
-            for key, stored in read_header(path).items():
-                field, start, name = key.split(":", 2)
-                self._runs[name, field][int(start)] = stored
+            for (name, field, start), stored in open_runs(self.locator, part).items():
+                self._runs[name, field][start] = stored
 
     def read(self, name: str, field: str, start: int, out: NDArray[Any]) -> None:
         """Fill `out` from element `start` on. State that was not stored is zero, and is left."""
@@ -84,29 +84,11 @@ class Parts:
                 runs[0].read(0, found[field])
         return found
 
-    def segments(self, name: str) -> list[dict[str, Stored]]:
-        """A table's fields in each part, in order of bucket."""
-        found: dict[int, dict[str, Stored]] = defaultdict(dict)
-        for (owner, field), runs in self._runs.items():
-            for start, stored in runs.items() if owner == name else ():
-                found[start][field] = stored
-        return [found[start] for start in sorted(found)]
-
     def steps(self, name: str) -> int:
         """How many updates a tensor has had."""
-        count, most = np.zeros(1, np.int64), 0
-        for start in self._runs.get((name, STEP), ()):
-            self.read(name, STEP, start, count)
-            most = max(most, int(count[0]))
-        return most
+        return self.number(name, STEP)
 
-
-def _verify(path: Path, part: job_pb2.Part) -> None:
-    crc = size = 0
-    with present(path), path.open("rb") as file:
-        while block := file.read(1 << 20):
-            crc, size = zlib.crc32(block, crc), size + len(block)
-    if size != part.size:
-        raise DamagedError(path, f"it has {size} bytes instead of {part.size}")
-    if crc != part.crc32:
-        raise DamagedError(path, "its checksum is wrong")
+    def number(self, name: str, field: str) -> int:
+        """One that each shard has stored for its share."""
+        runs = self._runs.get((name, field), {}).values()
+        return max((int(stored[0:1][0]) for stored in runs), default=0)

@@ -1,25 +1,27 @@
 """A checkpoint's weights, as a model's state_dict has them."""
 
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shoal.checkpoint.average import average_fields, average_of
+from shoal.checkpoint.formats.tensor_file import Chunked, write_tensors
 from shoal.checkpoint.frozen import open_frozen
 from shoal.checkpoint.parts import WEIGHT, Parts
-from shoal.checkpoint.tables import IDS, SEED, StoredTable, rows_of, sibling
-from shoal.checkpoint.tensor_file import Chunked, write_tensors
+from shoal.checkpoint.tables import IDS, SEED, open_tables, rows_of, sibling
 from shoal.errors import ShoalError
+from shoal.files import Location
 from shoal.proto import job_pb2
 from shoal.tensors.blocks import is_frozen
 from shoal.update_rules.registry import CLASS_STATE, is_class, state_names
 
 
 class Weights:
-    def __init__(self, folder: Path, manifest: job_pb2.Manifest, averaged: bool = False) -> None:
+    def __init__(
+        self, folder: Location, manifest: job_pb2.Manifest, averaged: bool = False
+    ) -> None:
         if averaged and not manifest.spec.HasField("averaging"):
             raise ShoalError(
                 f"{str(folder)!r} holds no model average. Train with averaging=ModelAverage(), or "
@@ -29,8 +31,7 @@ class Weights:
         self.parts = Parts(folder, manifest)
         # A tied weight is there under each of its names, as load_state_dict expects.
         self.tensors = {name: t for t in manifest.spec.tensors for name in (t.name, *t.aliases)}
-        tables = ((t, StoredTable(self.parts, t)) for t in manifest.spec.tables)
-        self.tables = {name: stored for t, stored in tables for name in (t.name, *t.aliases)}
+        self.tables = open_tables(self.parts, manifest)
 
     def last(self, name: str) -> NDArray[Any]:
         """The weights after the last step, even where `read` gives their average."""
@@ -58,8 +59,9 @@ class Weights:
             for name, tensor in self.tensors.items()
         }
         for name, table in self.tables.items():
-            entries[name] = rows_of(table.rows, table.dim, WEIGHT, table.column)
-            entries[sibling(name, IDS)] = rows_of(table.rows, table.dim, IDS, table.column)
+            count, column = table.layers.count(), table.layers.column
+            entries[name] = rows_of(count, table.dim, WEIGHT, column)
+            entries[sibling(name, IDS)] = rows_of(count, table.dim, IDS, column)
             entries[sibling(name, SEED)] = Chunked.of(np.array(table.seed))._replace(shape=())
         write_tensors(file, entries, step=str(self.manifest.ledger.steps))
 

@@ -3,19 +3,18 @@
 import gzip
 import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Annotated, Any, BinaryIO, cast
 
 import typer
 from numpy.typing import NDArray
 
+from shoal.checkpoint.formats.paddle_tar import write_tar
 from shoal.checkpoint.listing import Listed, find_checkpoint, list_checkpoints, warn_of_later_stages
 from shoal.checkpoint.manifest import DamagedError, read_manifest
-from shoal.checkpoint.paddle_tar import write_tar
 from shoal.checkpoint.weights import Weights
 from shoal.cli.options import refusing
-from shoal.errors import ShoalError, StorageError
-from shoal.files import replacing
+from shoal.errors import ShoalError, StorageError, as_storage_error
+from shoal.files import given_location, replacing
 from shoal.proto.job_pb2 import Manifest
 from shoal.tensors.blocks import CARRIERS
 
@@ -23,15 +22,15 @@ _GZIPPED = (".tar.gz", ".tgz")
 
 
 def checkpoints(
-    dir: Annotated[Path, typer.Argument(help="A job's folder.")],
+    dir: Annotated[str, typer.Argument(help="A job's folder.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """List a job's checkpoints."""
-    with refusing("checkpoints"):
-        if not dir.is_dir():
+    with refusing("checkpoints"), as_storage_error("the checkpoints"):
+        if not (folder := given_location(dir)).is_dir():
             raise ShoalError(f"There is no folder {str(dir)!r}. Name the job's --dir.")
-        warn_of_later_stages(dir)
-        rows = sorted(_describe(list_checkpoints(dir)), key=lambda row: row["step"])
+        warn_of_later_stages(folder)
+        rows = sorted(_describe(list_checkpoints(folder)), key=lambda row: row["step"])
     if as_json:
         print(json.dumps(rows, indent=2))
     elif not rows:
@@ -44,25 +43,25 @@ def checkpoints(
 
 
 def export(
-    path: Annotated[Path, typer.Argument(help="A job's folder, or one checkpoint.")],
-    out: Annotated[Path, typer.Argument(help="A .safetensors, .tar or .tar.gz file to write.")],
+    path: Annotated[str, typer.Argument(help="A job's folder, or one checkpoint.")],
+    out: Annotated[str, typer.Argument(help="A .safetensors, .tar or .tar.gz file to write.")],
     step: Annotated[int | None, typer.Option(help="Which checkpoint. Default: the latest.")] = None,
     averaged: Annotated[bool, typer.Option("--averaged", help="The model average.")] = False,
 ) -> None:
     """Write a checkpoint's weights as one safetensors file or Paddle parameter tar."""
-    with refusing("export"):
-        name = out.name.lower()
+    with refusing("export"), as_storage_error("the checkpoint"):
+        source, name = given_location(path), out.lower()
         if not name.endswith((".safetensors", ".tar", *_GZIPPED)):
             raise ShoalError(f"End the name {str(out)!r} with .safetensors, .tar or .tar.gz.")
-        warn_of_later_stages(path)
-        folder = find_checkpoint(path, step)
+        warn_of_later_stages(source)
+        folder = find_checkpoint(source, step)
         if not folder or folder.is_file():
             raise ShoalError(f"{str(path)!r} holds no checkpoint. Name a job's folder.")
         weights = Weights(folder, read_manifest(folder), averaged)
         if weights.tables and not name.endswith(".safetensors"):
             raise ShoalError("A Paddle tar cannot hold a table's ids. Export to .safetensors.")
         try:
-            with replacing(out) as file:
+            with replacing(given_location(out)) as file:
                 if name.endswith(_GZIPPED):
                     with gzip.GzipFile("", "wb", fileobj=file, mtime=0) as zipped:
                         write_tar(cast(BinaryIO, zipped), _as_paddle(weights))
@@ -84,10 +83,12 @@ def _describe(listed: list[Listed]) -> Iterator[dict[str, Any]]:
             manifest = Manifest()
         if latest := checkpoint is listed[0]:
             best = manifest.ledger.hooks.best
+        parts = *manifest.parts, *(file.part for file in manifest.rows)
+        files = {part.file: part for part in parts}
         yield {
             "step": checkpoint.step,
             "epoch": manifest.ledger.epoch,
-            "bytes": sum(part.size for part in manifest.parts),
+            "bytes": sum(part.size for part in files.values()),
             "path": str(checkpoint.path),
             "latest": latest,
             "kept": checkpoint.kept,

@@ -42,6 +42,8 @@ def _rows(report: dict[str, Any]) -> Iterator[tuple[str, object]]:
         yield name.replace("_", " "), None if report[name] is None else str(report[name])
     age = report["checkpoint_age"]
     yield "checkpoint age", None if age is None else _span(age)
+    interval = report["checkpoint_interval"]
+    yield "checkpoint every", None if interval is None else f"{interval:g} s"
     for recovery in report["recoveries"]:
         when = f"{datetime.fromtimestamp(recovery['time']):%Y-%m-%d %X}"
         yield "recovery", f"{when}, from step {recovery['step']}: {recovery['cause']}"

@@ -13,6 +13,7 @@ from shoal.data.index import index_files
 from shoal.data.reader import Reader
 from shoal.data.records import Positions, Records
 from shoal.errors import ShoalError
+from shoal.proto import job_pb2
 
 _READ_RECORDS, _READ_BYTES = 1 << 14, 64 << 20
 
@@ -20,7 +21,8 @@ _READ_RECORDS, _READ_BYTES = 1 << 14, 64 << 20
 class LocalDataset:
     def __init__(self, dataset: Dataset, scratch: Path) -> None:
         self.format, data = dataset.format, describe(dataset)
-        self._catalog = Catalog(files := index_files(data, scratch))
+        copied = [job_pb2.DataFile(in_place=False)]  # so that every record is checked
+        self._catalog = Catalog(files := index_files(job_pb2.Spec(data=data), scratch, like=copied))
         self.reader = Reader(data, self._catalog, scratch)
         self.records = sum(file.records for file in files)
         size = 1 + sum(file.size for file in files)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from shoal import urls
 from shoal.data import storage
 from shoal.errors import ShoalError
 from shoal.process.logs import log
@@ -31,7 +32,7 @@ def find_files(sources: PathLike | Iterable[PathLike]) -> tuple[str, ...]:
 
 def _expand(source: str) -> list[str]:
     source = source.removeprefix("file://")
-    if storage.is_url(source):
+    if urls.is_url(source):
         return _expand_url(source)
     path = os.path.expanduser(source)
     # A name that exists is never a pattern, whatever brackets it holds.
@@ -55,7 +56,7 @@ def _expand(source: str) -> list[str]:
 
 
 def _expand_url(url: str) -> list[str]:
-    system, path = storage.filesystem(url)
+    system, path = urls.filesystem(url)
     system.invalidate_cache()
 
     def expand() -> list[str]:
@@ -95,7 +96,7 @@ def _kind(system: Any, path: str) -> str:
 
 def _url_of(file: str, listed: str) -> str:
     """Some file systems take the host out of a path. What follows "::" says where an archive is."""
-    (system, path), (inner, *outer) = storage.filesystem(listed), listed.partition("::")
+    (system, path), (inner, *outer) = urls.filesystem(listed), listed.partition("::")
     host = re.fullmatch(r"(.+?://[^/]+)(.*)", inner, re.DOTALL)
     lost_host = host and host[2].strip("/") == path.strip("/")
     whole = f"{host[1]}/{file.lstrip('/')}" if host and lost_host else system.unstrip_protocol(file)

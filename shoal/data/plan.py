@@ -2,7 +2,8 @@
 
 An epoch is an order of records, cut into batches. Tasks run `width` at a time (one in async mode,
 `batches_per_step` in sync mode) and are called a wave. A wave's batches are dealt to its tasks in
-turn, so that a sync step is `width` consecutive batches.
+turn, so that a sync step is `width` consecutive batches. Where row groups are shuffled, each task
+instead has one stretch of the order, so that few tasks need each group.
 """
 
 from functools import lru_cache
@@ -42,6 +43,7 @@ class Plan:
         self.batch_size = spec.data.batch_size
         self.task_batches = sizes.task_batches
         self._records, self._run = sizes.records, sizes.run_records
+        self._groups = np.array(sizes.groups, np.int64)
         self._shuffle, self._seed = spec.data.shuffle, spec.seed
 
         dropped = sizes.records % self.batch_size if spec.data.drop_last else 0
@@ -88,7 +90,11 @@ class Plan:
         positions = positions[positions < self.epoch_records]
         if not self._shuffle:
             return positions
-        records = self._permute_runs(positions, derive(self._seed, _RUNS, epoch))
+        key = derive(self._seed, _RUNS, epoch)
+        if self._groups.size:
+            records = self._stretch_of_groups(self._records_before(task), positions.size, key)
+        else:
+            records = self._permute_runs(positions, key)
         keys = scramble(records.astype(np.uint64), derive(self._seed, _TASK, epoch))
         return records[np.argsort(keys)]
 
@@ -99,6 +105,29 @@ class Plan:
     def _first(self, task: int) -> int:
         wave, column = divmod(task, self.width)
         return wave * self.width * self.task_batches + column
+
+    def _records_before(self, task: int) -> int:
+        """In the epoch's earlier tasks."""
+        first = task - task % self.width
+        batches = first * self.task_batches + sum(map(self.size, range(first, task)))
+        wave, last = divmod(self.batches - 1, self.width * self.task_batches)
+        short = self.batches * self.batch_size - self.epoch_records
+        return batches * self.batch_size - short * (wave * self.width + last % self.width < task)
+
+    def _stretch_of_groups(self, start: int, count: int, key: int) -> NDArray[np.int64]:
+        """Of an epoch's order, in which the row groups are permuted, and each within itself."""
+        firsts = self._groups.cumsum() - self._groups
+        order = _whole_permutation(self._groups.size, key)
+        ends, pieces = self._groups[order].cumsum(), [np.empty(0, np.int64)]
+        first, last = np.searchsorted(ends, [start, start + count - 1], "right")
+        for at in range(first, last + 1):
+            group, size = int(order[at]), int(self._groups[order[at]])
+            offset = start - (ends[at] - size)
+            own = np.arange(max(0, offset), min(size, offset + count))
+            # The task shuffles all that it has, so only who gets which is decided here.
+            chosen = own if own.size == size else permute(own, size, derive(key, group))
+            pieces.append(firsts[group] + chosen)
+        return np.concatenate(pieces)
 
     def _permute_runs(self, positions: NDArray[np.int64], key: int) -> NDArray[np.int64]:
         # Turning the order by a random amount moves the cuts between runs each epoch, and with

@@ -3,22 +3,25 @@
 import time
 import zlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import pairwise
-from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shoal import urls
 from shoal.data import storage
 from shoal.data.catalog import Catalog
 from shoal.data.formats.registry import format_of
 from shoal.data.formats.scan import RecordFormat, fingerprint
-from shoal.data.index import OFFSET, RECORDS, copy_path, load_entries, load_header
+from shoal.data.index import OFFSET, RECORDS, THREADS, copy_path, load_entries, load_header
 from shoal.data.records import RecordColumns, RecordList, Records
+from shoal.data.sizes import Groups
 from shoal.errors import ShoalError, as_storage_error
+from shoal.files import Location
 from shoal.proto import job_pb2
 
 Numbers = NDArray[np.int64]
@@ -31,12 +34,13 @@ _REMOTE_CHECK_SECONDS = 60.0
 class Reader:
     """Raises ShoalError if the files' columns do not fit together."""
 
-    def __init__(self, data: job_pb2.Data, catalog: Catalog, job_dir: Path) -> None:
+    def __init__(self, data: job_pb2.Data, catalog: Catalog, job_dir: Location) -> None:
         self._catalog, self._format, self._dir = catalog, format_of(data), job_dir
-        self.headers, layouts = [], dict[str, str]()
-        for file in catalog.files:
-            with as_storage_error("the dataset's index"):
-                self.headers.append(header := load_header(job_dir, file.index))
+        with as_storage_error("the dataset's index"), ThreadPoolExecutor(THREADS) as pool:
+            names = [file.index for file in catalog.files]
+            self.headers = list(pool.map(partial(load_header, job_dir), names))
+        layouts: dict[str, str] = {}
+        for header in self.headers:
             header.notes.layout = layouts.setdefault(header.notes.layout, header.notes.layout)
         self.bad_count = sum(len(header.notes.bad) for header in self.headers)
         self._checked: dict[int, tuple[storage.Version, float]] = {}
@@ -52,6 +56,13 @@ class Reader:
                 if header.notes.layout and (file.records or empty):
                     paths.setdefault(header.notes.layout, file.path)
             self.columns = Columns(cast(ColumnFormat, self._format), paths)
+        self._row_groups = None
+        self.groups: Groups | None = None
+        if any(file.in_place for file in catalog.files):
+            from shoal.data.row_groups import RowGroups
+
+            self._row_groups = RowGroups(cast(Any, self._format), catalog.files, self.headers)
+            self.groups = self._row_groups.sizes
         # Bounded because each mapped index holds a file descriptor.
         self._entries = lru_cache(maxsize=128)(partial(load_entries, job_dir))
 
@@ -72,6 +83,9 @@ class Reader:
     def read(self, records: Numbers) -> Records:
         """The records, in the order asked for. The files are read in their own order."""
         order = np.argsort(records)
+        if self._row_groups:
+            in_groups = self._row_groups.read(records[order])
+            return RecordColumns(self.columns.gather(in_groups, order), {})
         files, numbers = self._catalog.locate(records[order])
         pieces = [(int(files[start]), slice(start, stop)) for start, stop in _runs(files)]
         bad: dict[int, str] = {}
@@ -132,7 +146,7 @@ class Reader:
                     f"{path!r} changed during the job. Restore the file and run the job again."
                 )
             known = version
-        self._checked[position] = known, now + _REMOTE_CHECK_SECONDS * storage.is_url(path)
+        self._checked[position] = known, now + _REMOTE_CHECK_SECONDS * urls.is_url(path)
 
 
 def _runs(values: Numbers) -> list[tuple[int, int]]:

@@ -2,14 +2,13 @@
 
 import io
 import os
-import re
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 import tenacity
 
 from shoal.errors import ShoalError
+from shoal.urls import filesystem, is_url
 
 _TRIES, _FIRST_PAUSE_SECONDS = 5, 0.2
 _REFUSALS = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
@@ -28,30 +27,6 @@ class Version(NamedTuple):
 
     size: int
     mark: str
-
-
-def is_url(path: str) -> bool:
-    return bool(re.match(r"([\w+.-]+::)*[\w+.-]+://", path))
-
-
-@lru_cache(maxsize=1 << 16)
-def filesystem(url: str) -> tuple[Any, str]:
-    """The URL's fsspec file system, and its path there."""
-    import fsspec
-
-    options: dict[str, Any] = {}
-    if http := re.search(r"(^|::)(https?)://", url):
-        # A server that compresses ignores ranges, and aiohttp reads HTTPS_PROXY only if told to.
-        client = {"trust_env": True, "headers": {"Accept-Encoding": "identity"}}
-        client |= fsspec.config.conf.get(http[2], {}).get("client_kwargs", {})
-        options = {http[2]: {"client_kwargs": client}} if http[1] else {"client_kwargs": client}
-    try:
-        found: tuple[Any, str] = fsspec.url_to_fs(url, **options)
-    except (ImportError, ValueError) as error:
-        raise ShoalError(
-            f"Cannot open {url!r}: {error}. Check the URL, and install its fsspec package."
-        ) from None
-    return found
 
 
 def is_refusal(error: BaseException) -> bool:
@@ -129,13 +104,19 @@ def _no_ranges(url: str, fault: str) -> ShoalError:
 
 def open_file(path: str) -> io.BufferedReader:
     if is_url(path):
-        return io.BufferedReader(_Remote(path), _REMOTE_READ_BYTES)
+        return io.BufferedReader(_Remote(path, version(path).size, {}), _REMOTE_READ_BYTES)
     return open(path, "rb")
 
 
+def open_ranges(path: str, size: int, ranges: Sequence[tuple[int, int]]) -> io.RawIOBase:
+    """For a reader that will ask for just these ranges, one after another."""
+    fetched = read_ranges(path, ranges) if ranges else ()
+    return _Remote(path, size, dict(zip(ranges, fetched, strict=True)))
+
+
 class _Remote(io.RawIOBase):
-    def __init__(self, url: str) -> None:
-        self._url, self._size, self._at = url, version(url).size, 0
+    def __init__(self, url: str, size: int, fetched: dict[tuple[int, int], bytes]) -> None:
+        self._url, self._size, self._fetched, self._at = url, size, fetched, 0
 
     def readable(self) -> bool:
         return True
@@ -150,7 +131,8 @@ class _Remote(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         if (stop := min(self._size, self._at + len(buffer))) <= self._at:
             return 0
-        (data,) = read_ranges(self._url, [(self._at, stop)])
+        span = self._at, stop
+        data = self._fetched.pop(span, None) or read_ranges(self._url, [span])[0]
         if len(data) != stop - self._at:
             raise OSError("it has just changed")
         buffer[: len(data)], self._at = data, stop

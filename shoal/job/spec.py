@@ -43,7 +43,8 @@ def changes(job: Spec, ours: Spec) -> list[str]:
 
 def same_stage(earlier: Spec, later: Spec) -> bool:
     """Whether a script's fit goes on from the one before."""
-    return not (_other_items(earlier, later) or _fixed_differences(earlier, later))
+    other_data = _other_items(earlier, later) or earlier.data.files != later.data.files
+    return not (other_data or _fixed_differences(earlier, later))
 
 
 def listed(differences: list[str]) -> str:
@@ -112,8 +113,6 @@ def _fixed(spec: Spec) -> Iterator[tuple[str, str]]:
     for table in spec.tables:
         form = f"rows of {table.dim} with init_std={table.init_std}"
         yield f"table {table.name!r}", f"{form} {_role(table, 'frozen')}"
-    for number, file in enumerate(spec.data.files):
-        yield f"file {number + 1}", repr(file)
 
 
 def _role(held: job_pb2.Tensor | job_pb2.Table, untrained: str) -> str:

@@ -53,6 +53,7 @@ def status(view: View, peers: Peers) -> dict[str, Any]:
         "checkpoint": job.checkpoint or None,
         "checkpoint_step": job.step,
         "checkpoint_age": checkpoint_age(job),
+        "checkpoint_interval": job.checkpoint_interval if job.generation else None,
         "recoveries": [{"time": r.time, "cause": r.cause, "step": r.step} for r in job.recoveries],
         "members": [_member(member, view, live) for member in view.members.values()],
         "trouble": trouble or None,

@@ -18,17 +18,19 @@ from shoal.cluster.store.messages import encode
 from shoal.cluster.view import ENDS, JOB_KEY, MASTER, PSERVER, SCALE_KEY, STOP_KEY, TRAINER
 from shoal.cluster.watcher import Watcher
 from shoal.errors import ShoalError
-from shoal.job.folder import claim_folder, new_folder, prepare_folder
+from shoal.job.claims import claim_folder
+from shoal.job.folder import new_folder, prepare_folder, prepare_local_side
 from shoal.job.run import Run, cut_short
 from shoal.job.status import ask_master
 from shoal.job.stopping import StopRequest
-from shoal.job.stores import open_store
+from shoal.job.stores import noted_store, open_store
 from shoal.launch.children import Child, Spawner, describe_exit, end
 from shoal.process import forks
 from shoal.process.exits import FAILED, LEFT, REFUSED
 from shoal.process.logs import log
 from shoal.process.settings import Settings
 from shoal.proto.job_pb2 import Job
+from shoal.urls import Url
 
 # More than a batch's tries, so that a batch that kills its trainer is named first.
 _MOST_DEATHS = 6
@@ -47,7 +49,7 @@ class Launcher:
                     f"A master and its shards cannot share a port. Give --{name} only a host."
                 )
         folder = self._dir = settings.dir or new_folder()
-        digest = hashlib.sha256(os.fsencode(folder)).hexdigest()[:8]
+        digest = hashlib.sha256(os.fsencode(str(folder))).hexdigest()[:8]
         self.settings = replace(settings, dir=folder, job=settings.job or f"{folder.name}-{digest}")
         self.failure = ""
         self._script = script
@@ -63,9 +65,13 @@ class Launcher:
     def __enter__(self) -> Self:
         with ExitStack() as cleanup:
             prepare_folder(self._dir)
-            cleanup.enter_context(claim_folder(self._dir, "launcher", secrets.token_hex(4)))
+            cleanup.enter_context(
+                claim_folder(
+                    here := prepare_local_side(self._dir), "launcher", secrets.token_hex(4)
+                )
+            )
             if not (self.settings.token or self.settings.insecure):
-                token = cleanup.enter_context(new_token(self._dir))
+                token = cleanup.enter_context(new_token(here))
                 self.settings = replace(self.settings, token=token)
             access = Access(self.settings)
             self._watcher = Watcher(open_store(self.settings))
@@ -127,8 +133,10 @@ class Launcher:
             self._first_step = view.job.fit, view.job.step
             ours = view.job.dir == str(self._dir)
             stale = [SCALE_KEY, STOP_KEY] if ours else []
-            if view.job.dir and not ours and not self.settings.etcd:
-                stale = [SCALE_KEY, STOP_KEY, JOB_KEY]  # the folder was moved, with the store in it
+            # The folder has moved with the store in it, or a bucket has changed without its store.
+            changed = isinstance(self._dir, Url) and noted_store(self._dir).get("id") != view.job.id
+            if view.job.dir and not self.settings.etcd and (changed or not ours):
+                stale = [SCALE_KEY, STOP_KEY, JOB_KEY]
             for key in filter(view.revision, stale):
                 self._watcher.store.write(key, None)
         except StoreError:

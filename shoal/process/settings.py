@@ -15,6 +15,7 @@ from typing import Any
 import yaml
 
 from shoal.errors import ShoalError
+from shoal.files import Location, given_location
 
 HTTPS = "https://"
 _SECRETS = ("token", "etcd_password")
@@ -85,14 +86,16 @@ def _endpoints(text: str) -> str:
         ) from None
 
 
-def local_folder(path: str | os.PathLike[str]) -> Path:
-    # Path("s3://bucket") has lost a slash.
-    if re.match(r"([\w+.-]+::)*[\w+.-]{2,}:/", text := os.fspath(path)):
-        raise ShoalError(
-            f"{text!r} is a URL, but a job's folder and its checkpoints must be on a file system. "
-            "Name a local or mounted folder."
-        )
-    return Path(text).expanduser().resolve()
+def resolved(given: str | os.PathLike[str]) -> Location:
+    place = given_location(given)
+    return place.resolve() if isinstance(place, Path) else place
+
+
+def _interval(text: str) -> float | None:
+    try:
+        return None if text.lower() == "auto" else _seconds(0)(text)
+    except ValueError as wanted:
+        raise ValueError(f"auto or {wanted}") from None
 
 
 def _file(text: str) -> Path:
@@ -110,8 +113,8 @@ class Settings:
         None, _endpoints, "URL", "etcd's endpoints, with commas. Without it, the store is in DIR."
     )
     job: str | None = _setting(None, str, "NAME", "The job's name in etcd.")
-    dir: Path | None = _setting(
-        None, local_folder, "DIR", "The job's folder, which every role sees."
+    dir: Location | None = _setting(
+        None, resolved, "DIR", "The job's folder, which every role sees: a path, or a bucket's URL."
     )
     trainers: int = _setting(1, _count, "N", "How many trainers to start.")
     pservers: int | None = _setting(None, _count, "N", "How many shards the job has. Default: 1.")
@@ -147,8 +150,8 @@ class Settings:
     task_timeout: float = _setting(
         60.0, _seconds(0.5), "SECONDS", "How soon a stalled trainer's tasks go to others."
     )
-    checkpoint_interval: float = _setting(
-        60.0, _seconds(0), "SECONDS", "How much work a shard's death may cost."
+    checkpoint_interval: float | None = _setting(
+        None, _interval, "auto|SECONDS", "How much work a shard's death may cost. Default: auto."
     )
     storage_timeout: float = _setting(
         600.0, _seconds(0), "SECONDS", "How long a job waits for data or a folder that is away."

@@ -1,4 +1,4 @@
-"""Runs jobs of real processes under random faults. Even seeds are sync; some have hooks or tables."""
+"""Runs jobs of real processes under random faults. Even seeds are sync; half are in a bucket."""
 
 import argparse
 import os
@@ -14,6 +14,7 @@ from tests.chaos.hosts import HUB, isolated, make_hosts
 from tests.chaos.run import EPOCHS, Run
 from tests.support.etcd import Etcd
 from tests.support.job import Job
+from tests.support.s3 import S3, pointed_at
 
 
 @cache
@@ -63,8 +64,10 @@ def main():
     with ExitStack() as cleanup:
         hosts = [cleanup.enter_context(closing(host)) for host in make_hosts(3)]
         etcd = cleanup.enter_context(closing(Etcd(folder / "etcd", host=HUB))).start()
+        s3 = cleanup.enter_context(closing(S3(folder / "s3", HUB).start()))
+        cleanup.enter_context(pointed_at(s3.environment))
         for seed in range(args.first, args.first + args.runs):
-            run, start = Run(seed, folder / f"seed-{seed}", etcd, hosts), time.monotonic()
+            run, start = Run(seed, folder / f"seed-{seed}", etcd, hosts, s3), time.monotonic()
             failure = check(run, folder)
             failures += bool(failure)
             verdict = "same bytes" if run.sync else "each record once an epoch"

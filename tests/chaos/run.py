@@ -1,6 +1,7 @@
 """One chaos run. It must be called inside a network namespace of its own."""
 
 import signal
+import threading
 import time
 from random import Random
 
@@ -19,7 +20,7 @@ _LEASE = 2
 
 
 class Run:
-    def __init__(self, seed, folder, etcd, hosts):
+    def __init__(self, seed, folder, etcd, hosts, s3):
         self._random, self._hosts = Random(seed), hosts
         self.sync = seed % 2 == 0
         self.options = {
@@ -32,8 +33,8 @@ class Run:
         self._pservers = self._random.randint(1, 3)
         # The job cannot end before the last fault: its trainers wait some steps short of the end.
         self._gate = 130 if self.sync else 520
-        job = self.job = Job(folder, etcd)
-        job.options = self.options | {"gates": [self._gate], "batch_seconds": 0.06}
+        job = self.job = Job(folder, etcd, s3=None if (seed + seed // 8 + seed // 2) % 2 else s3)
+        job.options |= self.options | {"gates": [self._gate], "batch_seconds": 0.06}
         job.environment |= {"SHOAL_CHECKPOINT_INTERVAL": 0.5, "SHOAL_TASK_TIMEOUT": 5}
         job.environment["SHOAL_GRACE_PERIOD"] = 6
 
@@ -44,6 +45,7 @@ class Run:
             for _ in range(count):
                 self._start(role)
         faults = [self._kill, self._pause, self._partition, self._drain, self._lose_storage]
+        faults += [self._kill_in_upload] * bool(job.s3)
         faults += random.choices(faults, k=random.randint(0, 2))
         roles = [*ROLES, *random.choices(ROLES, k=len(faults) - len(ROLES))]
         random.shuffle(faults)
@@ -119,11 +121,36 @@ class Run:
         wait_until(started, "the trainers to have listed the data")
         job.wait_status("the job to run", lambda status: status["state"] == "running")
         before = complaints()
-        with away(job.dir / "checkpoints", job.data):
+        with job.s3.away() if job.s3 else away(job.dir / "checkpoints", job.data):
             killed = self._kill(self._victim(role))
             wait_until(lambda: complaints() > before, "a master to miss the storage")
             time.sleep(self._random.random() * _LEASE)
-        return f"storage away and {killed}"
+        return f"{'the bucket' if job.s3 else 'storage'} away and {killed}"
+
+    def _kill_in_upload(self, victim):
+        """The request arrives after its sender's death, or never."""
+        job, arrived, killed = self.job, threading.Event(), threading.Event()
+        role = "master" if victim.role == "master" else "pserver"
+        file = "manifest.json" if role == "master" else ".safetensors"
+        outcome = self._random.choice([None, "drop"])
+
+        def hold(method, path):
+            if method == "PUT" and path.endswith(file) and not killed.is_set():
+                arrived.set()
+                killed.wait()
+                return outcome
+            return None
+
+        job.s3.fault = hold
+        try:
+            # A job whose trainers have come to the gate takes no more checkpoints.
+            wait_until(lambda: arrived.is_set() or self._at_gate(), "an upload")
+            return self._kill(self._victim(role)) + " in an upload" * arrived.is_set()
+        finally:
+            killed.set()
+
+    def _at_gate(self):
+        return any(self.job.folder.glob(f"at-{self._gate}.*"))
 
     def _sicken(self):
         sick = self._start("trainer", sick=(how := self._random.choice(["raises", "nan"])))

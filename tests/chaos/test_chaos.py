@@ -9,8 +9,8 @@ from tests.support.processes import ROOT
 
 
 @pytest.mark.slow
-def test_a_sync_run_with_hooks_and_tables():
-    tools = all(map(shutil.which, ("unshare", "nsenter", "ip")))
+def test_a_sync_run_with_hooks_and_tables_in_a_bucket():
+    tools = all(map(shutil.which, ("unshare", "nsenter", "ip", "weed")))
     if not tools or subprocess.run(isolated(["true"])).returncode:
         pytest.skip("this machine cannot make network namespaces")
     command = [sys.executable, "-m", "tests.chaos", "--runs", "1"]

@@ -69,7 +69,7 @@ def test_an_edited_or_newer_manifest_is_refused(tmp_path, monkeypatch):
 
 
 def train_table(folder, steps):
-    """The fixture v2-table is the last checkpoint of 7 steps on two shards."""
+    """Its fixtures are of 7 steps on two shards. That of version 5 has a base and a delta."""
     torch.manual_seed(0)
     table = shoal.Embedding(3)
     optimizer = torch.optim.SparseAdam(table.parameters(), 0.1)
@@ -80,7 +80,8 @@ def train_table(folder, steps):
     return table.state_dict()
 
 
-def test_a_table_goes_on_from_its_fixture():
-    shutil.copytree(FIXTURES / "v2-table", "old")
+@pytest.mark.parametrize("fixture", ["v2-table", "v5-table"])
+def test_a_table_goes_on_from_its_fixture(fixture):
+    shutil.copytree(FIXTURES / fixture, "old")
     torch.testing.assert_close(train_table("old", 20), train_table("new", 20))
     assert not list(Path("old/checkpoints").glob("step-00000000*")), "it started afresh"

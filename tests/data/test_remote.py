@@ -7,11 +7,12 @@ import pytest
 from moto.server import ThreadedMotoServer
 
 import shoal
-from shoal import ShoalError
+from shoal import ShoalError, urls
 from shoal.data import storage
 from tests.data.formats.test_formats import FORMATS
 from tests.support.reading import fetch, opened, records
-from tests.support.small import adding, decode, total
+from tests.support.s3 import pointed_at
+from tests.support.small import adding, decode, numbers, total
 
 
 @pytest.fixture(scope="module")
@@ -25,9 +26,7 @@ def s3():
         "AWS_EC2_METADATA_DISABLED": "true",
         "NO_PROXY": "127.0.0.1",
     }
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in variables.items():
-            patch.setenv(name, value)
+    with pointed_at(variables):
         system = fsspec.filesystem("s3")
         system.mkdir("data")
         yield system
@@ -54,7 +53,7 @@ def test_reads_are_ranged_and_retried_within_bounds_and_a_change_is_named(s3, mo
         )
 
     monkeypatch.setattr(storage, "_FIRST_PAUSE_SECONDS", 0)
-    monkeypatch.setattr(storage.filesystem("s3://data/large")[0], "cat_ranges", flaky)
+    monkeypatch.setattr(urls.filesystem("s3://data/large")[0], "cat_ranges", flaky)
     failures = 2
     assert fetch(dataset, [90_000, 7]) == ["90000", "7"]
     assert (len(asked), max(asked) < 9000) == (3, True)
@@ -74,3 +73,8 @@ def test_a_job_trains_from_s3(s3, forked_roles):
     assert total(trainer) == 30
     with pytest.raises(ShoalError, match="No file matches 's3://data/none'"):
         shoal.Dataset("s3://data/none", batch_size=1)
+
+
+def test_a_job_s_bucket_that_is_missing_is_named(s3):
+    with pytest.raises(ShoalError, match=r"s3://absent/job.*bucket does not exist"):
+        adding(dir="s3://absent/job").fit(numbers(), max_epochs=1)

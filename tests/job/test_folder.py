@@ -10,21 +10,22 @@ import pytest
 
 from shoal import ShoalError
 from shoal.files import replacing
-from shoal.job import folder
-from shoal.job.folder import claim_folder, prepare_folder
+from shoal.job import claims
+from shoal.job.claims import claim_folder
+from shoal.job.folder import prepare_folder
 from shoal.job.stores import find_store, open_store
 from shoal.process.settings import Settings
 from tests.support.small import adding, numbers
 
 
-@pytest.mark.parametrize("url", ["s3://bucket/job", Path("gs://bucket/job")])
+@pytest.mark.parametrize("url", ["zip::s3://bucket/job", Path("gs://bucket/job")])
 def test_a_url_is_never_taken_for_a_local_path(url):
     for use in (
         lambda: Settings.load({"dir": url}),
         lambda: adding(dir=url),
         lambda: adding().fit(numbers(), max_epochs=1, ckpt_path=url),
     ):
-        with pytest.raises(ShoalError, match="is a URL"):
+        with pytest.raises(ShoalError, match="is no plain URL"):
             use()
     assert os.listdir() == ["numbers.txt"]
 
@@ -33,7 +34,7 @@ def test_the_store_of_a_job_that_runs_on_another_machine_is_left_alone(tmp_path,
     open_store(settings := Settings(dir=tmp_path)).read()
     with claim_folder(tmp_path, "launcher", "theirs"):
         find_store(settings).close()
-        monkeypatch.setattr(folder, "_CLOCK_FILES", [Path(__file__)])
+        monkeypatch.setattr(claims, "_CLOCK_FILES", [Path(__file__)])
         with pytest.raises(ShoalError, match=f"is running on {socket.gethostname()!r}"):
             find_store(settings)
     with claim_folder(tmp_path, "launcher", "ours"):  # the job has moved to this machine

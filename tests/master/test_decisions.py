@@ -8,9 +8,9 @@ from shoal.master.decisions import (
     Action,
     Barrier,
     Situation,
-    action_during_io,
     barrier,
     common_ledger,
+    during_io,
     next_action,
 )
 from shoal.proto.job_pb2 import Batch, Ledger, Skip
@@ -119,13 +119,13 @@ def test_training_and_hooks_go_on_after_a_checkpoint_has_failed():
     ])  # fmt: skip
 
 
-def test_while_the_disk_is_busy_only_a_job_that_trains_reclaims_tasks():
-    play(action_during_io, [
+def test_while_the_disk_is_busy_tasks_are_reclaimed_and_hooks_run():
+    play(lambda now: during_io(now)[0], [
         ("ledgers_due",                         Action.RECLAIM),
-        ("ledgers_due held",                    Action.WAIT),  # the shards may be saving
+        ("done",                                Action.WAIT),
         ("ledgers_due -loaded",                 Action.WAIT),
         ("ledgers_due -intact",                 Action.WAIT),
-        ("interval_over hooks_due",             Action.WAIT),
+        ("interval_over hooks_due",             Action.SEAL),
     ])  # fmt: skip
 
 

@@ -54,7 +54,7 @@ def test_a_raised_limit_survives_the_master_but_not_a_new_start(new_job, etcd):
 
 def test_a_job_whose_shard_dies_more_often_than_it_checkpoints_says_so(new_job, etcd):
     job = new_job(etcd, gates=[5])
-    master, (shard,), _ = job.start(1, 1)
+    master, (shard,), _ = job.start(1, 1, "--checkpoint-interval", 60)
     job.wait_gate(5)
     for generation in (2, 3):
         assert "--checkpoint-interval" not in master.output

@@ -38,7 +38,8 @@ def test_three_trainers_validate_as_one_process_though_one_is_killed(new_job):
     for fitted, validated in job.results():
         assert fitted.pop("positives") == pytest.approx(expected["val_positives"])
         del fitted["train_loss"]
-        assert fitted == validated == pytest.approx(expected, abs=1e-6)
+        # Two scores that tie in only one of the computations move the AUC by 2e-6.
+        assert fitted == validated == pytest.approx(expected, abs=1e-5)
 
 
 def test_a_sync_job_ends_the_same_whoever_dies(new_job, etcd):

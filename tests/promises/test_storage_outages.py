@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 
 import shoal
-from shoal.checkpoint import folders
+from shoal.checkpoint import folders, pruning
+from shoal.checkpoint.manifest import write_manifest
 from shoal.errors import JobFailedError
+from shoal.proto.job_pb2 import Manifest
 from tests.support.faults import away
 from tests.support.small import adding, decode, numbers, total
 
@@ -72,7 +74,7 @@ def test_pruning_removes_nothing_that_it_could_not_see(tmp_path, monkeypatch):
     names = [folders.Name(1, attempt, 1, attempt) for attempt in range(3)]
     for name in names:
         folders.folder(tmp_path, name).mkdir(parents=True)
-        (folders.folder(tmp_path, name) / "manifest.json").touch()
+        write_manifest(folders.folder(tmp_path, name), Manifest())
     look = folders.has_manifest
 
     def look_while_away(*arguments):
@@ -81,7 +83,7 @@ def test_pruning_removes_nothing_that_it_could_not_see(tmp_path, monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(FileNotFoundError):
         patch.setattr(folders, "has_manifest", look_while_away)
-        folders.prune(tmp_path, names[-1], 3, set())
+        pruning.prune(tmp_path, names[-1], 3, set())
     assert folders.whole(tmp_path) == names[::-1]
 
 

@@ -8,15 +8,17 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 
 from shoal.checkpoint.manifest import write_manifest
+from shoal.checkpoint.weights import Weights
 from shoal.lane.headers import Exchange, Push
 from shoal.proto import job_pb2
 from shoal.proto import pserver_pb2 as pb
-from shoal.pserver.shard import RefusedError, Shard
-from shoal.pserver.state import ShardState
+from shoal.pserver.refusal import RefusedError
+from shoal.pserver.shard import Shard
+from shoal.pserver.snapshot import Snapshot
+from shoal.pserver.tables import tables
 from shoal.tensors.blocks import Layout, lazy_memory
 from shoal.tensors.rows import Rows
 from tests.simulation import table
@@ -24,6 +26,7 @@ from tests.simulation.model import Model, make_spec
 from tests.support.waiting import wait_until
 
 FENCE = pb.Fence(shard="id", generation=1, term=1)
+SAVE = pb.SaveRequest(fence=FENCE, folder="step-00000001.t1.a2.g1")
 PATIENCE = 60  # it only turns a hang into a failure
 
 
@@ -32,9 +35,10 @@ class Rig:
 
     def __init__(self, width=0, slots=1, spec=None):
         spec = spec or make_spec(records=6, batch_size=1, batches_per_step=width)
-        part, _ = Model(spec).write_initial(Path())
+        self.manifest = Model(spec).write_initial(Path.cwd())
         plan = job_pb2.Plan(records=6, task_batches=2, run_records=1)
-        write_manifest(Path.cwd(), job_pb2.Manifest(spec=spec, plan=plan, parts=[part]))
+        self.manifest.MergeFrom(job_pb2.Manifest(spec=spec, plan=plan))
+        write_manifest(Path.cwd(), self.manifest)
         self.shard, self._slots = Shard("id"), slots
         self.load()
         memory = lazy_memory(2 * Layout(spec.tensors).size)
@@ -47,10 +51,10 @@ class Rig:
             pb.LoadRequest(fence=fence, checkpoint=".", slots=self._slots)
         ).ledger
 
-    def push(self, task, index, gradient=1.0, epoch=0, term=1, step=0):
+    def push(self, task, index, gradient=1.0, epoch=0, term=1, step=0, rows=()):
         self._gradients[0] = gradient
         push = Push(epoch=epoch, task=task, index=index, records=1, present=b"\1\0\0\0\0\0")
-        return self.shard.exchange(self._lane, Exchange(term=term, push=push, step=step))[0]
+        return self.shard.exchange(self._lane, Exchange(term=term, push=push, step=step), rows)[0]
 
     def pull(self, step):
         return self.shard.exchange(self._lane, Exchange(term=1, step=step))[0]
@@ -93,82 +97,68 @@ def test_old_terms_and_generations_and_strangers_are_refused():
         rig.push(0, 0, term=2)
 
 
-def test_a_part_is_closed_only_by_the_flush_that_training_does_not_wait_for():
-    def is_open():
-        return any(f"{Path.cwd()}/next/" in file.path for file in psutil.Process().open_files())
-
-    rig, request = Rig(), pb.SaveRequest(fence=FENCE, folder="next")
-    Path("next").mkdir()
-    rig.shard.save(request)
-    assert is_open()
-    rig.shard.flush(request)
-    assert not is_open()
-
-
-def test_a_repeated_save_leaves_the_part_as_it_is():
-    rig, folder = Rig(), Path("next")
-    folder.mkdir()
-    request = pb.SaveRequest(fence=FENCE, folder=str(folder))
-    saved = (part := folder / rig.shard.save(request).part.file).read_bytes()
-    rig.push(0, 0)
-    with pytest.raises(RefusedError, match="already"):
-        rig.shard.save(request)
-    assert part.read_bytes() == saved
+def test_a_late_copy_of_a_request_does_not_rewrite_a_checkpoint():
+    rig = Rig()
+    Path(SAVE.folder).mkdir()
+    rig.shard.snapshot(SAVE)
+    rig.shard.write(SAVE)
+    for request in (rig.shard.snapshot, rig.shard.write):
+        with pytest.raises(RefusedError):
+            request(SAVE)
 
 
 @contextmanager
-def stuck_in_save(rig, monkeypatch, error=None):
-    """Gives the save's future, and a function that makes a call on another thread."""
-    write, stuck, free = ShardState.write, threading.Event(), threading.Event()
+def stuck_in_save(rig, monkeypatch):
+    """Gives the write's future, and a function that makes a call on another thread."""
+    write, stuck, free = Snapshot.write, threading.Event(), threading.Event()
 
-    def slow_write(state, folder):
+    def slow_write(snapshot, guard):
         stuck.set()
         free.wait()
-        if error:
-            raise error
-        return write(state, folder)
+        return write(snapshot, guard)
 
-    monkeypatch.setattr(ShardState, "write", slow_write)
-    Path("next").mkdir()
+    monkeypatch.setattr(Snapshot, "write", slow_write)
+    Path(SAVE.folder).mkdir()
+    rig.shard.snapshot(SAVE)
     with ThreadPoolExecutor() as pool:
         try:
-            save = pool.submit(rig.shard.save, pb.SaveRequest(fence=FENCE, folder="next"))
+            save = pool.submit(rig.shard.write, SAVE)
             wait_until(stuck.is_set, "the save")
             yield save, pool.submit
         finally:
             free.set()
 
 
-def wait_until_blocked(rig, call):
-    wait_until(lambda: rig.shard._changed._waiters or call.done(), "the call to reach the shard")
-    assert not call.done()
+def test_pushes_go_on_during_a_save_until_their_copies_fill_the_room(monkeypatch):
+    def push(task, index, count):
+        rows = Rows(True, 0, np.arange(count), np.ones((count, table.DIM), np.float32))
+        return rig.push(task, index, rows=[rows]).step
 
-
-def test_a_shard_answers_what_changes_nothing_while_its_save_is_stuck(monkeypatch):
-    spec = make_spec(records=6, batch_size=1, batches_per_step=0)
-    table.add_table(spec)
-    rig = Rig(spec=spec)
-    ids = Rows(True, 0, np.arange(3), np.empty((3, 0), np.float32))
-    with stuck_in_save(rig, monkeypatch) as (_, call):
-        layout, _ = call(rig.shard.share, FENCE).result(PATIENCE)
-        lane = call(rig.shard.open_lane, FENCE, lazy_memory(2 * layout.size)).result(PATIENCE)
-        assert call(rig.shard.look_up, lane, ids).result(PATIENCE)[1].shape == (3, table.DIM)
-        assert call(rig.shard.measure, FENCE).result(PATIENCE).tables[0].name == table.NAME
-
-
-def test_a_push_waits_for_a_save_and_is_not_in_it(monkeypatch):
-    rig = Rig()
+    monkeypatch.setattr(tables, "LEAST_COPIED_BYTES", 0)
+    table.add_table(spec := make_spec(records=6, batch_size=1, batches_per_step=0))
+    rig, ids = Rig(spec=spec), Rows(True, 0, np.arange(9000), np.empty((9000, 0), np.float32))
+    push(0, 0, 9000)
+    before = rig.shard.look_up(rig._lane, ids)[1]
     with stuck_in_save(rig, monkeypatch) as (save, call):
-        wait_until_blocked(rig, push := call(rig.push, 0, 0))
-    assert (save.result().ledger.steps, push.result().step) == (0, 1)
+        assert [call(push, *args).result(PATIENCE) for args in ((0, 1, 5), (1, 0, 8000))] == [2, 3]
+        held = call(push, 1, 1, 5)
+        wait_until(lambda: rig.shard._changed._waiters or held.done(), "the push to arrive")
+        assert not held.done()
+        assert call(rig.shard.read_ledger, pb.LedgerRequest(fence=FENCE)).result(PATIENCE)
+    assert held.result() == 4
+    written = job_pb2.Manifest(spec=spec, parts=[save.result().part], rows=save.result().rows)
+    saved = Weights(Path(SAVE.folder), written)
+    (rows,) = saved.tables[table.NAME].mapped()
+    assert (rows["weight"] == before[rows["ids"]]).all() and len(rows["ids"]) == 9000
+    assert saved.last(spec.tensors[0].name)[0] == 1
 
 
-def test_a_new_generation_waits_for_a_save_and_goes_on_if_it_fails(monkeypatch):
+def test_a_new_generation_does_not_wait_for_a_save(monkeypatch):
     rig = Rig()
     rig.push(0, 0)
-    with stuck_in_save(rig, monkeypatch, OSError("full")) as (save, call):
-        wait_until_blocked(rig, load := call(rig.load, generation=2))
-    assert (type(save.exception()), load.result().steps) == (OSError, 0)
+    with stuck_in_save(rig, monkeypatch) as (save, call):
+        assert call(rig.load, generation=2).result(PATIENCE).steps == 0
+    assert isinstance(save.exception(), RefusedError)
 
 
 def test_a_sync_step_is_summed_in_task_order_and_waits_for_its_commit():

@@ -171,7 +171,10 @@ if option("tables") and sync:
     optimizers.append(torch.optim.SparseAdam([model.words.weight, model.stock.weight], lr=1e-2))
     optimizers.append(torch.optim.Adagrad(model.bags.parameters(), initial_accumulator_value=0.1))
 data = shoal.Dataset(
-    folder / "data", batch_size=BATCH_SIZE, decode=decode, shuffle=option("shuffle", True)
+    option("data") or folder / "data",
+    batch_size=BATCH_SIZE,
+    decode=decode,
+    shuffle=option("shuffle", True),
 )
 extras, history = {}, History()
 if option("hooks") and sync:
@@ -199,7 +202,9 @@ limits["ckpt_path"] = option("ckpt_path")
 if (folder / "bad-set-up").exists():
     raise ConnectionError("a download timed out")
 if option("hooks"):
-    limits["validation"] = shoal.Dataset(folder / "data", batch_size=64, decode=decode)
+    limits["validation"] = shoal.Dataset(
+        option("data") or folder / "data", batch_size=64, decode=decode
+    )
     limits["callbacks"] = [
         history,
         shoal.Logger(5),

@@ -7,6 +7,7 @@ gradient which depends on all the weights.
 import numpy as np
 
 from shoal.checkpoint.parts import WEIGHT, Run, write_part
+from shoal.checkpoint.tables import ALL_BUCKETS, write_rows
 from shoal.data.formats.registry import DATA_LOADER
 from shoal.data.plan import BatchId
 from shoal.errors import ShoalError
@@ -65,9 +66,10 @@ class Model:
         )
         held = zip(self._spec.tensors, self._weights, strict=True)
         runs = [Run(tensor.name, WEIGHT, 0, values) for tensor, values in held]
-        return write_part(
-            folder, 0, runs + (table.initial_runs() if self._spec.tables else [])
-        ), None
+        if not self._spec.tables:
+            return job_pb2.Manifest(parts=[write_part(folder, 0, runs)])
+        part = write_part(folder, 0, runs + table.initial_runs())
+        return job_pb2.Manifest(parts=[part], rows=[write_rows(folder, ALL_BUCKETS, [])])
 
     def batches(self, session):
         """Yield each batch for the caller to push, and act on the session's other events."""

@@ -3,7 +3,7 @@
 from contextlib import contextmanager
 from unittest.mock import patch
 
-from shoal.checkpoint import folders
+from shoal.checkpoint import folders, pruning
 from shoal.errors import StorageError
 from shoal.job.record import JobRecord
 from shoal.master import decisions
@@ -11,7 +11,10 @@ from shoal.master.blame import Blame
 from shoal.master.checkpoints import files as checkpoints
 from shoal.master.training import Training
 from shoal.proto.job_pb2 import Job
-from shoal.pserver.shard import RefusedError, Shard
+from shoal.pserver.refusal import RefusedError
+from shoal.pserver.shard import Shard
+from shoal.pserver.tables.chain import Chain
+from shoal.pserver.tables.snapshot import TableSnapshot
 from tests.simulation.store import Server
 
 
@@ -69,9 +72,9 @@ def prune_only_older():
     def prune(job_dir, committed, keep, damaged):
         others = [name for name in folders.attempts(job_dir) if name != committed]
         for name in others[keep - 1 :]:
-            folders.remove(job_dir, name)
+            pruning.remove(job_dir, name)
 
-    return patch.object(folders, "prune", prune)
+    return patch.object(pruning, "prune", prune)
 
 
 def finish_with_pointer():
@@ -116,6 +119,24 @@ def roll_back_rows():
     return _wrap(Shard, "load", load)
 
 
+def copy_rows_aside():
+    def read(snapshot, rows, out):
+        snapshot._table.read_whole(rows, out)
+
+    return patch.object(TableSnapshot, "_read", read)
+
+
+def build_on_committed():
+    def is_committed(chain, files):
+        return True
+
+    return patch.object(Chain, "_is_committed", is_committed)
+
+
+def spare_named_files():
+    return patch.object(pruning, "_borrowed", lambda folder, there: set())
+
+
 SABOTAGE = {
     rule.__name__: rule
     for rule in (
@@ -129,5 +150,8 @@ SABOTAGE = {
         ask_a_witness,
         save_before_resigning,
         roll_back_rows,
+        copy_rows_aside,
+        build_on_committed,
+        spare_named_files,
     )
 }

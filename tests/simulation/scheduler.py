@@ -8,6 +8,7 @@ import threading
 import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 from greenlet import getcurrent, greenlet
@@ -110,6 +111,17 @@ class Scheduler:
         for module, names in modules.items():
             yield module, SimpleNamespace(**names)
             yield from ((getattr(module, name), stand_in) for name, stand_in in names.items())
+
+
+class InlineExecutor(nullcontext):
+    """For work whose result is waited for."""
+
+    def __enter__(self):
+        return self
+
+    def submit(self, work, *args):
+        result = work(*args)
+        return SimpleNamespace(result=lambda: result)
 
 
 class Executor:

@@ -4,8 +4,10 @@ import errno
 import os
 import shutil
 from contextlib import contextmanager
+from pathlib import Path
 
 from shoal.checkpoint.folders import CHECKPOINTS
+from shoal.urls import Url
 
 
 class Storage:
@@ -49,3 +51,81 @@ class Storage:
             yield
         finally:
             hidden.rename(self._away)
+
+
+class Bucket:
+    """An object store, with no lock, link or rename. It stands in for an fsspec file system too."""
+
+    dir = Url("simulated://bucket", ("job",))
+
+    def __init__(self, scheduler, on_call):
+        self._scheduler, self._on_call = scheduler, on_call
+        self._objects, self._checking = {}, False
+        self.trouble = None  # only "fails"
+
+    def begin(self, trouble, seconds):
+        if self.trouble or trouble != "fails":
+            return False
+        self.trouble = trouble
+        self._scheduler.at(seconds, self.end)
+        return True
+
+    def end(self):
+        self.trouble = None
+
+    use = Storage.use
+
+    @contextmanager
+    def seen(self):
+        before, self._checking = self._checking, True
+        try:
+            yield
+        finally:
+            self._checking = before
+
+    def cat_file(self, key):
+        self._call()
+        return self._get(key)
+
+    def pipe_file(self, key, data, mode="overwrite"):
+        self._call()
+        if mode == "create" and key in self._objects:
+            raise FileExistsError(key)
+        self._objects[key] = data
+        self._call()  # its answer may be lost
+
+    def put_file(self, path, key):
+        self.pipe_file(key, Path(path).read_bytes())
+
+    def get_file(self, key, path):
+        Path(path).write_bytes(self.cat_file(key))
+
+    def cp_file(self, source, key):
+        self._objects[key] = self.cat_file(source)
+
+    def rm_file(self, key):
+        self._call()
+        self._objects.pop(key, None)
+
+    def ls(self, key, detail):
+        self._call()
+        return self._under(key)
+
+    def info(self, key):
+        self._call()
+        return {"type": "file" if key in self._objects or not self._under(key) else "directory"}
+
+    def _call(self):
+        if not self._checking:
+            self._on_call()
+
+    def _get(self, key):
+        if key not in self._objects:
+            raise FileNotFoundError(key)
+        return self._objects[key]
+
+    def _under(self, key):
+        inside = (name[len(key) + 1 :] for name in self._objects if name.startswith(f"{key}/"))
+        if not (found := sorted({f"{key}/{name.partition('/')[0]}" for name in inside})):
+            raise FileNotFoundError(key)
+        return found

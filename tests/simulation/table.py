@@ -6,8 +6,8 @@ the other columns by a gradient that depends on the weights and on all the rows 
 
 import numpy as np
 
-from shoal.checkpoint.parts import STEP, WEIGHT, Run
-from shoal.checkpoint.tables import IDS, SEED, StoredTable
+from shoal.checkpoint.parts import WEIGHT
+from shoal.checkpoint.tables import IDS, counters
 from shoal.proto import job_pb2
 from shoal.tensors.row_kernels import distinct, fill_unseen
 from shoal.tensors.rows import Rows
@@ -26,12 +26,7 @@ def add_table(spec):
 
 
 def initial_runs():
-    return [
-        Run(NAME, STEP, 0, np.array([0])),
-        Run(NAME, SEED, 0, np.array([_SEED])),
-        Run(NAME, IDS, 0, np.empty(0, np.int64)),
-        Run(NAME, WEIGHT, 0, np.empty((0, DIM), np.float32)),
-    ]
+    return counters(NAME, 0, 0, _SEED)
 
 
 def rows_for(records):
@@ -54,10 +49,12 @@ def holds(ids, values, counts):
     return bool((np.abs(first[:, 0] - moved - values[:, 0]) < 1e-3).all())
 
 
-def check_stored(parts, stored, counts, where):
+def check_stored(saved, stored, counts, where):
     """Return the bytes of a checkpoint's rows and their state, which must agree with its ledger."""
-    table, fields = StoredTable(parts, stored.spec.tables[0]), [IDS, WEIGHT, "sum"]
-    chunks, expected = list(table.chunks(fields)), rows_for(np.flatnonzero(counts)).ids
+    table, fields = saved.tables[NAME], [IDS, WEIGHT, "sum"]
+    columns = zip(*map(table.layers.column, fields), strict=True)
+    chunks = [dict(zip(fields, values, strict=True)) for values in columns]
+    expected = rows_for(np.flatnonzero(counts)).ids
     ids = [id for chunk in chunks for id in chunk[IDS]]
     assert sorted(ids) == sorted(expected), f"P1: {where} has the rows {sorted(map(int, ids))}"
     assert all(holds(c[IDS], c[WEIGHT], counts) for c in chunks), f"P1: {where} has wrong rows"

@@ -8,6 +8,13 @@ FAULTS = [f"{how} {role}" for how in ("kill", "pause") for role in ("master", "p
 FAULTS += [f"{how} in a hook or validation" for how in ("kill", "pause")]
 FAULTS += [f"storage {how}" for how in ("fails", "loses checkpoints/", "loses the folder")]
 FAULTS += ["drain several roles", "put out", "kill between two fits", "replay a closed fit"]
+FAULTS += [
+    "job in a bucket",
+    "train during a save",
+    "write a delta",
+    "merge deltas",
+    "write a new base",
+]
 # Only to save time: where a search from 0 last found its failure.
 FIRST_SEEDS = {
     "refuse_old_requests": 30,

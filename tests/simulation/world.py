@@ -16,9 +16,11 @@ from unittest.mock import patch
 
 import numpy as np
 
-from shoal.checkpoint import folders, kept, manifest
+from shoal import urls
+from shoal.checkpoint import folders, kept, manifest, pruning, tables
 from shoal.checkpoint.fits import final_checkpoint
-from shoal.checkpoint.parts import Parts
+from shoal.checkpoint.tables import within
+from shoal.checkpoint.weights import Weights
 from shoal.cluster import peers
 from shoal.cluster.membership import Membership
 from shoal.cluster.net import rpc
@@ -27,7 +29,8 @@ from shoal.cluster.store.messages import decode, encode
 from shoal.cluster.view import JOB_KEY, MASTER, PSERVER, SCALE_KEY, TRAINER, View
 from shoal.data.plan import Plan
 from shoal.errors import DismissedError, ShoalError, StorageError
-from shoal.job.folder import claim_folder, stage_folder
+from shoal.job.claims import claim_folder
+from shoal.job.folder import prepare_folder, stage_folder
 from shoal.job.run import Run
 from shoal.master.process import campaign
 from shoal.master.service import MasterService
@@ -39,15 +42,19 @@ from shoal.pserver import process as pserver_process
 from shoal.pserver.lanes.stream import serve_stream
 from shoal.pserver.service import ShardService
 from shoal.pserver.shard import Shard
+from shoal.pserver.snapshot import Snapshot
 from shoal.pserver.state import ShardState
+from shoal.pserver.tables import chain
+from shoal.pserver.tables import tables as shard_tables
+from shoal.pserver.tables.snapshot import TableSnapshot
 from shoal.trainer.client.fits import Fits
 from shoal.trainer.client.handle import JobHandle
 from shoal.trainer.client.session import Session
 from tests.simulation import hooks, store, table
 from tests.simulation.model import COPIES, Model, expected_counts, make_spec
 from tests.simulation.network import Network
-from tests.simulation.scheduler import Process, Scheduler
-from tests.simulation.storage import Storage
+from tests.simulation.scheduler import InlineExecutor, Process, Scheduler
+from tests.simulation.storage import Bucket, Storage
 
 _MEMORY_DISK = "/dev/shm" if os.path.isdir("/dev/shm") else None
 _decoded = lru_cache(16)(decode)  # every role reads the same manifests, and JSON is slow
@@ -79,10 +86,22 @@ class CheckedShard(Shard):
     def steps(self):
         return self._state.ledger.steps if self._state else 0
 
-    def save(self, request):
-        """Shards do not save at the same moment, and a trainer may push in between."""
+    def snapshot(self, request):
+        """Shards do not take theirs at the same moment, and a trainer may push in between."""
         self._scheduler.sleep(self._scheduler.random.choice([0, 0, 0.1, 1.5]))
-        return super().save(request)
+        self._offered = within(request.rows, self._state.tables._buckets) if self._state else []
+        return super().snapshot(request)
+
+    def write(self, request):
+        fired, steps = self._world.fired, self.steps
+        reply = super().write(request)
+        new = [file for file in reply.rows if request.folder.endswith(file.home)]
+        older = [file for file in self._offered if file.delta]
+        fired["train during a save"] += self.steps > steps
+        fired["write a delta"] += any(file.delta for file in new)
+        if new and older and not any(file in older for file in reply.rows):
+            fired["merge deltas" if new[0].delta else "write a new base"] += 1
+        return reply
 
     def exchange(self, *arguments):
         try:
@@ -119,6 +138,7 @@ class World:
         # A theme leaves out the faults under which its own promise need not hold.
         self.theme = None if self.calm else {5: "sickness", 6: "drains"}.get(seed % 7)
         self.fired, self.most_applied, self._norms = Counter(), Counter(), {}
+        self._committed = set()
         self.scheduler = Scheduler(random)
         self.network = Network(self.scheduler, self.fired)
         self.store = store.Server(self.scheduler, self._check_write)
@@ -140,6 +160,7 @@ class World:
         )
         self.batch_seconds = random.choice([0.05, 0.5, 1.0])
         self.disk_seconds = random.choice([0.02, 0.02, 0.6])
+        self.in_bucket = not self.calm and seed % 13 < 5
         self.processes, self.results = [], defaultdict(list)
 
     def run(self):
@@ -147,14 +168,20 @@ class World:
         with ExitStack() as stack:
             folder = tempfile.TemporaryDirectory(prefix="simulation-", dir=_MEMORY_DISK)
             self.storage = Storage(self.scheduler, Path(stack.enter_context(folder)))
+            if self.in_bucket:
+                self.storage = Bucket(self.scheduler, self._request)
+                self.fired["job in a bucket"] += 1
             self.dir = self.storage.dir
             self._simulate_surroundings(stack)
             stack.callback(self.scheduler.close)
+            with self.storage.seen():
+                prepare_folder(self.dir)
             self._start_all()
             last_fault = 0.0 if self.calm else self._plan_faults()
             self.scheduler.run(self._all_exited, last_fault + _CALM_SECONDS)
             self.storage.end()
-            return self._check_end()
+            with self.storage.seen():
+                return self._check_end()
 
     # Processes.
 
@@ -330,7 +357,7 @@ class World:
 
     def _lose_storage(self):
         trouble = self.random.choice(["fails", "loses checkpoints/", "loses the folder"])
-        if self.theme and not self.job().generation:
+        if self.in_bucket or (self.theme and not self.job().generation):
             trouble = "fails"  # a trainer gives up on a folder that it has never seen
         if self.storage.begin(trouble, self.random.random() * 6 * _LEASE):
             self.fired[f"storage {trouble}"] += 1
@@ -379,6 +406,12 @@ class World:
         self.scheduler.sleep(self.random.random() ** 3 * self.disk_seconds)
         self.storage.use()
 
+    def _request(self):
+        """To a bucket. They are many, and most are quick."""
+        if self.random.random() < 0.2:
+            self._disk()
+        self.storage.use()
+
     def _slowly(self, work):
         """A shard has let go of its lock meanwhile, so other requests come in between."""
 
@@ -424,10 +457,10 @@ class World:
         """P1 and P5: a checkpoint opens, and holds each record as often as its ledger says."""
         try:
             stored = manifest.read_manifest(folder)
-            parts, plan = Parts(folder, stored), Plan(stored.spec, stored.plan)
+            saved, plan = Weights(folder, stored), Plan(stored.spec, stored.plan)
         except (manifest.DamagedError, StorageError) as error:
             raise AssertionError(f"P5: {error}") from None
-        weights = np.array([parts.tensor(tensor) for tensor in stored.spec.tensors])
+        weights = np.array([saved.parts.tensor(tensor) for tensor in stored.spec.tensors])
         counts = expected_counts(plan, stored.ledger, self.work.records)
         assert np.abs(weights[:COPIES] - counts).max() < 1e-3, f"P1: {folder.name} is wrong"
         batches = sum(plan.size(task) for task in range(stored.ledger.watermark))
@@ -437,7 +470,7 @@ class World:
         )
         wrong = hooks.with_wrong_rows(stored.ledger.hooks)
         assert not wrong, f"P1: the hooks {wrong} saw other rows than those of their step"
-        rows = table.check_stored(parts, stored, counts, folder.name) if self.work.table else b""
+        rows = table.check_stored(saved, stored, counts, folder.name) if self.work.table else b""
         return stored.ledger.steps, weights.tobytes() + rows
 
     def _check_write(self, key, old, value):
@@ -451,6 +484,7 @@ class World:
             assert not again and after.fit >= before.fit, "P4: a finished fit was taken up again"
             assert after.state != Job.FAILED, f"the job failed: {after.reason}"
             if after.checkpoint not in ("", before.checkpoint) and after.state != Job.RECOVERING:
+                self._committed.add(after.checkpoint)
                 self._weights(folders.latest(after))
 
     def _check_end(self):
@@ -467,8 +501,10 @@ class World:
             "P1: trainers got other weights"
         )
         folder = stage_folder(self.dir, self.job().stage)
+        # In a bucket, a deposed master may complete one whose files its successor has removed.
         for name in folders.whole(folder):
-            self._weights(folders.folder(folder, name))
+            if not self.in_bucket or str(name) in self._committed:
+                self._weights(folders.folder(folder, name))
         if self.work.hooks:
             ran = [(hook, step) for hook, step, *_ in hooks.history(stored.ledger.hooks)]
             assert ran == hooks.expected_hooks(steps, epoch_steps), f"P1: the hooks were {ran}"
@@ -500,21 +536,38 @@ class World:
             *self.scheduler.stand_ins(),
             (rpc.open_channel, self.network.open_channel),
             (claim_folder, lambda *_: nullcontext()),  # a simulated death closes no file
+            (urls.filesystem, lambda *_, **__: (self.storage, "bucket")),
         ]
         stand_ins = {id(real): stand_in for real, stand_in in pairs}
         for module in [m for name, m in sys.modules.items() if name.startswith("shoal.")]:
             for name in [name for name, value in vars(module).items() if id(value) in stand_ins]:
                 swap(module, name, stand_ins[id(vars(module)[name])])
-        for method in ("__init__", "write"):
-            swap(ShardState, method, self._slowly(getattr(ShardState, method)))
+        for owner, method in (
+            (ShardState, "__init__"),
+            (Snapshot, "write"),
+            (TableSnapshot, "runs"),
+        ):
+            swap(owner, method, self._slowly(getattr(owner, method)))
+        self._shrink_limits(swap)
+        swap(tables, "ThreadPoolExecutor", InlineExecutor)
         swap(ShardState, "apply_staged", self._check_norm(ShardState.apply_staged))
         swap(manifest, "decode", lambda text, kind: copy(_decoded(text, kind)))
         swap(os, "fsync", self._disk)
-        prune = folders.prune
-        swap(folders, "prune", lambda *args: (self._disk(risk=30), prune(*args)))
+        for name in ("prune", "sweep"):
+            swap(pruning, name, partial(self._after_a_stall, getattr(pruning, name)))
         log = logging.getLogger("shoal")
         swap(log, "isEnabledFor", lambda level: self.trace)
         swap(log, "handle", self._note_log)
+
+    def _after_a_stall(self, work, *arguments):
+        self._disk(risk=15)
+        work(*arguments)
+
+    def _shrink_limits(self, swap):
+        """So that a table of a few rows has several files, and fills the room for copies."""
+        swap(tables, "LEAST_FILE_BYTES", self.random.choice([400, 1 << 20]))
+        swap(chain, "MOST_DELTAS", self.random.choice([1, 2, 8]))
+        swap(shard_tables, "LEAST_COPIED_BYTES", self.random.choice([0, 1 << 20]))
 
     def _note_log(self, record):
         self.note(f"{self.scheduler.current().name}: {record.getMessage()}")

@@ -54,10 +54,10 @@ def die_after_peer_saved():
     from shoal.pserver.shard import Shard
 
     def die(shard, request):
-        wait_until(lambda: len(list(Path(request.folder).glob("part-*"))) == 2, "the peer's part")
+        wait_until(lambda: len(list(Path(request.folder).glob("part-*"))) == 1, "the peer's part")
         os.kill(os.getpid(), signal.SIGKILL)
 
-    _before(Shard, "flush", die)
+    _before(Shard, "write", die)
 
 
 def pause_in_update(updates):

@@ -12,7 +12,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import psutil
-from safetensors.numpy import load_file
+from safetensors.numpy import load
 
 from shoal.checkpoint import kept
 from shoal.checkpoint.manifest import read_manifest
@@ -48,12 +48,17 @@ def write_numbers(folder, sizes=FILE_SIZES):
 
 
 class Job:
-    def __init__(self, folder, etcd=None, name=None):
+    def __init__(self, folder, etcd=None, name=None, s3=None):
+        """With `s3`, its folder and its data are there, and no two processes share a TMPDIR."""
         self.folder, self.etcd, self.name = Path(folder), etcd, name or secrets.token_hex(4)
         self.dir, self.data = self.folder / "job", write_numbers(self.folder / "data")
         self.options = {}  # for train.py
         self.environment = {_MARK: secrets.token_hex(8), "SHOAL_TOKEN": secrets.token_hex(16)}
-        self.processes = []
+        self.processes, self.s3 = [], s3
+        if s3:
+            self.dir, self.environment = s3.new_prefix(), self.environment | s3.environment
+            s3.system.put(f"{self.data}/", f"{self.dir}-data/", recursive=True)
+            self.options["data"] = f"{self.dir}-data"
 
     def where(self):
         return ["--etcd", self.etcd.url, "--job", self.name] if self.etcd else ["--dir", self.dir]
@@ -62,6 +67,9 @@ class Job:
         log = self.folder / f"{len(self.processes)}-{name}.log"
         # A launcher needs no short lease: it knows at once when a child dies.
         lease = {} if name in ("run", "python") else {"SHOAL_LEASE_TTL": 2}
+        if self.s3 and self.etcd:
+            (own := log.with_suffix(".tmp")).mkdir()
+            lease["TMPDIR"] = own
         process = Process(arguments, log, environment=lease | self.environment, **how)
         process.role = name
         self.processes.append(process)
@@ -174,7 +182,7 @@ class Job:
 
     def counts(self):
         """The distinct numbers of times that records were applied, over all shards."""
-        weights = load_file(self.dir / "model.safetensors")
+        weights = load((self.dir / "model.safetensors").read_bytes())
         counters = [w for name, w in weights.items() if "counts" in name or name == "tally.weight"]
         assert all(len(counter) == RECORDS for counter in counters), "a table lacks some rows"
         return {round(float(n), 3) for counter in counters for n in counter.ravel()}
@@ -184,7 +192,7 @@ class Job:
 
     def log(self, name):
         """Its lines, without what depends on the clock."""
-        lines = map(json.loads, (self.dir / name).read_text().splitlines())
+        lines = map(json.loads, (self.dir / name).read_bytes().splitlines())
         return [{key: value for key, value in line.items() if key != "seconds"} for line in lines]
 
     def story(self):

@@ -7,6 +7,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 from pathlib import Path
 from unittest.mock import patch
@@ -39,6 +40,7 @@ def _main(arguments, log, environment, fault, network):
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     os.environ.update(environment)
+    tempfile.tempdir = None
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})  # a launcher may have blocked it
     if network:
         with open(network) as namespace:

@@ -5,7 +5,6 @@ import socket
 import sys
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from shoal.data.plan import BatchId, Plan
 from shoal.data.records import Positions
 from shoal.data.sizes import make_plan
 from shoal.errors import PASSING_ERRNOS
+from shoal.files import Location
 from shoal.proto import job_pb2
 from shoal.proto.master_pb2 import Grant
 from shoal.trainer.batches.sources import Source
@@ -86,16 +86,15 @@ class Feed:
         source: Source,
         seed: int,
         device: torch.device,
-        folder: Path,
+        folder: Location,
         *,
         read_before: bool = False,
     ) -> "Feed":
         """With a plan of its own, and its index in `folder`."""
         spec = job_pb2.Spec(data=source.described, seed=seed)
-        files = index_files(spec.data, folder, read_before=read_before)
-        plan, catalog = Plan(spec, make_plan(spec, files)), Catalog.of(spec.data, files)
-        source.open(catalog, folder)
-        return cls(source, plan, catalog, device)
+        files = index_files(spec, folder, read_before=read_before)
+        groups = source.open(catalog := Catalog.of(spec.data, files), folder)
+        return cls(source, Plan(spec, make_plan(spec, files, groups)), catalog, device)
 
     def expect(self, grant: Grant) -> None:
         """Keep the grant's tasks, start reading the upcoming ones, and forget the rest."""

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import accumulate, pairwise
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from shoal.data.catalog import Catalog
 from shoal.data.formats.registry import DATA_LOADER
 from shoal.data.records import RecordList
 from shoal.errors import ShoalError
+from shoal.files import Location
 from shoal.proto import job_pb2
 from shoal.trainer.arrays import checksum
 from shoal.trainer.batches.sampling import Draws
@@ -65,7 +65,7 @@ class LoaderSource:
         self.described.sample = first if first == second else 0
         return first == second
 
-    def open(self, catalog: Catalog, job_dir: Path) -> None:
+    def open(self, catalog: Catalog, job_dir: Location) -> None:
         pass
 
     def read(self, epoch: int, numbers: NDArray[np.int64]) -> Task:

@@ -1,7 +1,6 @@
 """The two kinds of data that a trainer takes, behind one interface."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,7 +10,9 @@ from torch.utils.data import DataLoader
 from shoal.data.catalog import Catalog
 from shoal.data.dataset import Dataset, describe
 from shoal.data.reader import Reader
+from shoal.data.sizes import Groups
 from shoal.errors import ShoalError
+from shoal.files import Location
 from shoal.proto import job_pb2
 from shoal.trainer.batches.loaders import LoaderSource
 from shoal.trainer.batches.seeds import seed_all
@@ -25,7 +26,8 @@ class Source(Protocol):
     def take_sample(self) -> bool:
         """Add to `described` what tells it from other data. False if one seed gave two samples."""
 
-    def open(self, catalog: Catalog, job_dir: Path) -> None: ...
+    def open(self, catalog: Catalog, job_dir: Location) -> Groups | None:
+        """Return its row groups, if it is read by those."""
 
     def read(self, epoch: int, numbers: NDArray[np.int64]) -> Task:
         """For files this runs no user code, so another thread may do it."""
@@ -47,8 +49,9 @@ class FileSource:
     def take_sample(self) -> bool:
         return True  # the index has a checksum of each file
 
-    def open(self, catalog: Catalog, job_dir: Path) -> None:
+    def open(self, catalog: Catalog, job_dir: Location) -> Groups | None:
         self._reader = Reader(self.described, catalog, job_dir)
+        return self._reader.groups
 
     def read(self, epoch: int, numbers: NDArray[np.int64]) -> Task:
         return Task.even(numbers, self._reader.read(numbers), self.described.batch_size)

@@ -7,14 +7,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from shoal.files import replacing
+from shoal.files import Location, appending, replacing
 
 _WRITER = Path(".locks", "log")  # says which generation wrote last
 _TAIL_BYTES = 1 << 16
 
 
 def append(
-    job_dir: Path,
+    job_dir: Location,
     generation: tuple[str, int],
     files: Sequence[Path | None],
     which: int,
@@ -29,10 +29,10 @@ def append(
         job_id, last = json.loads((job_dir / _WRITER).read_bytes())
     if job_id == generation[0] and last > generation[1]:
         return False
-    paths = [file and job_dir / file for file in files]
+    paths = [job_dir / file if file and not file.is_absolute() else file for file in files]
     if (job_id, last) != generation:
         for number, path in enumerate(paths):
-            if path:
+            if path and path.exists():
                 _cut(path, line["step"] + (number < which))
         (job_dir / _WRITER).parent.mkdir(exist_ok=True)
         with replacing(job_dir / _WRITER) as writer:
@@ -40,7 +40,7 @@ def append(
     if not (path := paths[which]):
         return True
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a+b") as file:
+    with appending(path) as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
         tail = file.read()
         if tail and _step(tail.rstrip().rpartition(b"\n")[2]) >= line["step"]:
@@ -50,9 +50,10 @@ def append(
     return True
 
 
-def _cut(path: Path, step: int) -> None:
+def _cut(path: Location, step: int) -> None:
     """Remove the lines from this step on."""
-    with suppress(FileNotFoundError), path.open("r+b") as file:
+    with appending(path) as file:
+        file.seek(0)
         while line := file.readline():
             if _step(line) >= step:
                 file.truncate(file.tell() - len(line))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from shoal.errors import ShoalError, whole_number
+from shoal.files import location
 from shoal.trainer.callbacks import log_files
 from shoal.trainer.hooks.callback import Callback
 from shoal.trainer.trainer import Trainer
@@ -63,7 +64,7 @@ class Logger(Callback):
     def _write(self, trainer: Trainer, which: int, line: dict[str, Any]) -> None:
         job = trainer.job
         try:
-            if not log_files.append(job.dir, job.generation, self._files, which, line):
+            if not log_files.append(location(job.dir), job.generation, self._files, which, line):
                 return
         except OSError as error:
             if not self._warned:

@@ -5,16 +5,16 @@ record, or else the record of a closed fit, then stands in for training.
 """
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import TypeVar
 
 from shoal.checkpoint import fits
 from shoal.checkpoint.manifest import DamagedError, read_manifest
-from shoal.checkpoint.parts import Parts
+from shoal.checkpoint.weights import Weights
 from shoal.cluster.view import ENDS, STOPPED, View
 from shoal.data.index import check_unchanged, index_files
 from shoal.data.plan import Plan
 from shoal.errors import JobFailedError, JobMismatchError, ShoalError
+from shoal.files import Location, location
 from shoal.job.agenda import Agenda
 from shoal.job.folder import MODEL_FILE, stage_folder
 from shoal.job.run import Run, run_number
@@ -62,7 +62,7 @@ class Ending:
             job.dir
             and (place := (job.id, job.fit, job.run, job.state in ENDS)) != self._searched_at
         ):
-            if end := self._on_disk(lambda: self._find_closed(Path(job.dir), job.fit)):
+            if end := self._on_disk(lambda: self._find_closed(location(job.dir), job.fit)):
                 self.replayed = True
                 return end
             self._searched_at = place
@@ -83,7 +83,7 @@ class Ending:
         fits.close(self._last)
         return False
 
-    def _find_closed(self, job_dir: Path, jobs_fit: int) -> Job | None:
+    def _find_closed(self, job_dir: Location, jobs_fit: int) -> Job | None:
         """Move on through this stage's closed fits, up to one that has done enough."""
         join = self._join
         # Looked at first: by the time that it exists, all of this stage's fits are closed.
@@ -134,7 +134,8 @@ class Ending:
         try:
             manifest = read_manifest(checkpoint := fits.final_checkpoint(end))
             done = self._has_done_all(end, manifest, breaks=False)
-            Parts(checkpoint, manifest)
+            if done:
+                Weights(checkpoint, manifest)  # which checks its files
         except DamagedError:
             return False  # a master goes back to an earlier one
         if done and (differences := changes(manifest.spec, self._join.spec)):
@@ -148,7 +149,7 @@ class Ending:
         """With `breaks`, a fit that its script has left early has done all that it set out to."""
         spec, limits, ledger = self._join.spec, self._join.limits, manifest.ledger
         check_same(manifest.spec, spec)
-        check_unchanged(manifest.files, index_files(spec.data, Path(end.dir)))
+        check_unchanged(manifest.files, index_files(spec, location(end.dir), like=manifest.files))
         agenda = Agenda.of(limits, Plan(manifest.spec, manifest.plan).epoch_steps)
         left = breaks and end.reason == STOPPED and agenda.goal[0] <= end.goal.step
         resumed = limits.origin in ("", str(stage_folder(end.dir, end.stage)), manifest.origin)

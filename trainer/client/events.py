@@ -1,13 +1,13 @@
 """What a session tells its trainer: the next thing to act on, and the result of a push."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from msgspec import Struct
 
 from shoal.data.catalog import Catalog
 from shoal.data.plan import BatchId, Plan
+from shoal.files import Location
 from shoal.proto.job_pb2 import Window
 from shoal.proto.master_pb2 import Call, NextReply
 
@@ -17,7 +17,7 @@ class Planned(NamedTuple):
 
     plan: Plan
     catalog: Catalog
-    dir: Path
+    dir: Location
 
 
 class Connected(NamedTuple):

@@ -1,8 +1,8 @@
 """Numbers a script's calls of `fit` and `batches`, alike in every trainer."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
+from shoal.files import Location
 from shoal.job.spec import same_stage
 from shoal.proto.job_pb2 import Job, Spec
 from shoal.proto.master_pb2 import JoinRequest
@@ -12,7 +12,7 @@ from shoal.trainer.client.ending import exit_stopped
 @dataclass(frozen=True)
 class _Asked:
     spec: Spec
-    folder: Path | None  # as the script has named it
+    folder: Location | None  # as the script has named it
 
     def goes_on(self, earlier: "_Asked") -> bool:
         return self.folder == earlier.folder and same_stage(earlier.spec, self.spec)
@@ -24,7 +24,7 @@ class Fits:
         self._counted: _Asked | None = None
         self._stopped: _Asked | None = None
 
-    def number(self, join: JoinRequest, folder: Path | None, *, afresh: bool = False) -> None:
+    def number(self, join: JoinRequest, folder: Location | None, *, afresh: bool = False) -> None:
         """With `afresh` it begins a stage, whatever its spec."""
         asked = _Asked(join.spec, folder)
         if self._stopped and (join.in_script or not asked.goes_on(self._stopped)):
@@ -33,7 +33,7 @@ class Fits:
             join.fit = self.last.fit + 1
             join.stage = self.last.stage + (afresh or not asked.goes_on(self._counted))
 
-    def count(self, join: JoinRequest, folder: Path | None, end: Job, *, stopped: bool) -> None:
+    def count(self, join: JoinRequest, folder: Location | None, end: Job, *, stopped: bool) -> None:
         """A fit that was `stopped` from outside has yet to be finished, so it keeps its number."""
         if stopped:
             self._stopped = _Asked(join.spec, folder)

@@ -4,7 +4,6 @@ import os
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any, NoReturn, Self
 
 from shoal.checkpoint import folders
@@ -19,6 +18,7 @@ from shoal.data.paths import PathLike
 from shoal.data.plan import Plan
 from shoal.data.reader import Reader
 from shoal.errors import JobFailedError, ShoalError, whole_number
+from shoal.files import Location, location
 from shoal.job.run import Run, cut_short, run_number
 from shoal.job.spec import check_same
 from shoal.process import logs
@@ -182,7 +182,7 @@ class MasterClient:
         assert self._join
         if (reply := self._master.join()) and not self._source:
             spec, catalog = self._join.spec, Catalog(reply.files)
-            reader = self._wait_out(partial(Reader, spec.data, catalog, Path(reply.dir)))
+            reader = self._wait_out(partial(Reader, spec.data, catalog, location(reply.dir)))
             self._source = Plan(spec, reply.plan), catalog, reader
 
     def _read(self, task: int) -> Iterator[Any]:
@@ -219,5 +219,5 @@ def _leave(membership: Membership, peers: Peers) -> None:
         membership.close()
 
 
-def _no_weights(folder: Path) -> NoReturn:
+def _no_weights(folder: Location) -> NoReturn:
     raise ShoalError("This job trains a model, so it has no records for a MasterClient.")

@@ -1,7 +1,6 @@
 """A trainer's calls to whichever master leads."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import grpc
@@ -10,7 +9,9 @@ from shoal.cluster.membership import Membership
 from shoal.cluster.net.rpc import CallError
 from shoal.cluster.peers import Peers
 from shoal.cluster.view import View
+from shoal.data.index import check_unchanged, index_files
 from shoal.errors import PASSING_ERRNOS, DismissedError, JobMismatchError, ShoalError, StorageError
+from shoal.files import Location, location
 from shoal.job.run import Run
 from shoal.job.spec import listed
 from shoal.process.logs import log
@@ -20,8 +21,8 @@ from shoal.proto import master_pb2 as pb
 _POLL_SECONDS = 10.0  # well over the master's own limit for a long poll
 _GOODBYE_SECONDS = 2.0
 
-# Saves the model's first values in a folder. It returns their part, and that of the frozen weights.
-WriteInitial = Callable[[Path], tuple[job_pb2.Part, job_pb2.Part | None]]
+# Saves the model's first values in a folder. It returns a manifest that has only their files.
+WriteInitial = Callable[[Location], job_pb2.Manifest]
 
 
 class MasterLink:
@@ -35,7 +36,7 @@ class MasterLink:
         write_initial: WriteInitial,
     ) -> None:
         self._membership, self._peers, self._write_initial = membership, peers, write_initial
-        self._unwritable: Path | None = None
+        self._unwritable: Location | None = None
         self._admitted = False  # so a master that refuses the token is the one at fault
         self._join, join.trainer = join, membership.id
         self.joined = False  # a new master has to be joined again
@@ -61,9 +62,9 @@ class MasterLink:
         if reply.refusal:
             raise JobMismatchError(reply.refusal)
         if reply.initial_folder:
-            folder = Path(reply.initial_folder)
+            folder = location(reply.initial_folder)
             try:
-                initial, frozen = self._write_initial(folder)
+                initial = self._write_initial(folder)
             except OSError as error:
                 passing = error.errno in PASSING_ERRNOS
                 if folder != self._unwritable and not passing:
@@ -74,15 +75,13 @@ class MasterLink:
                     "The job's folder must be on storage that all roles see, with room to spare."
                 ) from None
             self._join.initial.CopyFrom(initial)
-            if frozen:
-                self._join.frozen.CopyFrom(frozen)
             self._join.initial_folder = reply.initial_folder
-        self.joined = reply.HasField("plan")
-        if self.joined:
+        if reply.HasField("plan"):
+            self._take_files(reply)
             if reply.changes and not self.term:
                 log.warning("the job goes on with changes: %s", listed(list(reply.changes)))
             self.term = term
-            self._take_files([file.path for file in reply.files])
+        self.joined = reply.HasField("plan")
         return reply if self.joined else None
 
     def begin(self, grant: pb.Grant) -> None:
@@ -109,10 +108,16 @@ class MasterLink:
         self.joined = not reply.join
         return reply
 
-    def _take_files(self, paths: list[str]) -> None:
-        """A running job keeps the files that it has, whatever this trainer has found."""
-        ours = self._join.spec.data.files
-        if differing := sorted(set(paths).symmetric_difference(ours)):
+    def _take_files(self, reply: pb.JoinReply) -> None:
+        """A running job keeps the files that it has. This trainer may have them at other paths."""
+        spec, paths = self._join.spec, [file.path for file in reply.files]
+        if len(ours := spec.data.files) == len(paths):
+            if ours != paths:
+                files = index_files(spec, location(reply.dir), like=reply.files)
+                check_unchanged(reply.files, files)
+                del reply.files[:]
+                reply.files.extend(files)
+        elif differing := sorted(set(paths).symmetric_difference(ours)):
             log.warning(
                 "the dataset has gained or lost %d files since the job began, such as %r; the job "
                 "goes on with the files that it began with",

@@ -7,7 +7,6 @@ got, and asks again; the ledgers make it harmless if a batch then runs twice.
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import TypeVar
 
 from shoal.cluster.net.rpc import CallError
@@ -15,6 +14,7 @@ from shoal.cluster.peers import Peers
 from shoal.data.catalog import Catalog
 from shoal.data.plan import BatchId, Plan
 from shoal.errors import ShoalError
+from shoal.files import location
 from shoal.job.agenda import CALL_FIELDS, VALIDATION_HOOKS, answers
 from shoal.job.stopping import StopRequest
 from shoal.lane.headers import Exchange, Push
@@ -232,7 +232,7 @@ class Session:
             if (joined := self.wait_out(master.join)) and not self._plan:
                 self._plan = Plan(self._spec, joined.plan)
                 catalog = Catalog.of(self._spec.data, joined.files)
-                yield Planned(self._plan, catalog, Path(joined.dir))
+                yield Planned(self._plan, catalog, location(joined.dir))
         elif shards.connected and view.serves(shards.generation):
             return (yield from self._ask(fresh))
         else:

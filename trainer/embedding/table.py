@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shoal.checkpoint.parts import WEIGHT
-from shoal.checkpoint.tables import IDS, SEED, Segment, StoredTable, keys, spans
+from shoal.checkpoint.tables import IDS, SEED, Layer, Layers, Segment, StoredTable, keys, spans
 from shoal.errors import ShoalError, real_number, whole_number
 from shoal.tensors.rows import Ids, Values
 
@@ -26,7 +26,9 @@ class Contents:
     """A table's rows in this process, which are never written to."""
 
     seed: int
-    segments: list[Segment] = field(default_factory=list)  # in order of key, and none empty
+    segments: list[Segment] = field(
+        default_factory=list
+    )  # none is empty, and the first with an id counts
     # The optimizer that the segments' state belongs to, and its steps.
     owner: Callable[[], Optimizer | None] | None = None
     steps: int = 0
@@ -91,6 +93,9 @@ class Table(nn.Module):
                 "ignored. Build the table with from_pretrained."
             )
 
+    def _layers(self) -> Layers:
+        return Layers(list(map(Layer, self._contents.segments)), self.embedding_dim)
+
     def _take(self, contents: Contents) -> None:
         self._contents, self._behind = contents, False
 
@@ -138,11 +143,10 @@ class Table(nn.Module):
             IDS: np.empty(0, np.int64),
             WEIGHT: np.empty((0, self.embedding_dim), np.float32),
         }
+        layers = self._layers()
         for name in (WEIGHT, IDS):
-            segments = (empty, *self._contents.segments)
-            destination[prefix + name] = torch.from_numpy(
-                np.concatenate([s[name] for s in segments])
-            )
+            chunks = empty[name], *layers.column(name)
+            destination[prefix + name] = torch.from_numpy(np.concatenate(chunks))
         destination[prefix + SEED] = torch.tensor(self._contents.seed)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:

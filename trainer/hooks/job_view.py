@@ -4,6 +4,7 @@ from pathlib import Path
 
 from shoal.checkpoint import kept
 from shoal.errors import ShoalError
+from shoal.files import for_users
 from shoal.job.agenda import is_multiple, kept_name
 from shoal.proto.job_pb2 import Hooks
 from shoal.trainer.hooks.state import State
@@ -18,8 +19,9 @@ class JobView:
         self._state = state
 
     @property
-    def dir(self) -> Path:
-        return self._state.dir
+    def dir(self) -> Path | str:
+        """In a bucket, its URL."""
+        return for_users(self._state.dir)
 
     @property
     def generation(self) -> tuple[str, int]:
@@ -65,7 +67,9 @@ class JobView:
         return None
 
     def kept_steps(self, prefix: str) -> set[int]:
-        return {s for name, s in kept.steps(self.dir).items() if name == kept_name(prefix, s)}
+        return {
+            s for name, s in kept.steps(self._state.dir).items() if name == kept_name(prefix, s)
+        }
 
     def keep_checkpoint(self, prefix: str) -> None:
         """Keep the checkpoint of this step."""

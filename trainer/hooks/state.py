@@ -4,13 +4,15 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+from shoal.files import Location
 from shoal.proto import job_pb2
 
 
 class State:
     def __init__(self, *, validates: bool = False) -> None:
         self.validates = validates
-        self.job_dir = self.dir = Path()  # the second is the stage's
+        self.job_dir: Location = Path()
+        self.dir: Location = Path()  # the stage's
         self.generation = "", 0  # with the job's id, since a new store may count anew
         self.epoch = self.step = self.epoch_steps = 0
         self.val_every_n_steps = 0

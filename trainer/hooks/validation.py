@@ -12,6 +12,7 @@ from torch import nn
 from shoal.data.plan import BatchId
 from shoal.data.sizes import NoRecordsError
 from shoal.errors import ShoalError
+from shoal.files import Location
 from shoal.job.means import add_to_means, means_of
 from shoal.process.logs import log
 from shoal.proto import job_pb2
@@ -46,7 +47,7 @@ class Validation:
         self.described.shuffle = False
         self._feed: Feed | None = None
 
-    def open(self, job_dir: Path, step: int = 0) -> int:
+    def open(self, job_dir: Location, step: int = 0) -> int:
         """Index the data, unless that has been done, and return the number of tasks."""
         if not self._feed:
             options = self._options

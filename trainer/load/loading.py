@@ -3,18 +3,18 @@
 import math
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from shoal.checkpoint.paddle_tar import Parameter
+from shoal.checkpoint.formats.paddle_tar import Parameter
 from shoal.checkpoint.parts import WEIGHT
 from shoal.checkpoint.tables import IDS, SEED, sibling
 from shoal.checkpoint.weights import Weights
 from shoal.errors import ShoalError, whole_number
+from shoal.files import Location, given_location
 from shoal.process.logs import log
 from shoal.proto import job_pb2
 from shoal.trainer.embedding.table import Contents
@@ -41,24 +41,24 @@ def load(
 
     Args:
         path: A job's folder, one checkpoint, a safetensors file or a folder with
-            `model.safetensors`, a torch state dict, or a Paddle parameter tar.
+            `model.safetensors`, a torch state dict, or a Paddle parameter tar. It may be a URL.
         step: Which of a job's checkpoints. By default the latest.
         optimizer: Gets the checkpoint's optimizer state. Its options stay as they are.
         averaged: Take the model average instead of the last weights.
         strict: Whether missing, extra and misshapen tensors are an error, or only left out.
         rename: From names in the file to those in the model.
     """
-    model, path = unwrapped(model), Path(path).expanduser()
+    model, place = unwrapped(model), given_location(path)
     ours = model.state_dict(keep_vars=True)
     sizes = (t.numel() for t in ours.values() if torch.is_tensor(t) and not _is_lazy(t))
     try:
-        found = find_saved(path, None if step is None else whole_number("step", step, 0, 2**62))
+        found = find_saved(place, None if step is None else whole_number("step", step, 0, 2**62))
         if not found:
-            log.warning("%r holds no checkpoint yet, so the model is as it was", str(path))
+            log.warning("%r holds no checkpoint yet, so the model is as it was", str(place))
             return 0
         saved = read_saved(found, averaged, max(sizes, default=0))
     except OSError as error:
-        raise ShoalError(f"Cannot read {str(path)!r}: {error.strerror or error}.") from None
+        raise ShoalError(f"Cannot read {str(place)!r}: {error.strerror or error}.") from None
     sources = _renamed(saved.paddle or saved.tensors, rename)
     if saved.paddle:
         sources = _from_paddle(saved, sources, ours, embedding_names(model))
@@ -140,7 +140,7 @@ def _as_torch(parameter: Parameter, wanted: torch.Size | None, embedding: bool) 
 
 
 def _check_fit(
-    path: Path, ours: Mapping[str, Any], theirs: Mapping[str, Any], strict: bool
+    path: Location, ours: Mapping[str, Any], theirs: Mapping[str, Any], strict: bool
 ) -> Collection[str]:
     """Return the names to leave out for their shapes."""
     given = {id(ours[name]) for name in theirs if name in ours}  # a tied weight needs one name
@@ -175,7 +175,7 @@ def _listed(names: list[str]) -> str:
 
 
 def _optimizer_state(
-    path: Path,
+    path: Location,
     checkpoint: Weights | None,
     optimizer: Optimizer | Sequence[Optimizer] | None,
     ours: Mapping[str, Any],

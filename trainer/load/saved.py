@@ -1,23 +1,25 @@
 """The kinds of file that `load` reads, behind one interface."""
 
+import os
 import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import safetensors
 import torch
 
+from shoal.checkpoint.formats.paddle_tar import GZIP_MAGIC, Parameter, read_tar
 from shoal.checkpoint.listing import find_checkpoint, warn_of_later_stages
 from shoal.checkpoint.manifest import read_manifest
-from shoal.checkpoint.paddle_tar import GZIP_MAGIC, Parameter, read_tar
 from shoal.checkpoint.weights import Weights
 from shoal.errors import ShoalError
+from shoal.files import Location, fetch, names
 from shoal.job.folder import MODEL_FILE
 from shoal.process.logs import log
 from shoal.trainer.arrays import from_array
 from shoal.trainer.failures import summary
+from shoal.urls import path_of
 
 _WRAPPERS = ("state_dict", "model_state_dict", "model")  # where scripts put one in a larger dict
 _SAFE_TORCH = "2.10"  # CVE-2025-32434 and CVE-2026-24747 get past weights_only=True
@@ -33,14 +35,14 @@ class Saved:
     checkpoint: Weights | None = None
 
 
-def find_saved(path: Path, step: int | None) -> Path | None:
+def find_saved(path: Location, step: int | None) -> Location | None:
     """None for a job's folder that has no weights yet."""
     warn_of_later_stages(path)
     if found := find_checkpoint(path, step):
         return found
     if (path / MODEL_FILE).is_file():
         return path / MODEL_FILE
-    if others := sorted(file.name for file in path.iterdir() if file.suffix in _WEIGHT_SUFFIXES):
+    if others := sorted(name for name in names(path) if name.endswith(_WEIGHT_SUFFIXES)):
         raise ShoalError(
             f"{str(path)!r} has neither a checkpoint nor {MODEL_FILE}, but it has {others[0]!r}. "
             "Name that file. If it is one of several parts, load each with strict=False."
@@ -48,7 +50,7 @@ def find_saved(path: Path, step: int | None) -> Path | None:
     return None
 
 
-def read_saved(path: Path, averaged: bool, most_values: int) -> Saved:
+def read_saved(path: Location, averaged: bool, most_values: int) -> Saved:
     """A file's kind is told by its bytes, not by its name."""
     if path.is_dir():
         weights = Weights(path, read_manifest(path), averaged)
@@ -60,21 +62,25 @@ def read_saved(path: Path, averaged: bool, most_values: int) -> Saved:
             f"{str(path)!r} is one set of weights, with no average beside it. Name a checkpoint or a "
             "job's folder, or leave out averaged=True."
         )
-    with path.open("rb") as file:
-        head = file.read(512)
+    with fetch(path) as file:
+        return _read_file(file, path, most_values)
+
+
+def _read_file(file: BinaryIO, path: Location, most_values: int) -> Saved:
+    head = os.pread(file.fileno(), 512, 0)
     if head[8:9] == b"{" and int.from_bytes(head[:8], "little") < 1 << 32:
-        return _read_safetensors(path)
+        return _read_safetensors(file, path)
     if head[257:262] == b"ustar" or head.startswith(GZIP_MAGIC):
-        return Saved(paddle=read_tar(path, most_values))
+        return Saved(paddle=read_tar(file, path, most_values))
     if head.startswith((b"PK\x03\x04", b"\x80")):
-        return _read_torch(path)
+        return _read_torch(file, path)
     what = "is empty" if not head else "is not safetensors, a torch state dict or a Paddle tar"
     raise ShoalError(f"{str(path)!r} {what}. Check the path, and that the file was copied whole.")
 
 
-def _read_safetensors(path: Path) -> Saved:
+def _read_safetensors(opened: BinaryIO, path: Location) -> Saved:
     try:
-        with safetensors.safe_open(path, "pt") as file:
+        with safetensors.safe_open(path_of(opened), "pt") as file:
             step = (file.metadata() or {}).get("step", "")
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except safetensors.SafetensorError as error:
@@ -84,15 +90,14 @@ def _read_safetensors(path: Path) -> Saved:
     return Saved(int(step) if step.isdecimal() and len(step) < 20 else 0, tensors)
 
 
-def _read_torch(path: Path) -> Saved:
+def _read_torch(file: BinaryIO, path: Location) -> Saved:
     if torch.__version__ < _SAFE_TORCH:
         log.warning(
             "a crafted file can run code in torch before %s; load %r only if you trust it",
             *(_SAFE_TORCH, str(path)),
         )
     try:
-        with path.open("rb") as file:  # given a path, torch would go by its name
-            whole = torch.load(file, map_location="cpu", weights_only=True)
+        whole = torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         raise ShoalError(
             f"{str(path)!r} is damaged, or holds Python objects that are not safe to load. Save "

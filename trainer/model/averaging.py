@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import torch
 from torch import nn
@@ -10,6 +9,7 @@ from torch import nn
 from shoal.checkpoint.manifest import read_manifest
 from shoal.checkpoint.weights import Weights
 from shoal.errors import ShoalError, real_number, whole_number
+from shoal.files import Location
 from shoal.proto import job_pb2
 from shoal.tensors.blocks import is_frozen
 from shoal.trainer.model.tensors import unwrapped
@@ -56,7 +56,7 @@ def describe_averaging(averaging: object) -> job_pb2.Averaging | None:
 
 
 @contextmanager
-def final_average(model: nn.Module, checkpoint: Path | None) -> Iterator[None]:
+def final_average(model: nn.Module, checkpoint: Location | None) -> Iterator[None]:
     """Lend the model the checkpoint's average, unless it has been given other weights since."""
     lent: list[tuple[nn.Parameter, torch.Tensor]] = []
     try:

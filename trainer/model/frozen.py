@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
 
 from shoal.checkpoint import frozen
 from shoal.checkpoint.weights import Weights
+from shoal.files import Location
 from shoal.proto.job_pb2 import Part, Tensor
 from shoal.trainer.arrays import as_array, assign, from_array
 from shoal.trainer.model.tensors import Place
@@ -24,13 +24,13 @@ class FrozenWeights:
         """The file that the model's values would make."""
         return frozen.describe(self._runs)
 
-    def store(self, job_dir: Path) -> Part | None:
+    def store(self, job_dir: Location) -> Part | None:
         if not self._places:
             return None
         frozen.store(job_dir, self._runs, self._held)
         return self._held
 
-    def take(self, part: Part, job_dir: Path) -> bool:
+    def take(self, part: Part, job_dir: Location) -> bool:
         """Give the model the values of the job's file. False if it had them."""
         if part == self._held:
             return False

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -13,6 +12,7 @@ from torch import clear_autocast_cache, nn
 from shoal.checkpoint.parts import STEP, WEIGHT, Run, write_part
 from shoal.checkpoint.weights import Weights
 from shoal.errors import ShoalError
+from shoal.files import Location
 from shoal.lane.headers import Merge
 from shoal.lane.payload import Lent
 from shoal.proto import job_pb2
@@ -90,7 +90,7 @@ class Replica:
         self.audited = False  # the marks include the values
         self._batches, self._next_audit = 0, 1
 
-    def write_initial(self, folder: Path) -> job_pb2.Part:
+    def write_initial(self, folder: Location) -> job_pb2.Part:
         return write_part(folder, 0, self._initial_runs())
 
     def bind(self, memory: memoryview) -> None:
@@ -108,7 +108,7 @@ class Replica:
                 parameter.data = self._weights[number]
         self._mark(audited=False)
 
-    def take_frozen(self, part: job_pb2.Part, job_dir: Path) -> None:
+    def take_frozen(self, part: job_pb2.Part, job_dir: Location) -> None:
         if self.frozen.take(part, job_dir) or not self._frozen_checksums:
             frozen = ((n, p) for n, p in self._parameters.items() if is_frozen(self.tensors[n]))
             self._frozen_checksums = {number: checksum(parameter) for number, parameter in frozen}

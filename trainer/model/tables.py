@@ -3,18 +3,17 @@
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from shoal.checkpoint.parts import STEP, WEIGHT, Run
-from shoal.checkpoint.tables import IDS, SEED, rows_of, spans
+from shoal.checkpoint.parts import WEIGHT, Run
+from shoal.checkpoint.tables import ALL_BUCKETS, IDS, counters, file_ranges, write_rows
 from shoal.checkpoint.weights import Weights
 from shoal.errors import ShoalError
+from shoal.files import Location
 from shoal.process.logs import log
 from shoal.proto import job_pb2
 from shoal.tensors.rows import Ids, Rows, Values
@@ -81,24 +80,33 @@ class Tables:
 
     def initial_runs(self) -> Iterator[Run]:
         for table, described in self._all:
-            name, contents, optimizer = described.name, table._contents, self._owner(table)
             if table._behind:
-                log.warning("%r starts without the rows of the job that was left", name)
-            fields, steps = [IDS, WEIGHT], 0
-            if described.HasField("group") and contents.owner and contents.owner() is optimizer:
+                log.warning("%r starts without the rows of the job that was left", described.name)
+            steps = table._contents.steps if self._has_state(table, described) else 0
+            yield from counters(described.name, 0, steps, table._contents.seed)
+
+    def write_initial(self, folder: Location) -> list[job_pb2.RowFile]:
+        tables, size = [], 0
+        for table, described in self._all:
+            segments, fields = table._contents.segments, [IDS, WEIGHT]
+            if self._has_state(table, described):
                 state = group_state(self._optimizers.groups[described.group])
-                fields += [f for f in state if all(f in segment for segment in contents.segments)]
-                steps = contents.steps
-            yield Run(name, STEP, 0, np.array([steps]))
-            yield Run(name, SEED, 0, np.array([contents.seed]))
-            count = sum(len(segment[IDS]) for segment in contents.segments)
-            chunks = partial(_chunks, contents, described.dim)
-            for field in fields:
-                yield Run(name, field, 0, rows_of(count, described.dim, field, chunks))
+                fields += [field for field in state if all(field in each for each in segments)]
+            tables.append(partial(table._layers().runs, described.name, fields))
+            size += sum(segment[field].nbytes for segment in segments for field in fields)
+        return [
+            write_rows(folder, buckets, (run for runs in tables for run in runs(buckets)))
+            for buckets in (file_ranges(ALL_BUCKETS, size, size) if tables else ())
+        ]
 
     def load(self, weights: Weights) -> None:
         for table, described in self._all:
             table._take(Contents.mapped(weights.tables[described.name], self._owner(table)))
+
+    def _has_state(self, table: Table, described: job_pb2.Table) -> bool:
+        """Whether its rows have the state of the optimizer that is to train them."""
+        owner = table._contents.owner
+        return bool(described.HasField("group") and owner and owner() is self._owner(table))
 
     def _owner(self, table: Table) -> torch.optim.Optimizer | None:
         return self._optimizers.owner_of(table.weight)
@@ -110,12 +118,6 @@ def _guard(name: str, gradient: torch.Tensor | None) -> None:
             f"The loss uses {name!r}, which is only a placeholder for its table. Leave it out, and "
             "use the rows that the module returns, for a penalty too."
         )
-
-
-def _chunks(contents: Contents, dim: int, field: str) -> Iterator[NDArray[Any]]:
-    for segment in contents.segments:
-        for span in spans(0, len(segment[field]), dim):
-            yield segment[field][span]
 
 
 def _describe(name: str, table: Table, optimizers: Optimizers) -> job_pb2.Table:

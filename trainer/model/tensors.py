@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from shoal.checkpoint.tensor_file import DTYPES
+from shoal.checkpoint.formats.tensor_file import DTYPES
 from shoal.errors import ShoalError
 from shoal.proto import job_pb2
 from shoal.trainer.arrays import dtype_of

@@ -3,7 +3,6 @@
 from collections.abc import Generator
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, ref
 
@@ -16,6 +15,7 @@ from shoal.checkpoint.weights import Weights
 from shoal.cluster.view import STOPPED
 from shoal.data.plan import BatchId
 from shoal.errors import DismissedError, JobFailedError, ShoalError
+from shoal.files import Location, location
 from shoal.job.folder import stage_folder
 from shoal.job.run import cut_short, outcome
 from shoal.job.spec import check_same, same_stage
@@ -44,7 +44,7 @@ from shoal.trainer.run.rehearsal import Rehearsal, needs_rehearsal
 class _LastFit(NamedTuple):
     end: job_pb2.Job
     spec: job_pb2.Spec
-    folder: Path | None
+    folder: Location | None
     left: object  # what tells the weights, optimizers and schedulers from others
 
 
@@ -88,7 +88,7 @@ class Fit:
         self._forked = False
 
     @property
-    def checkpoint(self) -> Path | None:
+    def checkpoint(self) -> Location | None:
         """The final one."""
         return final_checkpoint(self._session.end) if self.result and self._session.end else None
 
@@ -122,13 +122,12 @@ class Fit:
         spec.tables.extend(self._replica.tables.described)
         spec.groups.extend(self._optimizers.groups)
 
-    def _write_initial(
-        self, handle: JobHandle, folder: Path
-    ) -> tuple[job_pb2.Part, job_pb2.Part | None]:
+    def _write_initial(self, handle: JobHandle, folder: Location) -> job_pb2.Manifest:
         membership = handle.membership
         membership.wait_for(lambda: membership.view.job.dir)
-        frozen = self._replica.frozen.store(Path(membership.view.job.dir))
-        return self._replica.write_initial(folder), frozen
+        frozen = self._replica.frozen.store(location(membership.view.job.dir))
+        part, rows = self._replica.write_initial(folder), self._replica.tables.write_initial(folder)
+        return job_pb2.Manifest(parts=[part], rows=rows, frozen=frozen)
 
     def _enter(self, handle: JobHandle, cleanup: ExitStack) -> None:
         keep_freed_memory(1 << 30)
@@ -260,7 +259,7 @@ class Fit:
         self._session.leave()
         self._session.close()
 
-    def _load(self, checkpoint: Path) -> job_pb2.Manifest:
+    def _load(self, checkpoint: Location) -> job_pb2.Manifest:
         manifest = read_manifest(checkpoint)
         check_same(manifest.spec, self._join.spec)
         self._replica.load(Weights(checkpoint, manifest))

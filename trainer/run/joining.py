@@ -6,13 +6,13 @@ import threading
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
 from shoal.checkpoint.fits import final_checkpoint
 from shoal.cluster.view import TRAINER
 from shoal.errors import ShoalError
+from shoal.files import Location
 from shoal.launch.local import Launcher
 from shoal.process import logs
 from shoal.process.settings import Settings
@@ -41,7 +41,7 @@ class Script:
 
 
 script: Script | None = None
-_fits_by_folder: dict[Path, Fits] = {}  # of jobs that this process has launched
+_fits_by_folder: dict[Location, Fits] = {}  # of jobs that this process has launched
 open_loops: WeakSet[Generator[Any, None, None]] = WeakSet()
 
 
@@ -57,7 +57,7 @@ os.register_at_fork(after_in_child=open_loops.clear)
 
 
 @contextmanager
-def join_job(folder: Path | None) -> Iterator[tuple[JobHandle, Fits]]:
+def join_job(folder: Location | None) -> Iterator[tuple[JobHandle, Fits]]:
     """Yield the job, and the fits that this process has made of it."""
     if script is None:
         settings = Settings.load()
@@ -82,7 +82,7 @@ def join_job(folder: Path | None) -> Iterator[tuple[JobHandle, Fits]]:
         yield script.handle, script.fits
 
 
-def _fits_in(folder: Path) -> Fits:
+def _fits_in(folder: Location) -> Fits:
     fits = _fits_by_folder.get(folder)
     if not fits or (fits.last and not final_checkpoint(fits.last).exists()):  # emptied since
         fits = _fits_by_folder[folder] = Fits()

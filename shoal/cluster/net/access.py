@@ -16,6 +16,7 @@ import grpc
 from shoal.cluster.net import rpc
 from shoal.cluster.net.tls import Certificates
 from shoal.errors import ShoalError
+from shoal.files import local_side, location
 from shoal.process.settings import Settings, read_secret
 from shoal.proto.job_pb2 import Member
 
@@ -69,7 +70,7 @@ class Access:
         token = self.token
         if not token and (folder := job_dir or self._dir):
             with suppress(ShoalError):
-                token = read_secret(Path(folder, _TOKEN_FILE))
+                token = read_secret(local_side(location(folder)) / _TOKEN_FILE)
         return proof_for(token, member)
 
     def explain(self, member: Member, error: grpc.RpcError) -> str:

@@ -16,6 +16,7 @@ from shoal.data.formats.scan import Format, Span
 from shoal.errors import ShoalError
 
 Numbers = NDArray[np.int64]
+Run = tuple[str, bytes | pa.Table, Numbers]
 
 # Larger than other spans, since each has a header for every column.
 _SPAN_BYTES, _SPAN_BYTES_A_COLUMN = 128 << 10, 2 << 10
@@ -120,12 +121,13 @@ class Columns:
             (name, declared.get(at) or _common_type(name, layouts)) for at, name in enumerate(names)
         )
 
-    def gather(self, runs: Iterable[tuple[str, bytes, Numbers]], order: Numbers) -> pa.RecordBatch:
-        """A run is a layout, some spans, and the records wanted of them. `order` says where each goes."""
+    def gather(self, runs: Iterable[Run], order: Numbers) -> pa.RecordBatch:
+        """A run is a layout, spans or a table, and the records wanted. `order` says where each goes."""
         parts, places, done = defaultdict(list), defaultdict(list), 0
         for text, spans, wanted in runs:
             layout, first, count = self._layouts[text], wanted[0], len(wanted)
-            stored, unbroken = layout.split(spans), wanted[-1] - first + 1 == count
+            stored = layout.split(spans) if isinstance(spans, bytes) else spans
+            unbroken = wanted[-1] - first + 1 == count
             parts[layout].append(stored.slice(first, count) if unbroken else stored.take(wanted))
             places[layout].append(order[done : done + count])
             done += count

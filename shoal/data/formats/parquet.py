@@ -1,22 +1,31 @@
-"""The "parquet" format. A row group cannot be entered in the middle, so its rows are copied."""
+"""The "parquet" format. A small local dataset is copied, and any other is read by row group."""
 
+import io
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shoal.data import storage
-from shoal.data.formats.columns import ColumnFormat, layout_text, spans_of
+from shoal.data.formats.columns import Column, ColumnFormat, finder, layout_text, spans_of
+from shoal.data.formats.partitions import column_of, partitions_of
 from shoal.data.formats.scan import (
     MOST_RECORD_BYTES,
     READ_BYTES,
+    Notes,
     Scan,
     Span,
     byte_limit,
     is_the_storages,
+    switch,
 )
+from shoal.errors import ShoalError
 
 _MOST_BATCH_ROWS = 8192
+_MAGIC, _TAIL_BYTES = b"PAR1", 8
 
 
 class Parquet(ColumnFormat):
@@ -27,9 +36,15 @@ class Parquet(ColumnFormat):
         *,
         columns: Sequence[str] | None = None,
         column_types: Mapping[str, str] | None = None,
+        partitioning: str | None = None,
+        in_place: bool | None = None,
         max_record_bytes: int = MOST_RECORD_BYTES,
     ) -> None:
         super().__init__(columns, column_types)
+        if partitioning not in (None, "hive"):
+            raise ShoalError(f"partitioning must be 'hive' or None, not {partitioning!r}.")
+        self._hive = bool(partitioning)
+        self.in_place = None if in_place is None else switch("in_place", in_place)
         self._longest = byte_limit("max_record_bytes", max_record_bytes)
 
     def scan(self, file: Scan) -> Iterator[Span]:
@@ -38,47 +53,145 @@ class Parquet(ColumnFormat):
             raise file.refusal(f"is {file.compression}", "Unpack it: Parquet compresses itself.")
         if not file.head:
             return
-        where = "its footer"
         with storage.open_file(file.path) as raw:
-            try:
+            with _decoding(file.path, "its footer"):
                 source = pq.ParquetFile(
                     raw, buffer_size=READ_BYTES, pre_buffer=False, page_checksum_verification=True
                 )
-                fields, done = source.schema_arrow, 0
-                if len(set(fields.names)) < len(fields) or not len(fields):
-                    raise file.refusal(f"has the columns {fields.names}", "Give each its own name.")
-                chosen = [fields[at] for at in self.chosen(fields.names)]
-                schema = pa.schema((field.name, _plain(field.type)) for field in chosen)
-                for number in range(source.num_row_groups):
-                    where = f"row group {number + 1}, after row {done}"
-                    for batch in self._batches(file, source, number, schema):
-                        yield from spans_of(batch)
+                chosen, done = self._chosen(file.path, source.schema_arrow), 0
+            for number in range(source.num_row_groups):
+                with _decoding(file.path, f"row group {number + 1}, after row {done}"):
+                    row_bytes = self._row_bytes(file.path, source.metadata, number)
+                    rows = min(_MOST_BATCH_ROWS, max(1, 4 * READ_BYTES // row_bytes))
+                    for batch in source.iter_batches(
+                        rows, [number], chosen.names, use_threads=False
+                    ):
+                        yield from spans_of(
+                            pa.RecordBatch.from_arrays(chosen.arrays(batch), schema=chosen.stored)
+                        )
                         done += len(batch)
-                if done != source.metadata.num_rows:
-                    raise ValueError(f"it claims {source.metadata.num_rows} rows, and has {done}")
-            except (pa.ArrowException, OSError, ValueError) as error:
-                if is_the_storages(error):
-                    raise
-                raise file.refusal(
-                    f"is cut, corrupt or no Parquet file, in {where}: {error}",
-                    "Check format, or copy it again.",
-                ) from None
-        file.notes.layout = layout_text(schema)
+            with _decoding(file.path, "its footer"):
+                _check_rows(source.metadata.num_rows, done)
+        file.notes.layout = chosen.layout
 
-    def _batches(
-        self, file: Scan, source: pq.ParquetFile, number: int, schema: pa.Schema
-    ) -> Iterator[pa.RecordBatch]:
-        group = source.metadata.row_group(number)
-        row_bytes = max(1, group.total_byte_size // max(1, group.num_rows))
-        if row_bytes > self._longest:
-            what = f"in row group {number + 1} rows"
-            raise file.too_large(what, "max_record_bytes", self._longest)
-        rows = min(_MOST_BATCH_ROWS, max(1, 4 * READ_BYTES // row_bytes))
-        for batch in source.iter_batches(rows, [number], schema.names, use_threads=False):
-            batch = batch.select(schema.names)
-            batch.validate(full=True)
-            columns = zip(batch.columns, schema.types, strict=True)
-            yield pa.RecordBatch.from_arrays([c.cast(kind) for c, kind in columns], schema=schema)
+    def survey(self, path: str, size: int) -> tuple[Notes, int]:
+        """What the footer says, and its checksum."""
+        if not size:
+            return Notes(), 0
+        with _decoding(path, "its footer"):
+            metadata, crc = _footer(path, size)
+            chosen = self._chosen(path, metadata.schema.to_arrow_schema())
+            notes = Notes(layout=chosen.layout)
+            for number in range(metadata.num_row_groups):
+                self._row_bytes(path, metadata, number)
+                notes.groups.append(metadata.row_group(number).num_rows)
+                for chunk in chosen.chunks(metadata.row_group(number)):
+                    # A value that is encoded in a few bits takes a word in memory.
+                    notes.group_bytes += max(chunk.total_uncompressed_size, 8 * chunk.num_values)
+            _check_rows(metadata.num_rows, sum(notes.groups))
+        return notes, crc
+
+    def read_group(self, path: str, crc: int, number: int) -> pa.Table:
+        """`crc` is that of the footer when the file was surveyed."""
+        version = storage.version(path)
+        with _decoding(path, f"row group {number + 1}"):
+            metadata, found = _footer(path, version.size)
+            chosen = self._chosen(path, metadata.schema.to_arrow_schema())
+            ranges = (
+                list(map(_range_of, chosen.chunks(metadata.row_group(number))))
+                if found == crc
+                else []
+            )
+            with storage.open_ranges(path, version.size, ranges) as raw:
+                if found != crc or storage.version(path) != version:
+                    raise ShoalError(
+                        f"{path!r} changed during the job. Restore the file and run the job again."
+                    )
+                source = pq.ParquetFile(
+                    raw, metadata=metadata, pre_buffer=False, page_checksum_verification=True
+                )
+                table = source.read_row_group(number, chosen.names, use_threads=False)
+            _check_rows(metadata.row_group(number).num_rows, len(table))
+            return pa.Table.from_arrays(chosen.arrays(table), schema=chosen.stored)
+
+    def _chosen(self, path: str, fields: pa.Schema) -> "_Chosen":
+        if len(set(fields.names)) < len(fields) or not len(fields):
+            raise ShoalError(f"{path!r} has the columns {fields.names}. Give each its own name.")
+        in_file, wanted = finder(fields.names), finder(self.wanted or ())
+        partitions = {
+            name: value
+            for name, value in partitions_of(path).items()
+            if in_file(name) is None and (wanted(name) is not None if self.wanted else self._hive)
+        }
+        return _Chosen([fields[at] for at in self.chosen(fields.names)], partitions)
+
+    def _row_bytes(self, path: str, metadata: pq.FileMetaData, number: int) -> int:
+        group = metadata.row_group(number)
+        if (size := max(1, group.total_byte_size // max(1, group.num_rows))) > self._longest:
+            raise ShoalError(
+                f"{path!r} has in row group {number + 1} rows of over {self._longest} bytes. If that "
+                "is right, raise format_options['max_record_bytes']."
+            )
+        return int(size)
+
+
+class _Chosen:
+    """The columns that a dataset takes from one file, and from the names of its folders."""
+
+    def __init__(self, fields: Sequence[pa.Field], partitions: Mapping[str, str | None]) -> None:
+        self._own = [Column(field.name, _plain(field.type)) for field in fields]
+        self.names, self._partitions = [field.name for field in fields], partitions
+        own = [(column.name, column.type) for column in self._own]
+        self.stored = pa.schema(own + [(name, pa.string()) for name in partitions])
+
+    @property
+    def layout(self) -> str:
+        added = [column_of(*each) for each in self._partitions.items()]
+        return layout_text(self.stored, self._own + added)
+
+    def arrays(self, read: pa.RecordBatch | pa.Table) -> list[Any]:
+        read.validate(full=True)
+        arrays = [read[column.name].cast(column.type) for column in self._own]
+        added = (pa.scalar(value, pa.string()) for value in self._partitions.values())
+        return arrays + [pa.repeat(value, len(read)) for value in added]
+
+    def chunks(self, group: pq.RowGroupMetaData) -> Iterator[pq.ColumnChunkMetaData]:
+        nested = tuple(f"{name}." for name in self.names)
+        for chunk in map(group.column, range(group.num_columns)):
+            if f"{chunk.path_in_schema}.".startswith(nested):
+                yield chunk
+
+
+@contextmanager
+def _decoding(path: str, where: str) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError, ValueError) as error:
+        if is_the_storages(error):
+            raise
+        raise ShoalError(
+            f"{path!r} is cut, corrupt or no Parquet file, in {where}: {str(error).rstrip('.')}. "
+            "Check format, or copy it again."
+        ) from None
+
+
+def _footer(path: str, size: int) -> tuple[pq.FileMetaData, int]:
+    (tail,) = storage.read_ranges(path, [(max(0, size - _TAIL_BYTES), size)])
+    start = size - _TAIL_BYTES - int.from_bytes(tail[:4], "little")
+    if tail[4:] != _MAGIC or start < len(_MAGIC):
+        raise ValueError("it does not end as one does")
+    (footer,) = storage.read_ranges(path, [(start, size)])
+    return pq.read_metadata(io.BytesIO(_MAGIC + footer)), zlib.crc32(footer)
+
+
+def _range_of(chunk: pq.ColumnChunkMetaData) -> tuple[int, int]:
+    start = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
+    return start, start + chunk.total_compressed_size
+
+
+def _check_rows(claimed: int, found: int) -> None:
+    if claimed != found:
+        raise ValueError(f"it claims {claimed} rows, and has {found}")
 
 
 def _plain(kind: pa.DataType) -> pa.DataType:

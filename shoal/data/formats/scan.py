@@ -39,12 +39,22 @@ class Notes:
     facts: dict[str, Any] = field(default_factory=dict)  # for `shoal data inspect`
     floats: set[str] = field(default_factory=set)  # JSON's columns that have a fraction somewhere
     layout: str = ""  # the file's columns, if it has any
+    # Of a file that is read by row group: the records of each, and the memory that all take.
+    groups: list[int] = field(default_factory=list)
+    group_bytes: int = 0
 
 
 class Format(ABC):
     """Its constructor's keywords are its `format_options`. Derive from RecordFormat or ColumnFormat."""
 
     scan_bytes = 64 << 20  # the memory to allow for each scan that runs at once
+    in_place: bool | None = (
+        False  # whether to read it by row group. None if that depends on its size
+    )
+
+    def survey(self, path: str, size: int) -> tuple[Notes, int]:
+        """In place of `scan`, for a format that has row groups: notes, and a checksum."""
+        raise NotImplementedError
 
     @abstractmethod
     def scan(self, file: "Scan") -> Iterator[Span]:

@@ -108,7 +108,7 @@ def test_an_epochs_tasks_hold_each_record_once(extension, files, batch_size, see
             shoal.Dataset(f"{folder}/part-*", batch_size=batch_size, shuffle=seed is not None)
         )
         spec = job_pb2.Spec(data=data, seed=seed, batches_per_step=width)
-        plan = Plan(spec, make_plan(spec, index_files(data, Path(folder))))
+        plan = Plan(spec, make_plan(spec, index_files(spec, Path(folder))))
         dataset = opened(f"{folder}/part-*", scratch=folder)
         tasks = [plan.task_records(1, task).tolist() for task in range(plan.tasks)]
         assert [list(map(number, fetch(dataset, task))) for task in tasks] == tasks

@@ -1,12 +1,9 @@
 """A shard's table on its own: its index, its growth and its share of a checkpoint."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 
-from shoal.checkpoint.parts import Parts, write_part
-from shoal.checkpoint.tables import StoredTable, keys
+from shoal.checkpoint.tables import keys
 from shoal.errors import ShoalError
 from shoal.process.settings import Settings
 from shoal.proto import job_pb2
@@ -61,24 +58,6 @@ def test_ids_whose_entries_look_alike_get_rows_of_their_own():
     assert table.look_up(pair)[:, 0].tolist() == [1, 0]
     add(table, pair[1:], [2])
     assert table.look_up(pair)[:, 0].tolist() == [1, 2]
-
-
-def test_any_number_of_shards_load_each_row_once(filled):
-    table, ids, expected = filled
-    tables = [table]
-    for slots in (3, 300, 2):
-        folder = Path(str(slots))
-        folder.mkdir()
-        written = [write_part(folder, slot, each.runs()) for slot, each in enumerate(tables)]
-        stored = StoredTable(Parts(folder, job_pb2.Manifest(parts=written)), SPEC.tables[0])
-        tables = [new_table(slot, slots) for slot in range(slots)]
-        for each in tables:
-            each.load(stored, lambda: None)
-        assert sum(each.rows for each in tables) == table.rows
-        if slots == 300:
-            tables = [new_table()]
-            tables[0].load(stored, lambda: None)
-    assert (sum(each.look_up(ids) for each in tables) == expected[:, None]).all()
 
 
 def test_rows_of_another_shard_or_width_do_not_fit():

@@ -94,7 +94,7 @@ def test_a_trained_table_predicts_without_a_cluster(monkeypatch):
     script = (
         "import shoal, torch; model = torch.nn.ModuleDict({'users': shoal.Embedding(2)});"
         "shoal.load(model, 'job', strict=False); print(model.users(torch.tensor(5)).tolist());"
-        "print('part-0.safetensors' in open('/proc/self/maps').read())"
+        "print('/rows-0.' in open('/proc/self/maps').read())"
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout.splitlines() == ["[4.0, 4.0]", "True"], done.stderr

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 from typer.testing import CliRunner
 
 import shoal
-from shoal.checkpoint.paddle_tar import write_tar
+from shoal.checkpoint.formats.paddle_tar import write_tar
 from shoal.cli.app import app
 
 IDS = torch.arange(8).view(4, 2) % 5

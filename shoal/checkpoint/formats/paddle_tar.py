@@ -8,7 +8,6 @@ import struct
 import tarfile
 import zlib
 from collections.abc import Iterable
-from pathlib import Path
 from typing import IO, Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -16,6 +15,7 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
 from shoal.errors import ShoalError
+from shoal.files import Location
 from shoal.proto.paddle_pb2 import PaddleParameter
 
 GZIP_MAGIC = b"\x1f\x8b"
@@ -39,23 +39,23 @@ class _Capped(io.BufferedReader):
         return super().read(size)
 
 
-def read_tar(path: Path, most_values: int) -> dict[str, Parameter]:
-    with path.open("rb") as file:
-        zipped = file.peek(2)[:2] == GZIP_MAGIC
-        raw: Any = gzip.GzipFile(fileobj=file) if zipped else file
-        try:
-            with _Capped(raw) as stream, tarfile.open(fileobj=stream, mode="r:") as archive:
-                parameters = _read_members(archive, most_values)
-                # tarfile takes a cut header for the end, and gzip checks its sum last. Paddle itself
-                # writes no end mark.
-                stream.seek(archive.offset)
-                if any(stream.read(_SMALL_BYTES)[: tarfile.BLOCKSIZE]):
-                    raise ValueError("it is cut short")
-                return parameters
-        except (tarfile.TarError, ValueError, EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise ShoalError(
-                f"{str(path)!r} is not a whole Paddle parameter tar: {error}. Copy it again."
-            ) from None
+def read_tar(file: BinaryIO, path: Location, most_values: int) -> dict[str, Parameter]:
+    zipped = file.read(2) == GZIP_MAGIC
+    file.seek(0)
+    raw: Any = gzip.GzipFile(fileobj=file) if zipped else file
+    try:
+        with _Capped(raw) as stream, tarfile.open(fileobj=stream, mode="r:") as archive:
+            parameters = _read_members(archive, most_values)
+            # tarfile takes a cut header for the end, and gzip checks its sum last. Paddle itself
+            # writes no end mark.
+            stream.seek(archive.offset)
+            if any(stream.read(_SMALL_BYTES)[: tarfile.BLOCKSIZE]):
+                raise ValueError("it is cut short")
+            return parameters
+    except (tarfile.TarError, ValueError, EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise ShoalError(
+            f"{str(path)!r} is not a whole Paddle parameter tar: {error}. Copy it again."
+        ) from None
 
 
 def write_tar(file: BinaryIO, parameters: Iterable[tuple[str, NDArray[Any]]]) -> None:

@@ -6,17 +6,19 @@ process's memory.
 
 import json
 import math
+import os
 import struct
+import weakref
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache
-from pathlib import Path
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.checkpoint.manifest import present
+from shoal.errors import as_storage_error
 from shoal.tensors.blocks import numpy_dtype, raw
 
 DTYPES = {
@@ -53,43 +55,63 @@ class Chunked(NamedTuple):
         return cls(values.dtype.name, (values.size,), lambda: [values])
 
 
-class Stored(NamedTuple):
-    """A tensor in a checkpoint's file. Reading raises ShoalError once that has been pruned."""
+class TensorFile:
+    """It stays open while any of its tensors is in use, so it outlasts its checkpoint."""
 
-    path: Path
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        weakref.finalize(self, file.close)
+
+    def checksum(self) -> tuple[int, int]:
+        """The file's size and CRC-32."""
+        crc, size, block = 0, 0, memoryview(bytearray(1 << 20))
+        while count := os.preadv(self._file.fileno(), [block], size):
+            crc, size = zlib.crc32(block[:count], crc), size + count
+        return size, crc
+
+    def tensors(self) -> dict[str, "Stored"]:
+        """The file must be known to be sound. Tensors of other dtypes than DTYPES are left out."""
+        (length,) = struct.unpack("<Q", os.pread(self._file.fileno(), 8, 0))
+        header = json.loads(os.pread(self._file.fileno(), length, 8))
+        names = {code: numpy_dtype(name).name for name, code in DTYPES.items()}
+        return {
+            key: Stored(self, 8 + length + entry["data_offsets"][0], dtype, entry["shape"])
+            for key, entry in header.items()
+            if key != "__metadata__" and (dtype := names.get(entry["dtype"]))
+        }
+
+    def read(self, offset: int, out: memoryview) -> None:
+        while out:  # one call reads under 2 GiB
+            with as_storage_error("a checkpoint"):
+                if not (count := os.preadv(self._file.fileno(), [out], offset)):
+                    raise OSError("a file has been cut short")
+            offset, out = offset + count, out[count:]
+
+    @cached_property
+    def mapped(self) -> NDArray[np.uint8]:
+        return np.memmap(self._file, np.uint8, "r")
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor in a checkpoint's file."""
+
+    file: TensorFile
     offset: int
     dtype: str
     shape: Sequence[int]
-    map_file: Callable[[], NDArray[np.uint8]]  # once for all of its tensors: a map holds it open
 
     def read(self, start: int, out: NDArray[Any]) -> None:
         """Fill a contiguous array of the same dtype, from an element of the flattened tensor on."""
-        with present(self.path), self.path.open("rb") as file:
-            file.seek(self.offset + start * out.itemsize)
-            file.readinto(raw(out))
+        self.file.read(self.offset + start * out.itemsize, raw(out))
 
-    def rows(self, span: slice) -> NDArray[Any]:
-        out = np.empty((span.stop - span.start, *self.shape[1:]), self.dtype)
-        self.read(span.start * out[0].size, out)
+    def __getitem__(self, rows: slice) -> NDArray[Any]:
+        out = np.empty((rows.stop - rows.start, *self.shape[1:]), self.dtype)
+        self.read(rows.start * math.prod(self.shape[1:]), out)
         return out
 
     def mapped(self) -> NDArray[Any]:
-        with present(self.path):
-            return np.ndarray(self.shape, self.dtype, self.map_file(), self.offset)
-
-
-def read_header(path: Path) -> dict[str, Stored]:
-    """The file must be known to be sound. Tensors of other dtypes than DTYPES are left out."""
-    with present(path), path.open("rb") as file:
-        (length,) = struct.unpack("<Q", file.read(8))
-        header = json.loads(file.read(length))
-    map_file = cache(lambda: np.memmap(path, np.uint8, "r"))
-    names = {code: numpy_dtype(name).name for name, code in DTYPES.items()}
-    return {
-        key: Stored(path, 8 + length + entry["data_offsets"][0], dtype, entry["shape"], map_file)
-        for key, entry in header.items()
-        if key != "__metadata__" and (dtype := names.get(entry["dtype"]))
-    }
+        return np.ndarray(self.shape, self.dtype, self.file.mapped, self.offset)
 
 
 def write_tensors(file: BinaryIO, tensors: Mapping[str, Chunked], **metadata: str) -> int:

@@ -1,0 +1,1 @@
+"""The file formats that hold tensors, apart from what a checkpoint keeps in them."""
