@@ -73,7 +73,8 @@ def main():
     }
     found = []
     with tempfile.TemporaryDirectory() as folder, closing(Job(folder)) as job:
-        job.environment |= {"PYTHONPATH": f"{args.tree}:{ROOT}", "OMP_NUM_THREADS": 1}
+        Path(folder, "shoal").symlink_to(args.tree.resolve() / "shoal")
+        job.environment |= {"PYTHONPATH": f"{folder}:{ROOT}", "OMP_NUM_THREADS": 1}
         for run in runs.values():
             found.append(run_job(job, args.rows * 10**6, *run))
             assert len(found) == 1 or found[-1]["before"] == found[-2]["after"]

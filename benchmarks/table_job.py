@@ -36,13 +36,14 @@ def train(rows, every, seconds, report):
             trainer.should_stop = times[-1] > times[0] + seconds
         trainer.step()
     gaps = [after - before for before, after in pairwise(times)]
+    found["trainer"] = peak_bytes("self")  # before the table's files are paged in
     found |= {"first": times[0], "last": times[-1], "after": table(CHECKED).sum().item()}
     found |= {
         "step": statistics.median(gaps),
         "rate": 1 / statistics.mean(gaps),
         "gap": max(gaps[9:]),
     }
-    Path(report).write_text(json.dumps(found | {"trainer": peak_bytes("self")}))
+    Path(report).write_text(json.dumps(found))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import argparse
 import fcntl
 from pathlib import Path
 
+import fsspec
 import numpy as np
 import torch
 from sklearn.datasets import load_digits
@@ -28,20 +29,32 @@ def write_parts(rows, folder, parts=4):
                 (folder / ".draft").replace(path)
 
 
+def upload_parts(rows, url, parts=4):
+    """An object appears whole, and it does no harm if another trainer puts the same."""
+    for number, part in enumerate(np.array_split(rows, parts)):
+        with fsspec.open(f"{url}/part-{number}.txt", "wb") as file:
+            np.savetxt(file, part, fmt="%d")
+
+
 def decode(lines):
     rows = torch.tensor([[int(value) for value in line.split()] for line in lines])
     return rows[:, :64] / 16, rows[:, 64]
 
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-parser.add_argument("--data", type=Path, default="shoal-runs/digits-data", help="where to write it")
+parser.add_argument(
+    "--data", default="shoal-runs/digits-data", help="a folder or URL to write it to"
+)
 parser.add_argument("--epochs", type=int, default=20)
 args = parser.parse_args()
 
 digits = load_digits()
 rows = np.column_stack([digits.data, digits.target]).astype(int)
 held_out = np.arange(len(rows)) % 5 == 0
-write_parts(rows[~held_out], args.data)
+if "://" in args.data:
+    upload_parts(rows[~held_out], args.data)
+else:
+    write_parts(rows[~held_out], Path(args.data))
 
 torch.manual_seed(0)
 model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))

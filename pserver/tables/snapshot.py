@@ -57,19 +57,21 @@ class TableSnapshot:
         table, dim = self._table, self._table.described.dim
         rows = np.concatenate([np.empty(0, np.int64), *self._by_file[file]])
         words = np.empty((len(rows), table.stride), np.float32)
-        for span in spans(0, len(rows), table.stride):
+        columns, chunks = table.columns(words), list(spans(0, len(rows), table.stride))
+        for span in chunks:
+            with guard():
+                columns[IDS][span] = table.ids_of(rows[span])
+        rows = rows[np.argsort(keys(columns[IDS]))]
+        for span in chunks:
             with guard():
                 self._read(rows[span], words[span])
-        columns = table.columns(words)
-        order = np.argsort(keys(columns[IDS]))
 
-        def chunks(field: str) -> Iterator[NDArray[Any]]:
-            for span in spans(0, len(rows), dim):
-                yield columns[field][order[span]]
+        def read(field: str) -> Iterator[NDArray[Any]]:
+            return (columns[field][span] for span in chunks)
 
         for field in columns if len(rows) else ():
             yield Run(
-                table.described.name, field, first_bucket, rows_of(len(rows), dim, field, chunks)
+                table.described.name, field, first_bucket, rows_of(len(rows), dim, field, read)
             )
 
     def _read(self, rows: Ids, out: Values) -> None:

@@ -32,16 +32,17 @@ class Container:
     joins: bool = False  # as a probe or `exec` does, which the image's entry point does not see
 
 
-def compose_file(**variables):
+def compose_file(*more, **variables):
     need("docker-compose")
     command = ["docker-compose", "-f", ROOT / "deploy/compose.yaml", "--profile", "console"]
+    command += [word for name in more for word in ("-f", ROOT / "deploy" / name)]
     variables = {"PWD": str(Path.cwd()), "TORCH": ""} | variables
     return json.loads(call(*command, "config", "--format", "json", env=variables))
 
 
-def from_compose(volumes, **variables):
+def from_compose(volumes, *more, **variables):
     containers = {}
-    for name, service in compose_file(**variables)["services"].items():
+    for name, service in compose_file(*more, **variables)["services"].items():
         mounts = {path.partition(":")[0]: None for path in service["tmpfs"]}
         # A bind mount's source is absolute, so it stays what it is.
         mounts |= {mount["target"]: volumes / mount["source"] for mount in service["volumes"]}
@@ -76,7 +77,9 @@ def render(name):
     shutil.copy(ROOT / "examples/digits.py", mine / "train.py")
     example = yaml.safe_load(documented("components:"))
     if name == "combined":
-        example["components"] = [f"../components/{c}" for c in ("tls", "existing-etcd", "gpu-spot")]
+        example["components"] = [
+            f"../components/{c}" for c in ("tls", "existing-etcd", "bucket", "gpu-spot")
+        ]
     (mine / "kustomization.yaml").write_text(yaml.safe_dump(example))
     return _render(mine)
 

@@ -36,7 +36,10 @@ def finish(cluster, tasks):
     wait_until(lambda: not all(task.running for task in tasks), "the job to end", timeout=180)
     for task in sorted(tasks, key=lambda task: task.running):
         assert task.wait() == 0, f"{task.log.name}:\n{task.output}"
-    assert (job_folder(cluster) / "model.safetensors").exists()
+    if (folder := cluster.containers["master"].environment["SHOAL_DIR"]).startswith("s3://"):
+        assert "latest" in cluster.console("shoal", "checkpoints", folder)
+    else:
+        assert (job_folder(cluster) / "model.safetensors").exists()
     status = cluster.status()
     assert status["state"] == "finished"
     return status
@@ -61,6 +64,15 @@ def demo_on_an_etcd_with_users(cluster):
     assert run(*etcdctl, "get", "/shoal/").returncode
     status = finish(cluster, start_servers(cluster) + cluster.up("trainer"))
     assert status["step"] == DEMO_EPOCHS * EPOCH_STEPS
+
+
+def short_demo_in_a_bucket(cluster):
+    cluster.containers["bucket"].command.insert(0, "weed")  # the image's entry point
+    cluster.wait_healthy(cluster.start("bucket"))
+    for container in cluster.containers.values():
+        assert "/shoal" not in container.mounts
+        container.environment["AWS_EC2_METADATA_DISABLED"] = "true"
+    short_demo_with_a_shard_replaced(cluster)
 
 
 def short_demo_with_a_shard_replaced(cluster):

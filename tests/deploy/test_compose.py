@@ -77,3 +77,10 @@ def test_one_variable_runs_a_script_of_one_s_own_on_four_trainers(tmp_path):
     demo = from_compose(tmp_path)["master"].environment
     for name in ("SHOAL_JOB", "SHOAL_DIR"):
         assert containers["master"].environment[name] != demo[name]
+
+
+@pytest.mark.slow
+def test_the_demo_finishes_in_a_bucket(tmp_path):
+    need("etcdctl", "weed", "curl")
+    containers = from_compose(tmp_path / "volumes", "compose.bucket.yaml")
+    play(scenarios.short_demo_in_a_bucket, containers, tmp_path)

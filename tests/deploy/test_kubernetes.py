@@ -10,7 +10,7 @@ from shoal.process import exits
 from shoal.process.settings import Settings, variable
 from tests.deploy import scenarios
 from tests.deploy.cluster import play
-from tests.deploy.definitions import ROLES, VARIANTS, Manifests
+from tests.deploy.definitions import ROLES, VARIANTS, Manifests, from_compose
 from tests.deploy.tools import call, certificate_recipe, need
 
 OLDEST = "1.31"
@@ -158,3 +158,18 @@ def test_the_demo_finishes_on_an_existing_etcd_with_tls_and_a_password(tmp_path)
     containers = manifests.containers(tmp_path / "volumes")
     assert "etcd" not in containers
     play(scenarios.demo_on_an_etcd_with_users, containers | {"etcd": etcd}, tmp_path)
+
+
+@pytest.mark.slow
+def test_the_demo_finishes_in_a_bucket_with_no_shared_volume(tmp_path):
+    need("openssl", "weed", "curl")
+    manifests = Manifests("bucket")
+    assert not manifests.of("PersistentVolumeClaim")
+    Path("credentials").write_text(
+        "[default]\naws_access_key_id=shoal\naws_secret_access_key=shoal\n"
+    )
+    containers = manifests.containers(tmp_path / "volumes")
+    for container in containers.values():
+        container.environment["AWS_ENDPOINT_URL"] = "http://bucket:8333"
+    bucket = from_compose(tmp_path / "volumes", "compose.bucket.yaml")["bucket"]
+    play(scenarios.short_demo_in_a_bucket, containers | {"bucket": bucket}, tmp_path)
