@@ -231,8 +231,9 @@ class Term:
             spec, origin = roster.spec, roster.origin()
         assert spec
         read_before = bool(stored and stored.settled)
-        same = stored and (read_before or stored.manifest.spec == spec)
-        like = stored.manifest if stored and same else peek(origin)
+        like = peek(origin) if origin and spec.data.files and not read_before else None
+        if stored and not like and (read_before or stored.manifest.spec == spec):
+            like = stored.manifest
         return index_files(
             spec, self._dir, like=like.files if like else (), read_before=read_before
         )

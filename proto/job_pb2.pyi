@@ -398,7 +398,7 @@ class DataFile(_message.Message):
     index: _builtins.str
     """the name of its cached offsets; not stored in checkpoints"""
     in_place: _builtins.bool
-    """Parquet that is not copied. Its checksum is then that of its footer"""
+    """Parquet that is not copied. Its checksum then covers only its two ends"""
     def __init__(
         self,
         *,

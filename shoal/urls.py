@@ -119,7 +119,10 @@ class Url:
         """A large one goes in parts, several at once."""
         file.flush()
         with self._calling() as (system, key):
-            system.put_file(path_of(file), key)
+            try:
+                system.put_file(path_of(file), key)
+            except FileNotFoundError as error:  # a master has taken it for a dead process's
+                raise ConnectionError(f"the upload was aborted: {error}") from None
 
     def download(self, file: IO[bytes]) -> None:
         with self._calling() as (system, key):

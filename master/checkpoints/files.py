@@ -185,9 +185,9 @@ class CheckpointFiles:
         return names
 
     def _abandon(self, name: Name) -> None:
-        """A whole one stays, since a successor may have gone on from it."""
+        """A successor may have gone on from a whole one, and in a bucket may need its files for long."""
         with suppress(OSError):
-            if not folders.has_manifest(self.dir, name):
+            if not (isinstance(self.dir, Url) or folders.has_manifest(self.dir, name)):
                 pruning.remove(self.dir, name)
 
     def _last(self, job: Job) -> Manifest | None:

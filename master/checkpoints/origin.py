@@ -1,12 +1,11 @@
 """The checkpoint that `fit(ckpt_path=)` names, as a job can go on from it."""
 
-from contextlib import suppress
 
 from shoal.checkpoint.listing import find_checkpoint
 from shoal.checkpoint.manifest import read_manifest
 from shoal.checkpoint.weights import Weights
 from shoal.data.index import check_unchanged
-from shoal.errors import JobMismatchError, ShoalError
+from shoal.errors import JobMismatchError, ShoalError, StorageError
 from shoal.files import Location, location
 from shoal.job.spec import check_same
 from shoal.proto import job_pb2
@@ -38,7 +37,10 @@ def read_origin(origin: str, ours: job_pb2.Manifest) -> tuple[Location, job_pb2.
 
 def peek(origin: str) -> job_pb2.Manifest | None:
     """What is wrong with it is left for `read_origin` to say."""
-    with suppress(ShoalError, OSError):
-        if origin and (folder := find_checkpoint(location(origin))):
-            return read_manifest(folder)
-    return None
+    try:
+        folder = find_checkpoint(location(origin))
+        return read_manifest(folder) if folder and folder.is_dir() else None
+    except StorageError:
+        raise
+    except ShoalError:
+        return None

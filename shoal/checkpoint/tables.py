@@ -1,6 +1,7 @@
 """A checkpoint's tables. Each is a base and deltas, in files whose rows are in order of key."""
 
 import math
+import resource
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -23,7 +24,7 @@ IDS, SEED = "ids", "seed"
 ALL_BUCKETS = range(BUCKETS)
 _CHUNK_BYTES = 4 << 20
 LEAST_FILE_BYTES = 8 << 20
-_READERS = 4
+_READERS, _MANY_FILES = 4, 128
 
 # Some rows in order of key: their ids, weights and optimizer state, by field.
 Segment = dict[str, NDArray[Any]]
@@ -201,6 +202,10 @@ def _open(locator: Locator, file: RowFile) -> dict[str, Layer]:
 
 def open_tables(parts: Parts, manifest: Manifest) -> dict[str, StoredTable]:
     """Under each of their names."""
+    if len(row_files(manifest)) > _MANY_FILES:  # all stay open, and the usual soft limit is 1,024
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2
+        )
     files = list(open_each(parts.locator, row_files(manifest)))
     found: dict[str, StoredTable] = {}
     for table in manifest.spec.tables:

@@ -60,4 +60,4 @@ class RowGroups:
         position, number = self._places[group]
         path, header = self._files[position].path, self._headers[position]
         with as_storage_error(repr(path)):
-            return self._format.read_group(path, header.crc32, number)
+            return self._format.read_group(path, number, header.version, header.crc32)

@@ -1,5 +1,6 @@
 """Parquet that is read where it lies."""
 
+import os
 from pathlib import Path
 
 import numpy as np
@@ -88,8 +89,11 @@ def test_too_few_row_groups_to_mix_are_warned_of(monkeypatch, caplog):
 
 
 def test_a_file_that_is_changed_or_cut_is_named():
-    _, reader = opened(write())
-    write(records=6500)
+    pq.write_table(pa.table({"n": [1, 2, 3]}), "t.parquet", compression=None)
+    _, reader = opened("t.parquet")
+    os.utime("t.parquet", (1, 1))
+    assert opened("t.parquet")[1].headers[0].crc32 == reader.headers[0].crc32
+    pq.write_table(pa.table({"n": [3, 2, 1]}), "t.parquet", compression=None)  # the same footer
     with pytest.raises(shoal.ShoalError, match=r"t\.parquet' changed during the job"):
         read(reader, [1])
     Path("t.parquet").write_bytes(Path("t.parquet").read_bytes()[:-9])

@@ -80,6 +80,7 @@ def render(name):
         example["components"] = [
             f"../components/{c}" for c in ("tls", "existing-etcd", "bucket", "gpu-spot")
         ]
+        example["patches"] = [p for p in example["patches"] if "shoal-shared" not in str(p)]
     (mine / "kustomization.yaml").write_text(yaml.safe_dump(example))
     return _render(mine)
 

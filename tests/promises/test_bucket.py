@@ -8,7 +8,9 @@ import torch
 from safetensors.torch import load
 
 import shoal
+from shoal.checkpoint.folders import Name
 from shoal.job import claims
+from shoal.master.checkpoints.files import CheckpointFiles
 from tests.checkpoint.test_deltas import train
 from tests.support.waiting import wait_until
 
@@ -137,6 +139,13 @@ def test_commands_and_load_take_the_url_and_the_folder_can_move(new_job, s3):
 
     s3.system.rm(url, recursive=True)
     assert train(url, 5)[0].steps == 5
+
+
+def test_an_attempt_that_fails_late_leaves_the_files_that_a_successor_may_name(s3):
+    files = CheckpointFiles(s3.new_prefix(), 3)
+    (rows := files.folder(name := Name(1, 1, 1, 1)) / "rows").write_bytes(b"?")
+    files._abandon(name)
+    assert rows.exists()
 
 
 def test_shoal_stop_takes_the_url(new_job, s3):

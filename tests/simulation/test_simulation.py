@@ -21,6 +21,7 @@ FIRST_SEEDS = {
     "equal_ledgers": 70,
     "roll_back_rows": 30,
     "wait_for_checkpoints": 50,
+    "copy_rows_aside": 45,
 }
 
 

@@ -26,6 +26,7 @@ from shoal.errors import ShoalError
 
 _MOST_BATCH_ROWS = 8192
 _MAGIC, _TAIL_BYTES = b"PAR1", 8
+_SAMPLED_BYTES = 16 << 10
 
 
 class Parquet(ColumnFormat):
@@ -75,11 +76,11 @@ class Parquet(ColumnFormat):
         file.notes.layout = chosen.layout
 
     def survey(self, path: str, size: int) -> tuple[Notes, int]:
-        """What the footer says, and its checksum."""
+        """What the footer says, and a checksum that stands for the file."""
         if not size:
             return Notes(), 0
         with _decoding(path, "its footer"):
-            metadata, crc = _footer(path, size)
+            metadata, crc = _footer(path, size), self._fingerprint(path, size)
             chosen = self._chosen(path, metadata.schema.to_arrow_schema())
             notes = Notes(layout=chosen.layout)
             for number in range(metadata.num_row_groups):
@@ -91,22 +92,19 @@ class Parquet(ColumnFormat):
             _check_rows(metadata.num_rows, sum(notes.groups))
         return notes, crc
 
-    def read_group(self, path: str, crc: int, number: int) -> pa.Table:
-        """`crc` is that of the footer when the file was surveyed."""
-        version = storage.version(path)
+    def read_group(self, path: str, number: int, then: storage.Version, crc: int) -> pa.Table:
+        """The last two are from when the file was surveyed."""
+        changed = ShoalError(f"{path!r} changed during the job. Restore it and run the job again.")
         with _decoding(path, f"row group {number + 1}"):
-            metadata, found = _footer(path, version.size)
+            now = storage.version(path)
+            if now != then and (now.size != then.size or self._fingerprint(path, now.size) != crc):
+                raise changed
+            metadata = _footer(path, now.size)
             chosen = self._chosen(path, metadata.schema.to_arrow_schema())
-            ranges = (
-                list(map(_range_of, chosen.chunks(metadata.row_group(number))))
-                if found == crc
-                else []
-            )
-            with storage.open_ranges(path, version.size, ranges) as raw:
-                if found != crc or storage.version(path) != version:
-                    raise ShoalError(
-                        f"{path!r} changed during the job. Restore the file and run the job again."
-                    )
+            ranges = list(map(_range_of, chosen.chunks(metadata.row_group(number))))
+            with storage.open_ranges(path, now.size, ranges) as raw:
+                if storage.version(path) != now:
+                    raise changed
                 source = pq.ParquetFile(
                     raw, metadata=metadata, pre_buffer=False, page_checksum_verification=True
                 )
@@ -114,15 +112,26 @@ class Parquet(ColumnFormat):
             _check_rows(metadata.row_group(number).num_rows, len(table))
             return pa.Table.from_arrays(chosen.arrays(table), schema=chosen.stored)
 
+    def _fingerprint(self, path: str, size: int) -> int:
+        """Footers alone can be equal where the values are only in another order."""
+        start = _footer_start(path, size)
+        ranges = (0, min(start, _SAMPLED_BYTES)), (max(0, start - _SAMPLED_BYTES), size)
+        added = repr(self._partitions(path)).encode()
+        return zlib.crc32(b"".join([*storage.read_ranges(path, ranges), added]))
+
+    def _partitions(self, path: str) -> dict[str, str | None]:
+        wanted = finder(self.wanted or ())
+        return {
+            name: value
+            for name, value in partitions_of(path).items()
+            if (wanted(name) is not None if self.wanted else self._hive)
+        }
+
     def _chosen(self, path: str, fields: pa.Schema) -> "_Chosen":
         if len(set(fields.names)) < len(fields) or not len(fields):
             raise ShoalError(f"{path!r} has the columns {fields.names}. Give each its own name.")
-        in_file, wanted = finder(fields.names), finder(self.wanted or ())
-        partitions = {
-            name: value
-            for name, value in partitions_of(path).items()
-            if in_file(name) is None and (wanted(name) is not None if self.wanted else self._hive)
-        }
+        in_file = finder(fields.names)
+        partitions = {n: value for n, value in self._partitions(path).items() if in_file(n) is None}
         return _Chosen([fields[at] for at in self.chosen(fields.names)], partitions)
 
     def _row_bytes(self, path: str, metadata: pq.FileMetaData, number: int) -> int:
@@ -175,13 +184,17 @@ def _decoding(path: str, where: str) -> Iterator[None]:
         ) from None
 
 
-def _footer(path: str, size: int) -> tuple[pq.FileMetaData, int]:
+def _footer(path: str, size: int) -> pq.FileMetaData:
+    (footer,) = storage.read_ranges(path, [(_footer_start(path, size), size)])
+    return pq.read_metadata(io.BytesIO(_MAGIC + footer))
+
+
+def _footer_start(path: str, size: int) -> int:
     (tail,) = storage.read_ranges(path, [(max(0, size - _TAIL_BYTES), size)])
     start = size - _TAIL_BYTES - int.from_bytes(tail[:4], "little")
     if tail[4:] != _MAGIC or start < len(_MAGIC):
         raise ValueError("it does not end as one does")
-    (footer,) = storage.read_ranges(path, [(start, size)])
-    return pq.read_metadata(io.BytesIO(_MAGIC + footer)), zlib.crc32(footer)
+    return start
 
 
 def _range_of(chunk: pq.ColumnChunkMetaData) -> tuple[int, int]:
