@@ -68,6 +68,8 @@ def write(path, kind, rows, size):
 def work(what, folder):
     """Print the seconds that it took, and this process's peak memory."""
     data = describe(Dataset(folder / "data", batch_size=BATCH, shuffle=what == "shuffled"))
+    if data.format == "parquet":  # benchmarks.parquet measures the other way
+        data.format_options["in_place"] = "false"
     start = time.perf_counter()
     if what == "pyarrow":
         pa.set_cpu_count(1)

@@ -23,6 +23,9 @@ class Background:
         If that raises, the work goes on unheeded. So it must be harmless after the end of the
         term, as all that a paused master may do when it wakes has to be anyway.
         """
+        return self.wait(self.start(work, *arguments))
+
+    def start(self, work: Callable[..., T], *arguments: object) -> Future[T]:
         outcome: Future[T] = Future()
 
         def run() -> None:
@@ -33,6 +36,9 @@ class Background:
             self._watcher.wake()
 
         threading.Thread(target=run, name="shoal-disk", daemon=True).start()
+        return outcome
+
+    def wait(self, outcome: Future[T]) -> T:
         while not outcome.done():
             self._meanwhile(outcome.done)
         return outcome.result()

@@ -15,11 +15,11 @@ from shoal.errors import ShoalError
 from shoal.job.record import DeposedError, JobRecord
 from shoal.master import decisions
 from shoal.master.background import TICK_SECONDS, Background
+from shoal.master.charts import Charts
 from shoal.master.checkpoints.commits import Commits
 from shoal.master.checkpoints.files import CheckpointFiles
 from shoal.master.checkpoints.interval import Interval
 from shoal.master.decisions import Action, Barrier, Situation
-from shoal.master.reporting.events import Events
 from shoal.master.shards import Shards
 from shoal.master.training import Training
 from shoal.process.logs import log
@@ -45,8 +45,8 @@ class Supervisor:
     ) -> None:
         self._membership, self._settings = membership, settings
         self._record, self._files, self._training = record, files, training
-        self._shards, self._events = Shards(peers, record), Events(files.dir)
         self._background = background = Background(membership, self._meanwhile)
+        self._shards, self._charts = Shards(peers, record), Charts(files.dir, background)
         self._commits = Commits(membership, record, files, self._shards, training, background)
         self._inherited = record.job.generation  # from the last term
         self._saved_at = time.monotonic()
@@ -54,7 +54,7 @@ class Supervisor:
         self._resign_at = self._hurry_at = math.inf
         self._held_up_at: tuple[int, int] | None = None  # while the record tells of a hold-up
         self._resigned = False
-        self._trains_on = False  # beside the work in the background
+        self._trains_on = False  # beside the checkpoint that is being written
         self._interval = Interval(settings.checkpoint_interval, time.time())
         self._interval_seconds = self._interval.seconds([], time.time())
 
@@ -62,13 +62,15 @@ class Supervisor:
         """Return when the job has finished or this master resigns. A ShoalError fails the job."""
         while not self._resigned and self._record.job.state != Job.FINISHED:
             action, reason = self._decide()
-            with self._membership.changed:
-                points = self._training.take_points(time.monotonic())
-            if points:  # first, so that whoever sees the job end finds them all
-                self._trains_on = action is Action.WAIT and not reason
-                self._background.run(self._events.write, points)
-                self._trains_on = False
+            self._chart()
+            if _may_end(action, reason):  # so that whoever sees the job end finds all points
+                self._charts.flush()
             self._act(action, reason)
+
+    def _chart(self) -> None:
+        with self._membership.changed:
+            points = self._training.take_points(time.monotonic())
+        self._charts.add(points)
 
     def _decide(self) -> tuple[Action, Barrier | None]:
         with self._membership.changed:
@@ -88,6 +90,8 @@ class Supervisor:
                 action = Action.WAIT
                 if not done():
                     self._membership.changed.wait(TICK_SECONDS)
+        if self._trains_on:
+            self._chart()
         if not done():
             self._act(action, None)
 
@@ -202,6 +206,7 @@ class Supervisor:
     def _load(self) -> None:
         """Have the shards load, unless they have, and go on from what they hold."""
         job, shards = self._record.job, self._shards
+        self._background.run(self._files.abort_uploads)
         try:
             replies = self._background.run(shards.load, self._files.folder(job.checkpoint))
         except CallError as error:
@@ -222,8 +227,7 @@ class Supervisor:
         if job.generation == self._inherited:
             noted, self._inherited = self._record.recovery("a master began a new term", step), 0
         self._record.write(state=Job.RUNNING, reason="", **noted)
-        self._background.run(self._events.restart, step)
-        self._background.run(self._files.abort_uploads)
+        self._charts.restart(step)
         self._note_stored()
 
     def _note_stored(self) -> None:
@@ -333,3 +337,9 @@ class Supervisor:
         """It stays in the record until the job moves again."""
         self._held_up_at = self._training.position
         self._record.write(reason=reason)
+
+
+def _may_end(action: Action, reason: Barrier | None) -> bool:
+    if action is Action.CHECKPOINT:
+        return reason not in (Barrier.INTERVAL, Barrier.KEEP)
+    return action in (Action.STOP, Action.FAIL, Action.RESIGN)

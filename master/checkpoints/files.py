@@ -28,6 +28,8 @@ class CheckpointFiles:
         self._attempt = 0
         self.highest = 0, 0  # the term and generation of any attempt that `newest` has seen
         self._damaged: set[Name] = set()
+        # A checkpoint's files of rows, so that training is never held for a read.
+        self._known_rows: tuple[str, Sequence[RowFile]] = "", ()
 
     def folder(self, name: Name | str) -> Location:
         return folders.folder(self.dir, name)
@@ -40,7 +42,9 @@ class CheckpointFiles:
         for name in (names := self._visible(folders.parse(pointer), expected)):
             if name not in self._damaged:
                 try:
-                    return name, read_manifest(self.folder(name))
+                    manifest = read_manifest(self.folder(name))
+                    self._known_rows = str(name), manifest.rows
+                    return name, manifest
                 except DamagedError as error:
                     self.reject(str(name), str(error))
         if names:
@@ -81,18 +85,22 @@ class CheckpointFiles:
 
         None if a trainer that was given up for dead has pushed in between.
         """
-        last = self._last(job)
-        if last and ledger.steps == job.step and (name := self._reuse(job, last, like, ledger)):
+        if ledger.steps == job.step and (name := self._reuse(job, like, ledger)):
             return name
-        name = self.begin(job, ledger.steps)
+        name, (known, rows) = self.begin(job, ledger.steps), self._known_rows
         try:
-            snapshots = shards.snapshot(self.folder(name), last.rows if last else ())
+            snapshots = shards.snapshot(self.folder(name), rows if known == job.checkpoint else ())
             if common_ledger([ledger, *(reply.ledger for reply in snapshots)]) is None:
                 self._abandon(name)
                 return None
             on_fixed()
             replies = shards.write(self.folder(name))
             rows = [file for reply in replies for file in reply.rows]
+            if not self._are_there([file for file in rows if file.home != str(name)]):
+                self._known_rows = "", ()
+                raise StorageError(
+                    "An earlier checkpoint has lost a file. The next will need none."
+                )
             self._inherit(name, rows)
             self.complete(name, like, ledger, [reply.part for reply in replies], rows)
         except (CallError, OSError):
@@ -148,6 +156,7 @@ class CheckpointFiles:
         write_manifest(self.folder(name), manifest)
         if ledger.steps:
             (self.dir / folders.TRAINED).write_bytes(b"")
+        self._known_rows = str(name), manifest.rows
 
     def prune(self, committed: Name) -> None:
         try:
@@ -190,14 +199,9 @@ class CheckpointFiles:
             if not (isinstance(self.dir, Url) or folders.has_manifest(self.dir, name)):
                 pruning.remove(self.dir, name)
 
-    def _last(self, job: Job) -> Manifest | None:
-        """The last checkpoint, unless it is damaged or lacks a file of rows."""
-        try:
-            last = read_manifest(self.folder(job.checkpoint))
-        except DamagedError:
-            return None
-        there = {home: set(names_if_any(self.folder(home))) for home in {f.home for f in last.rows}}
-        return last if all(f.part.file in there[f.home] for f in last.rows) else None
+    def _are_there(self, rows: Sequence[RowFile]) -> bool:
+        there = {home: set(names_if_any(self.folder(home))) for home in {f.home for f in rows}}
+        return all(file.part.file in there[file.home] for file in rows)
 
     def _inherit(self, name: Name, rows: Sequence[RowFile]) -> None:
         """On a disk, links make each checkpoint whole by itself."""
@@ -213,12 +217,15 @@ class CheckpointFiles:
         for each in rows:
             each.home = str(name)
 
-    def _reuse(self, job: Job, last: Manifest, like: Manifest, ledger: Ledger) -> Name | None:
+    def _reuse(self, job: Job, like: Manifest, ledger: Ledger) -> Name | None:
         """The shards hold what the last checkpoint does, so at most the hooks or the tuning are new."""
         folder = self.folder(job.checkpoint)
-        if (last.ledger.hooks.serial, last.spec) == (ledger.hooks.serial, like.spec):
-            return folders.parse(job.checkpoint)
         try:
+            last = read_manifest(folder)
+            if not self._are_there(last.rows):
+                return None
+            if (last.ledger.hooks.serial, last.spec) == (ledger.hooks.serial, like.spec):
+                return folders.parse(job.checkpoint)
             Parts(folder, last)
         except DamagedError:
             return None

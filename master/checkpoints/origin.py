@@ -1,6 +1,5 @@
 """The checkpoint that `fit(ckpt_path=)` names, as a job can go on from it."""
 
-
 from shoal.checkpoint.listing import find_checkpoint
 from shoal.checkpoint.manifest import read_manifest
 from shoal.checkpoint.weights import Weights

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("forked_roles")
 ROWS = 5000
 
 
-def train(folder, steps, every=5, **options):
+def train(folder, steps, every=5, more=(), **options):
     """A step changes 4 of the table's rows, and makes one."""
     joining._fits_by_folder.clear()
     torch.manual_seed(0)
@@ -31,7 +31,7 @@ def train(folder, steps, every=5, **options):
     trainer = shoal.Trainer(table, optimizer, step_fn=step_fn, dir=folder)
     keeping = shoal.ModelCheckpoint(every_n_train_steps=every)
     result = trainer.fit(
-        DataLoader(range(1, 999), 4), max_steps=steps, callbacks=keeping, **options
+        DataLoader(range(1, 999), 4), max_steps=steps, callbacks=[keeping, *more], **options
     )
     return result, table.state_dict()
 
@@ -64,6 +64,20 @@ def test_a_damaged_delta_means_the_newest_checkpoint_before_it(harm):
     assert [name.step for name in folders.whole(Path("job"))] == [30, 25, 20, 15, 10, 5, 0]
     torch.testing.assert_close(train("job", 35)[1], train("whole", 35)[1], rtol=0, atol=0)
     assert "going back to an earlier checkpoint" in Path("roles.log").read_text()
+
+
+def test_a_file_that_is_lost_during_the_job_is_not_built_on():
+    class Lose(shoal.Callback):
+        on_step_end_interval = 7
+
+        def on_step_end(self):
+            for path in Path("job/checkpoints").glob("*/rows-0.step-00000000*"):
+                path.unlink()
+
+    torch.testing.assert_close(
+        train("job", 12, more=[Lose()])[1], train("whole", 12)[1], rtol=0, atol=0
+    )
+    assert "has lost a file" in Path("roles.log").read_text()
 
 
 @pytest.mark.parametrize("old_data_stays", [False, True])

@@ -57,6 +57,20 @@ def test_training_goes_on_while_the_store_fails(new_job, etcd, s3, calm, fault):
     assert job.finish() == calm(4)
 
 
+def test_training_goes_on_while_the_store_answers_nothing(new_job, etcd, s3, calm):
+    job, back = new_job(etcd, s3=s3, sync=4, gates=[2], batch_seconds=0.02), threading.Event()
+    job.options["data"] = None
+    job.start(1, 1, "--checkpoint-interval", 0.05)
+    job.wait_gate(2)
+    s3.fault = lambda method, path: not back.wait()
+    job.open_gate(2)
+    try:
+        assert job.wait_status("the last step", lambda s: s["step"] == 36)["checkpoint_step"] < 36
+    finally:
+        back.set()
+    assert job.finish() == calm(4)
+
+
 def test_a_death_in_an_upload_keeps_the_last_checkpoint_and_leaves_no_upload(
     new_job, etcd, s3, calm
 ):

@@ -62,14 +62,8 @@ class Parquet(ColumnFormat):
                 chosen, done = self._chosen(file.path, source.schema_arrow), 0
             for number in range(source.num_row_groups):
                 with _decoding(file.path, f"row group {number + 1}, after row {done}"):
-                    row_bytes = self._row_bytes(file.path, source.metadata, number)
-                    rows = min(_MOST_BATCH_ROWS, max(1, 4 * READ_BYTES // row_bytes))
-                    for batch in source.iter_batches(
-                        rows, [number], chosen.names, use_threads=False
-                    ):
-                        yield from spans_of(
-                            pa.RecordBatch.from_arrays(chosen.arrays(batch), schema=chosen.stored)
-                        )
+                    for batch in self._batches(file.path, source, number, chosen):
+                        yield from spans_of(batch)
                         done += len(batch)
             with _decoding(file.path, "its footer"):
                 _check_rows(source.metadata.num_rows, done)
@@ -111,6 +105,14 @@ class Parquet(ColumnFormat):
                 table = source.read_row_group(number, chosen.names, use_threads=False)
             _check_rows(metadata.row_group(number).num_rows, len(table))
             return pa.Table.from_arrays(chosen.arrays(table), schema=chosen.stored)
+
+    def _batches(
+        self, path: str, source: pq.ParquetFile, number: int, chosen: "_Chosen"
+    ) -> Iterator[pa.RecordBatch]:
+        fitting = 4 * READ_BYTES // self._row_bytes(path, source.metadata, number)
+        rows = min(_MOST_BATCH_ROWS, max(1, fitting))
+        for batch in source.iter_batches(rows, [number], chosen.names, use_threads=False):
+            yield pa.RecordBatch.from_arrays(chosen.arrays(batch), schema=chosen.stored)
 
     def _fingerprint(self, path: str, size: int) -> int:
         """Footers alone can be equal where the values are only in another order."""
