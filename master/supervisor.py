@@ -15,11 +15,11 @@ from shoal.errors import ShoalError
 from shoal.job.record import DeposedError, JobRecord
 from shoal.master import decisions
 from shoal.master.background import TICK_SECONDS, Background
-from shoal.master.charts import Charts
 from shoal.master.checkpoints.commits import Commits
 from shoal.master.checkpoints.files import CheckpointFiles
 from shoal.master.checkpoints.interval import Interval
 from shoal.master.decisions import Action, Barrier, Situation
+from shoal.master.reporting.charts import Charts
 from shoal.master.shards import Shards
 from shoal.master.training import Training
 from shoal.process.logs import log
