@@ -1,6 +1,7 @@
 """Writes a shard's snapshots, one at a time, while its pushes go on."""
 
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -13,6 +14,8 @@ from shoal.pserver.refusal import RefusedError
 from shoal.pserver.snapshot import Snapshot
 from shoal.pserver.state import ShardState
 
+_ASKED_WITHIN_SECONDS = 10.0  # to write a snapshot, or else its master has dropped it
+
 
 class Saver:
     """Its callers hold the shard's lock, except for `write`."""
@@ -21,13 +24,13 @@ class Saver:
         self._changed = changed
         self._current: tuple[ShardState, Snapshot] | None = None
         self._newest = 0, 0, 0  # generation, term and attempt
-        self._room = 0
+        self._room, self._asked_by = 0, 0.0
 
     def holds_pushes(self) -> bool:
         """Whether the rows that were copied aside have used up their memory."""
         if not self._current or self._current[1].rows.copied_bytes <= self._room:
             return False
-        if not self._current[1].begun:  # its master may be gone, and never ask
+        if not self._current[1].begun and time.monotonic() > self._asked_by:
             self.give_up()
         return bool(self._current)
 
@@ -38,6 +41,7 @@ class Saver:
             raise RefusedError("it has begun that checkpoint already, or a later one")
         self.give_up()
         self._current, self._newest = (state, state.snapshot(folder, last)), age
+        self._asked_by = time.monotonic() + _ASKED_WITHIN_SECONDS
         self._room, state.tables.saving = state.tables.room_for_copies(), True
 
     def write(self, folder: Location) -> WriteReply:

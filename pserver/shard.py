@@ -250,7 +250,7 @@ class Shard:
 
     def _admit_trainer(self, lane: LaneState, request: Exchange) -> ShardState:
         while self._loading or self._saver.holds_pushes():
-            self._changed.wait()
+            self._changed.wait(_WAIT_SECONDS)
         if request.barrier != self._barrier:
             raise RefusedError("the job has passed a barrier since that work was granted")
         return self._admit(lane.generation, request.term)
