@@ -30,7 +30,7 @@ test-oldest: $(READY)
 	$(BIN)/uv pip install --quiet --python $(OLDEST) --resolution lowest-direct -e .
 	$(BIN)/uv pip freeze --quiet --python $(OLDEST) --exclude-editable > $(OLDEST)/lowest.txt
 	$(BIN)/uv pip install --quiet --python $(OLDEST) -c $(OLDEST)/lowest.txt \
-		pytest pytest-timeout pytest-xdist hypothesis psutil scikit-learn
+		pytest pytest-timeout pytest-xdist hypothesis psutil s3fs scikit-learn
 	$(OLDEST)/bin/python -m pytest -n 2 --dist worksteal -m "not slow" $(ARGS) tests/data/formats \
 		tests/pserver/optim tests/trainer/model/test_schedules.py tests/cli
 

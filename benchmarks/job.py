@@ -43,7 +43,7 @@ def report(workload, seconds, batches, own_batches):
         batches / seconds,
         own_share=own_batches / batches,
         token=bool(settings.token),
-        checkpoint_interval=settings.checkpoint_interval,
+        checkpoint_interval=settings.checkpoint_interval or "auto",
     )
 
 

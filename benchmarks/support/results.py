@@ -92,7 +92,7 @@ class Results:
         reports = [report for system in ours for rounds in system.values() for report in rounds]
         for token, interval in {(r["token"], r["checkpoint_interval"]) for r in reports}:
             guard = "a token" if token else "NO TOKEN"
-            print(f"Shoal ran with its ledger, {guard} and a checkpoint every {interval:g} s.")
+            print(f"Shoal ran with its ledger, {guard} and --checkpoint-interval {interval}.")
             if interval > WARMUP_S + self.seconds:
                 print(f"A timed span of {self.seconds:g} s ends before the first of them is due.")
 
