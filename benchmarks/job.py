@@ -24,12 +24,21 @@ class Repeated:
         return self.batches[index % len(self.batches)]
 
 
+class Stack(torch.nn.Module):
+    def forward(self, rows):
+        return torch.stack(list(rows.values()), 1)
+
+
 def build(workload, sync=False, **options):
     model = w.dense_part(workload)
     optimizer = torch.optim.Adam(model.parameters(), 1e-3)
     if workload == "sparse":
         model = torch.nn.Sequential(table := shoal.Embedding(w.DIM), model)
         optimizer = [optimizer, torch.optim.SparseAdam(table.parameters(), 1e-3)]
+    elif workload == "tables":
+        bags = {name: shoal.EmbeddingBag(w.DIM, mode="sum") for name in common.BAGS}
+        model = torch.nn.Sequential(tables := shoal.EmbeddingCollection(bags), Stack(), model)
+        optimizer = [optimizer, torch.optim.Adagrad(tables.parameters(), common.TABLE_RATE)]
     mode = {"mode": "sync", "batches_per_step": 2} if sync else {}
     data = DataLoader(Repeated(workload), batch_size=None, collate_fn=lambda batch: batch)
     return shoal.Trainer(model, optimizer, loss=w.LOSS[workload], **mode, **options), data

@@ -11,9 +11,14 @@ import time
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
+
+from benchmarks.support.tables import print_table
+from shoal.checkpoint.listing import find_checkpoint
+from shoal.checkpoint.manifest import read_manifest
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 sys.path.insert(0, str(EXAMPLES))
@@ -26,13 +31,15 @@ SMALL_POET = (
 )
 
 
-def with_shoal(example, flags, arguments):
-    """The first number that the example prints."""
+def with_shoal(*run):
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "shoal", "run", *flags.split(), "--dir", folder]
-        done = subprocess.run(
-            [*command, example.__file__, *arguments], capture_output=True, text=True
-        )
+        return run_in(folder, *run)
+
+
+def run_in(folder, example, flags, arguments):
+    """The first number that the example prints."""
+    command = [sys.executable, "-m", "shoal", "run", *flags.split(), "--dir", folder]
+    done = subprocess.run([*command, example.__file__, *arguments], capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
     return float(re.search(r"[\d.]+", done.stdout)[0])
@@ -74,8 +81,7 @@ def plain_deepfm(arguments):
     args = options_of(deepfm, arguments)
     training, test = deepfm.datasets(args)
     known = torch.cat([ids for data in (training, test) for _, ids, _ in data]).unique()
-    torch.manual_seed(0)
-    model = deepfm.DeepFM(args.dim, args.widths)
+    model = deepfm.build(args)
     model.table = nn.Embedding.from_pretrained(model.table(known).detach(), False, sparse=True)
 
     def step_fn(model, batch):
@@ -102,6 +108,31 @@ def convert_criteo(path, to, folder):
     return arguments
 
 
+def small_tables(criteo, epochs):
+    """Each seed's best AUC, and its table's bytes at the end."""
+    rows = []
+    for more in ([], ["--min-count", "2", "--small-rows"]):
+        found = []
+        for seed in range(5):
+            flags = [
+                "--data",
+                criteo,
+                f"--epochs={epochs}",
+                f"--seed={seed}",
+                "--batches-per-step=1",
+            ]
+            with tempfile.TemporaryDirectory() as folder:
+                auc = run_in(folder, deepfm, "", flags + more)
+                (size,) = read_manifest(find_checkpoint(Path(folder))).parts[0].tables
+            found.append((auc, size.bytes, size.rows))
+        aucs, sizes, counts = np.transpose(found)
+        spread = f"{aucs.mean():.4f} ({aucs.min():.4f} to {aucs.max():.4f})"
+        rows.append(
+            [" ".join(more) or "plain", spread, f"{counts.mean():,.0f}", f"{sizes.mean():,.0f}"]
+        )
+    print_table([f"--epochs {epochs}, 5 seeds", "Best AUC", "Rows", "Table bytes"], rows)
+
+
 def report(name, measure, *arguments):
     start = time.monotonic()
     print(f"{name}: {measure(*arguments):.4g} in {time.monotonic() - start:.0f} s", flush=True)
@@ -111,6 +142,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--poems", help="the path of poems.txt")
     parser.add_argument("--criteo", help="the path of 80,000 rows of Criteo's data")
+    parser.add_argument("--small-tables", type=int, metavar="EPOCHS", help="compare only those")
     args = parser.parse_args()
     if not (args.poems or args.criteo):
         parser.error("give --poems, --criteo or both")
@@ -119,7 +151,9 @@ def main():
         arguments = ["--data", args.poems, *SMALL_POET.split()]
         report("perplexity, 2 trainers", with_shoal, poetry, "--trainers 2", arguments)
         report("perplexity, plain PyTorch", plain_poetry, arguments)
-    if args.criteo:
+    if args.criteo and args.small_tables:
+        small_tables(args.criteo, args.small_tables)
+    elif args.criteo:
         arguments = ["--data", args.criteo]
         for name, flags, more in [
             ("2 async trainers", "--trainers 2", []),

@@ -31,9 +31,12 @@ def main():
     if absent:
         print(advice, file=sys.stderr)
 
-    results = Results(args.seconds, {name: {w: [] for w in workloads} for name in systems})
+    reports = {name: {w: [] for w in workloads if w in SYSTEMS[name].workloads} for name in systems}
+    results = Results(args.seconds, {name: own for name, own in reports.items() if own})
     for round_ in range(1, args.rounds + 1):
         for workload, system in itertools.product(workloads, systems):
+            if workload not in reports[system]:
+                continue
             start, report = time.monotonic(), measure(system, workload, args.seconds)
             results.reports[system][workload].append(report)
             line = f"round {round_}: {workload}, {system}: {report['samples_per_s']:,}"

@@ -31,10 +31,10 @@ EXAMPLES = shoal.ExampleDecoder(NAMES, defaults={n: 0 if n[0] == "I" else "" for
 
 
 class DeepFM(nn.Module):
-    def __init__(self, dim, widths):
+    def __init__(self, dim, widths, **table_options):
         super().__init__()
         # A row is a category's first-order weight and then its vector, so one lookup gets both.
-        self.table = shoal.Embedding(1 + dim)
+        self.table = shoal.Embedding(1 + dim, **table_options)
         self.linear = nn.Linear(INTEGERS, 1)
         sizes = pairwise([INTEGERS + CATEGORIES * dim, *widths, 1])
         self.deep = nn.Sequential(*[m for a, b in sizes for m in (nn.Linear(a, b), nn.ReLU())][:-1])
@@ -105,6 +105,13 @@ def read_options():
     add("--widths", type=int, nargs="+", default=[128, 64], help="of the deep network's layers")
     add("--rate", type=float, default=1e-3, help="Adam's, for all but the table")
     add("--table-rate", type=float, default=0.1, help="Adagrad's")
+    add("--min-count", type=int, default=1, help="sightings before a category gets a row")
+    add(
+        "--small-rows",
+        action=argparse.BooleanOptionalAction,
+        help="store float16, and train by RowWiseAdagrad",
+    )
+    add("--seed", type=int, default=0, help="of the first weights and of the shuffle")
     add("--auc", action=argparse.BooleanOptionalAction, default=True, help="test after each epoch")
     add("--log-every", type=int, default=100, help="steps")
     add("--loss-log", default="loss.log", help="in the job's folder")
@@ -147,12 +154,17 @@ def datasets(args):
     )
 
 
+def build(args):
+    torch.manual_seed(args.seed)
+    dtype = torch.float16 if args.small_rows else torch.float32
+    return DeepFM(args.dim, args.widths, min_count=args.min_count, dtype=dtype)
+
+
 def optimizers(args, model):
+    adagrad = shoal.optim.RowWiseAdagrad if args.small_rows else torch.optim.Adagrad
     return [
         # A start above zero keeps a rare category's first gradient from moving it a whole step.
-        torch.optim.Adagrad(
-            model.table.parameters(), args.table_rate, initial_accumulator_value=1e-3
-        ),
+        adagrad(model.table.parameters(), args.table_rate, initial_accumulator_value=1e-3),
         torch.optim.Adam([*model.linear.parameters(), *model.deep.parameters()], args.rate),
     ]
 
@@ -160,8 +172,7 @@ def optimizers(args, model):
 def main():
     args = read_options()
     training, test = datasets(args)
-    torch.manual_seed(0)
-    model = DeepFM(args.dim, args.widths)
+    model = build(args)
     trainer = shoal.Trainer(
         model,
         optimizers(args, model),
@@ -170,6 +181,7 @@ def main():
         mode="sync" if args.batches_per_step else "async",
         batches_per_step=args.batches_per_step,
         dir=args.out,
+        seed=args.seed,
     )
     callbacks = [
         shoal.Logger(args.log_every, loss_file=args.loss_log, validation_file=args.auc_log),

@@ -115,12 +115,22 @@ class Table(_message.Message):
     DIM_FIELD_NUMBER: _builtins.int
     INIT_STD_FIELD_NUMBER: _builtins.int
     GROUP_FIELD_NUMBER: _builtins.int
+    DTYPE_FIELD_NUMBER: _builtins.int
+    MIN_COUNT_FIELD_NUMBER: _builtins.int
+    STEPS_TO_LIVE_FIELD_NUMBER: _builtins.int
+    MAX_ROWS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """of its placeholder weight"""
     dim: _builtins.int
     init_std: _builtins.float
     group: _builtins.int
     """absent if it is not trained"""
+    dtype: _builtins.str
+    """of its stored weights, or empty for float32"""
+    min_count: _builtins.int
+    """Its bounds, each 0 if it is not set. The shards take them from each push."""
+    steps_to_live: _builtins.int
+    max_rows: _builtins.int
     @_builtins.property
     def aliases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
@@ -131,10 +141,14 @@ class Table(_message.Message):
         dim: _builtins.int = ...,
         init_std: _builtins.float = ...,
         group: _builtins.int | None = ...,
+        dtype: _builtins.str = ...,
+        min_count: _builtins.int = ...,
+        steps_to_live: _builtins.int = ...,
+        max_rows: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_group", b"_group", "group", b"group"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_group", b"_group", "aliases", b"aliases", "dim", b"dim", "group", b"group", "init_std", b"init_std", "name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_group", b"_group", "aliases", b"aliases", "dim", b"dim", "dtype", b"dtype", "group", b"group", "init_std", b"init_std", "max_rows", b"max_rows", "min_count", b"min_count", "name", b"name", "steps_to_live", b"steps_to_live"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__group: _TypeAlias = _typing.Literal["group"]  # noqa: Y015
     _WhichOneofArgType__group: _TypeAlias = _typing.Literal["_group", b"_group"]  # noqa: Y015
@@ -974,20 +988,28 @@ class TableSize(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     ROWS_FIELD_NUMBER: _builtins.int
     BYTES_FIELD_NUMBER: _builtins.int
+    EVICTED_FIELD_NUMBER: _builtins.int
+    HELD_BACK_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     rows: _builtins.int
     bytes: _builtins.int
-    """of memory, with the optimizer's state and the index"""
+    """of memory, with the optimizer's state, the index and the counts"""
+    evicted: _builtins.int
+    """rows, since the stage began"""
+    held_back: _builtins.int
+    """ids that are being counted toward min_count"""
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         rows: _builtins.int = ...,
         bytes: _builtins.int = ...,
+        evicted: _builtins.int = ...,
+        held_back: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes", b"bytes", "name", b"name", "rows", b"rows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes", b"bytes", "evicted", b"evicted", "held_back", b"held_back", "name", b"name", "rows", b"rows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.checkpoint.tables import keys
+from shoal.checkpoint.tables.fields import bucket_of
 from shoal.pserver.dense import kernels
 from shoal.pserver.dense.blocks import Blocks
 from shoal.pserver.optim.kernels import Mask
 from shoal.tensors.blocks import BLOCK
-from shoal.tensors.rows import BUCKET_SHIFT, Rows
+from shoal.tensors.rows import Rows
 from shoal.update_rules.rule import Floats
 
 
@@ -27,8 +27,7 @@ def norm_terms(blocks: Blocks, present: Mask, gradients: Floats, rows: Sequence[
 def _of_rows(blocks: Blocks, gradient: Rows) -> NDArray[np.float64]:
     squares = np.square(gradient.values, dtype=np.float64)
     if gradient.table:
-        buckets = (keys(gradient.ids) >> np.uint64(BUCKET_SHIFT)).astype(np.int64)
-        return np.bincount(buckets, squares.sum(1)).astype(np.float64)
+        return np.bincount(bucket_of(gradient.ids), squares.sum(1)).astype(np.float64)
     # Two shards may each hold a part of one row.
     (piece,) = (piece for piece in blocks.pieces if piece.tensor == gradient.number)
     places = gradient.ids[:, None] * squares.shape[1] + np.arange(squares.shape[1])

@@ -1,19 +1,24 @@
 """Compiles kernels by running each once. `python -m shoal.pserver.precompile` fills numba's cache."""
 
+from itertools import cycle
+
 import numpy as np
 
+from shoal.checkpoint.tables.metadata import Metadata
 from shoal.lane.payload import COMPRESSIONS, Codec
 from shoal.proto.job_pb2 import Group, Spec, Table, Tensor
 from shoal.pserver.dense import kernels
 from shoal.pserver.dense.blocks import Blocks
 from shoal.pserver.optim.options import PackedOptions
+from shoal.pserver.tables.counts import Counts
 from shoal.pserver.tables.table import ShardTable
 from shoal.tensors import row_kernels
 from shoal.tensors.blocks import lazy_memory
-from shoal.tensors.rows import BUCKETS, Rows
+from shoal.tensors.floats16 import LARGEST
+from shoal.tensors.rows import BUCKETS, Bounds, Rows
 from shoal.update_rules.registry import RULES
 
-_GROUPS = [Group(optimizer=name) for name in RULES]
+_GROUPS = [Group(optimizer=name, options={"eps": 1}) for name in RULES]
 _OPTIONS = PackedOptions(_GROUPS).of(b"").kernels
 
 
@@ -38,19 +43,20 @@ def compile_all() -> None:
         codec, views = Codec(compression), [memoryview(bytearray(4))]
         codec.unpack(lambda _: None, views)
         list(codec.pack(views))
-    for group, rule in enumerate(RULES.values()):
+    rows = Rows(True, 0, ids, values, Bounds(2, 1, 1), np.full(1, 2, np.uint32))
+    for (group, rule), dtype in zip(enumerate(RULES.values()), cycle(LARGEST)):
         if rule.update_row:
-            table = ShardTable(Spec(groups=_GROUPS), Table(dim=1, group=group), range(BUCKETS))
-            table.fits(rows := Rows(True, 0, ids, values))
+            described = Table(dim=1, group=group, dtype=dtype)
+            table = ShardTable(Spec(groups=_GROUPS), described, range(BUCKETS), Metadata())
+            table.fits(rows)
             table.update(rows, 1.0, _OPTIONS)
-            table.look_up(ids)
             table.marks.settle(committed=False, base=False)
-    row_kernels.summed([(ids, values, 1.0)])
+    Counts([np.ones(1, np.uint64)] * BUCKETS, range(1)).turn(-1)
+    row_kernels.summed([rows], [1.0])
+    row_kernels.cuts(ids, ids)
     row_kernels.copy_rows(values[0], ids, values, True)
     # A trainer reads a finished table from memory that cannot be written to.
-    stored = np.frombuffer(bytes(8), np.int64), np.frombuffer(bytes(4), np.float32).reshape(1, 1)
-    row_kernels.search(*stored, ids, values, found := np.zeros(1, np.bool_))
-    row_kernels.fill_unseen(ids, found, 0, 0.0, values)
+    row_kernels.search(np.frombuffer(bytes(8), np.int64), ids, np.zeros(1, np.bool_))
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from shoal.lane.headers import Exchange, Reply, norm_of
 from shoal.lane.payload import MOST_ROW_BYTES
 from shoal.process.logs import log
 from shoal.proto import pserver_pb2 as pb
+from shoal.proto.job_pb2 import TableSize
 from shoal.pserver.dense.blocks import WeightBuffer, floats
 from shoal.pserver.pacing import Pacing
 from shoal.pserver.refusal import RefusedError
@@ -149,20 +150,19 @@ class Shard:
         if state:
             yield Figure("shard_step", "The steps in its ledger.", state.ledger.steps)
             for size in state.tables.sizes():
-                yield Figure("table_rows", "On this shard.", size.rows, {"table": size.name})
-                yield Figure("table_bytes", "On this shard.", size.bytes, {"table": size.name})
+                yield from _table_figures(size)
 
-    def look_up(self, lane: LaneState, asked: Rows) -> tuple[Reply, Values]:
+    def look_up(self, lane: LaneState, asked: Sequence[Rows]) -> tuple[Reply, list[Values]]:
         """It changes nothing, so work that has been voided may do it too."""
         arrived = time.monotonic()
         with self._lock:
             began, tables = time.monotonic(), self._admit(lane.generation, self._term).tables.all
-            if not asked.table or asked.number >= len(tables):
+            if not all(each.table and each.number < len(tables) for each in asked):
                 raise RefusedError("the lookup is for a model with other tables")
-            table = tables[asked.number]
-            if 4 * asked.ids.size * table.described.dim > MOST_ROW_BYTES:
+            if sum(4 * each.ids.size * tables[each.number].dim for each in asked) > MOST_ROW_BYTES:
                 raise RefusedError(f"the lookup is for over {MOST_ROW_BYTES >> 30} GiB of rows")
-            values, now = table.look_up(asked.ids), time.monotonic()
+            values = [tables[each.number].look_up(each.ids) for each in asked]
+            now = time.monotonic()
             self._busy_seconds += now - began
             return Reply(seconds=now - arrived), values
 
@@ -274,6 +274,18 @@ def _catch_up(
             raise RefusedError(f"step {applied} is not complete")
         if norm is not None or not staging.clip:  # or else the caller learns it from another shard
             state.apply_staged(buffer or blocks.new_buffer(lazy_memory(blocks.layout.size)), norm)
+
+
+def _table_figures(size: TableSize) -> Iterator[Figure]:
+    figures = {
+        "rows": size.rows,
+        "bytes": size.bytes,
+        "rows_admitted_total": size.rows + size.evicted,
+        "rows_evicted_total": size.evicted,
+        "ids_held_back": size.held_back,
+    }
+    for name, value in figures.items():
+        yield Figure(f"table_{name}", "On this shard.", value, {"table": size.name})
 
 
 def _norm_in(request: pb.LedgerRequest | pb.SealRequest) -> float | None:

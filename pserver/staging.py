@@ -69,11 +69,12 @@ class Staging:
         return [self._arrived[batch.task] for batch in self.batches]
 
     def summed_rows(self) -> list[Rows]:
-        parts = defaultdict(list)
+        parts, weights = defaultdict(list), defaultdict(list)
         for push, _, rows in self.arrived():
-            for table, number, ids, values in rows:
-                parts[table, number].append((ids, values, float(push.weight or push.records)))
-        return [Rows(*target, *summed(terms)) for target, terms in parts.items()]
+            for each in rows:
+                parts[each.table, each.number].append(each)
+                weights[each.table, each.number].append(float(push.weight or push.records))
+        return list(map(summed, parts.values(), weights.values()))
 
     def _sum(self, push: Push, gradients: Floats) -> None:
         mask = self._blocks.mask(push.present)

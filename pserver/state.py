@@ -9,6 +9,7 @@ from itertools import chain
 from shoal.checkpoint.manifest import read_manifest
 from shoal.checkpoint.parts import Parts
 from shoal.data.plan import Plan
+from shoal.errors import ShoalError
 from shoal.files import Location
 from shoal.lane.headers import Push
 from shoal.process.exits import CRASHED
@@ -172,6 +173,8 @@ class ShardState:
             for gradient in rows:
                 if not gradient.table:
                     self.sparse.update(gradient, divisor, options)
+        except ShoalError as error:
+            self.ledger.broken = self.ledger.broken or f"{error} The job keeps its last checkpoint."
         except Exception:
             # Rows take memory, which may run out. Half a step can be neither kept nor undone.
             log.exception("cannot apply a step, and exits")

@@ -16,13 +16,16 @@ from shoal.errors import ShoalError as ShoalError
 from shoal.moved import MovedModules
 
 if TYPE_CHECKING:
+    from shoal import optim as optim
     from shoal.data.dataset import Dataset as Dataset
     from shoal.data.formats.example import ExampleDecoder as ExampleDecoder
+    from shoal.trainer.batches.id_decoder import IdDecoder as IdDecoder
     from shoal.trainer.batches.table_decoder import TableDecoder as TableDecoder
     from shoal.trainer.callbacks.early_stopping import EarlyStopping as EarlyStopping
     from shoal.trainer.callbacks.logger import Logger as Logger
     from shoal.trainer.callbacks.model_checkpoint import ModelCheckpoint as ModelCheckpoint
     from shoal.trainer.client.master_client import MasterClient as MasterClient
+    from shoal.trainer.embedding.collection import EmbeddingCollection as EmbeddingCollection
     from shoal.trainer.embedding.hashing import hash_ids as hash_ids
     from shoal.trainer.embedding.modules import Embedding as Embedding
     from shoal.trainer.embedding.modules import EmbeddingBag as EmbeddingBag
@@ -39,7 +42,9 @@ _HOMES = {
     "EarlyStopping": "shoal.trainer.callbacks.early_stopping",
     "Embedding": "shoal.trainer.embedding.modules",
     "EmbeddingBag": "shoal.trainer.embedding.modules",
+    "EmbeddingCollection": "shoal.trainer.embedding.collection",
     "ExampleDecoder": "shoal.data.formats.example",
+    "IdDecoder": "shoal.trainer.batches.id_decoder",
     "Logger": "shoal.trainer.callbacks.logger",
     "MasterClient": "shoal.trainer.client.master_client",
     "ModelAverage": "shoal.trainer.model.averaging",
@@ -57,9 +62,11 @@ if not TYPE_CHECKING:
     __all__ = sorted(["JobFailedError", "JobMismatchError", "ShoalError", *_HOMES])
 
     def __getattr__(name: str) -> object:
+        if name == "optim":
+            return importlib.import_module("shoal.optim")
         if name not in _HOMES:
             raise AttributeError(f"module 'shoal' has no attribute {name!r}")
         return getattr(importlib.import_module(_HOMES[name]), name)
 
     def __dir__() -> list[str]:
-        return __all__
+        return [*__all__, "optim"]

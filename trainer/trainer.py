@@ -141,8 +141,6 @@ class Trainer:
         optimizers = Optimizers(optimizer)
         if not needs_rehearsal(model):
             Replica(model, optimizers, self._checked.buffer_merge, batches_per_step)
-        if averaging and named_tables(model):
-            raise ShoalError("ModelAverage cannot average a table's rows. Leave out averaging=.")
         Schedule(scheduler, *self._scheduling, optimizers)
 
     @classmethod

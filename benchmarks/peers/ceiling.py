@@ -14,7 +14,7 @@ def process(rank, args, port):
     def step(inputs, targets):
         model.zero_grad()
         rows.grad = None
-        loss(model(rows if args.workload == "sparse" else inputs), targets).backward()
+        loss(model(rows if args.workload in ("sparse", "tables") else inputs), targets).backward()
 
     return w.batches_per_second(step, w.batches(args.workload, rank), args.seconds)
 

@@ -1,9 +1,12 @@
 """Runs a torch peer's processes."""
 
 import faulthandler
+import os
 import socket
+import time
 
-import torch._dynamo  # noqa: F401  (every optimizer imports it, which takes seconds)
+import torch._dynamo
+import torch.distributed as dist
 import torch.multiprocessing as mp
 
 from benchmarks.support import common
@@ -16,6 +19,27 @@ def free_port():
     with socket.socket() as s:
         s.bind(("127.0.0.1", 0))
         return s.getsockname()[1]
+
+
+def join_gloo(rank, port):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
+
+
+def in_step(step, data, seconds):
+    """Batches per second of ranks that must all run the same number of them."""
+
+    def rate(steps):
+        start = time.perf_counter()
+        for i in range(steps):
+            step(*data[i % len(data)])
+        agreed = torch.tensor(steps / (time.perf_counter() - start))
+        dist.broadcast(agreed, 0)
+        return float(agreed)
+
+    rate(20)
+    return rate(int(rate(20) * seconds) + 1)
 
 
 def run(peer, process, count):

@@ -4,12 +4,15 @@ import argparse
 import json
 
 ROWS, DIM, FIELDS = 2_000_000, 16, 26
-BATCH = {"tiny": 32, "dense": 64, "sparse": 1024}
+BATCH = {"tiny": 32, "dense": 64, "sparse": 1024, "tables": 1024}
 WIDTHS = {
     "tiny": [13, 1],
     "dense": [1024, 2048, 2048, 1024, 10],
     "sparse": [FIELDS * DIM, 256, 128, 1],
 }
+# `tables` has the network of `sparse`, and a table for each field. These are the ids in its bags.
+BAGS = {f"field{n}": 10 if n >= FIELDS - 2 else 1 for n in range(FIELDS)}
+TABLE_ROWS, TABLE_RATE = 100_000, 0.01
 BATCHES = 64  # ready-made, and used round and round
 WARMUP_S = 2.0
 

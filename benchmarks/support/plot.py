@@ -10,7 +10,12 @@ from benchmarks.support.results import Results
 # Each has a contrast of about 4 to 1 against both white and a dark page, so no background is drawn.
 GREY, BLUE = "#767e88", "#2f7de1"
 NAMES, PANEL, LONGEST, GAP, TOP, ROW = 225, 215, 145, 10, 54, 22  # pixels
-ABOUT = {"tiny": "14 parameters", "dense": "8.4M parameters", "sparse": "a table of 2M rows"}
+ABOUT = {
+    "tiny": "14 parameters",
+    "dense": "8.4M parameters",
+    "sparse": "a table of 2M rows",
+    "tables": "26 tables",
+}
 
 
 def text(x, y, words, ours=False, more=""):
@@ -19,10 +24,11 @@ def text(x, y, words, ours=False, more=""):
 
 
 def panel(results, systems, workload, left):
-    medians = [results.median(system, workload) for system in systems]
+    medians = {n: results.median(n, workload) for n in systems if workload in results.reports[n]}
     yield text(left, TOP - 10, f"{workload}: {ABOUT[workload]}", more=' font-weight="bold"')
-    for row, (system, median) in enumerate(zip(systems, medians, strict=True)):
-        y, width, ours = TOP + row * ROW, LONGEST * median / max(medians), system in s.OURS
+    for system, median in medians.items():
+        y, ours = TOP + systems.index(system) * ROW, system in s.OURS
+        width = LONGEST * median / max(medians.values())
         paint = f'fill="{BLUE if ours else GREY}"'
         if system == s.LIMIT:  # not a way to train
             paint = f'fill="none" stroke="{GREY}" stroke-dasharray="3 2"'

@@ -6,7 +6,7 @@ import statistics
 from pathlib import Path
 
 from benchmarks.support import systems as s
-from benchmarks.support.common import WARMUP_S
+from benchmarks.support.common import BATCH, WARMUP_S
 from benchmarks.support.tables import print_table, verdict
 
 FRAMEWORKS = (s.RAY, s.TENSORFLOW, s.PADDLE, s.PADDLE_FRESH)
@@ -16,6 +16,8 @@ TARGETS = [
     (s.ASYNC, FRAMEWORKS, {"tiny": 2, "dense": 1.5, "sparse": 1.4}),
     (s.SYNC, (s.DDP,), {"tiny": 2, "dense": 1, "sparse": 2}),
     (s.GRPC, (s.RPC_TCP,), {"tiny": 1.2, "dense": 1, "sparse": 1.1}),
+    (s.ASYNC, (s.TORCHREC,), {"tables": 1.5}),
+    (s.SYNC, (s.TORCHREC,), {"tables": 1.15}),
 ]
 
 
@@ -24,7 +26,7 @@ class Results:
 
     def __init__(self, seconds, reports):
         self.seconds, self.reports = seconds, reports
-        self.workloads = list(next(iter(reports.values())))
+        self.workloads = [w for w in BATCH if any(w in own for own in reports.values())]
 
     @classmethod
     def load(cls, path):
@@ -50,6 +52,8 @@ class Results:
 
     def _show_rates(self):
         def cell(system, workload):
+            if workload not in self.reports[system]:
+                return ""
             rates, median = self.rates(system, workload), self.median(system, workload)
             return f"{median:,.0f} ({min(rates) / median - 1:+.0%} {max(rates) / median - 1:+.0%})"
 
@@ -60,12 +64,15 @@ class Results:
         rows = []
         for ours, peers, targets in TARGETS:
             measured = [peer for peer in peers if peer in self.reports]
-            if ours not in self.reports:
+            if ours not in self.reports or not targets.keys() & self.workloads:
                 continue
             if not measured:
-                cells = ["not measured"] * len(self.workloads)
+                cells = ["not measured" * (w in targets) for w in self.workloads]
             else:
-                cells = [verdict(self.ratio(ours, measured, w), targets[w]) for w in self.workloads]
+                cells = [
+                    verdict(self.ratio(ours, measured, w), targets[w]) if w in targets else ""
+                    for w in self.workloads
+                ]
             against = peers[0] if len(peers) == 1 else "best of Ray, TensorFlow, Paddle Fleet"
             if 0 < len(measured) < len(peers):
                 against = f"best of ONLY {'; '.join(measured)}"
@@ -77,7 +84,10 @@ class Results:
         rows = [
             [
                 f"{ours} / {other}",
-                *(f"{self.ratio(ours, [other], w):{form}}" for w in self.workloads),
+                *(
+                    f"{self.ratio(ours, [other], w):{form}}" if w in self.reports[other] else ""
+                    for w in self.workloads
+                ),
             ]
             for other, form in ((s.LIMIT, ".0%"), (s.ALONE, ".2f"))
             for ours in s.OURS
@@ -93,7 +103,7 @@ class Results:
         for token, interval in {(r["token"], r["checkpoint_interval"]) for r in reports}:
             guard = "a token" if token else "NO TOKEN"
             print(f"Shoal ran with its ledger, {guard} and --checkpoint-interval {interval}.")
-            if interval > WARMUP_S + self.seconds:
+            if interval == "auto" or interval > WARMUP_S + self.seconds:
                 print(f"A timed span of {self.seconds:g} s ends before the first of them is due.")
 
 

@@ -7,9 +7,12 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+
+from benchmarks.support.common import BATCH
 
 ROOT = Path(__file__).parents[2]
 _PEERS = ROOT / ".tools" / "peers"
@@ -19,6 +22,7 @@ LIMIT, ALONE = "no communication", "one torch process"
 RPC, RPC_TCP, DDP = "torch RPC", "torch RPC, TCP", "torch DDP"
 RAY, TENSORFLOW = "Ray", "TensorFlow"
 PADDLE, PADDLE_FRESH = "Paddle Fleet", "Paddle Fleet, an update a batch"
+FBGEMM, TORCHREC = "FBGEMM, one process", "TorchRec"
 ASYNC, GRPC, SYNC = OURS = "Shoal async", "Shoal async, gRPC", "Shoal sync"
 
 
@@ -26,6 +30,7 @@ class System(NamedTuple):
     arguments: list[str]  # Python's
     variables: dict[str, str]
     venv: str | None = None  # of an optional peer
+    workloads: Collection[str] = BATCH
 
     @property
     def python(self):
@@ -36,8 +41,8 @@ class System(NamedTuple):
         return not self.venv or (_PEERS / self.venv / "ready").exists()
 
 
-def _peer(name, *flags, venv=None, **variables):
-    return System(["-m", f"benchmarks.peers.{name}", *flags], variables, venv)
+def _peer(name, *flags, venv=None, workloads=("tiny", "dense", "sparse"), **variables):
+    return System(["-m", f"benchmarks.peers.{name}", *flags], variables, venv, workloads)
 
 
 def _shoal(*flags, **variables):
@@ -45,7 +50,7 @@ def _shoal(*flags, **variables):
 
 
 SYSTEMS = {
-    LIMIT: _peer("ceiling"),
+    LIMIT: _peer("ceiling", workloads=BATCH),
     ALONE: _peer("torch_alone"),
     RPC: _peer("torch_rpc"),
     RPC_TCP: _peer("torch_rpc", PEER_TCP="1"),
@@ -57,6 +62,8 @@ SYSTEMS = {
     TENSORFLOW: _peer("tf_strategy", venv="tensorflow"),
     PADDLE: _peer("paddle_fleet", venv="paddle"),
     PADDLE_FRESH: _peer("paddle_fleet", "--fresh", venv="paddle"),
+    FBGEMM: _peer("fbgemm_alone", venv="torchrec", workloads=["tables"]),
+    TORCHREC: _peer("torchrec_ranks", venv="torchrec", workloads=["tables"]),
 }
 
 

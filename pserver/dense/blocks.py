@@ -1,5 +1,6 @@
 """A shard's dense blocks and their optimizer state."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache, partial
@@ -12,7 +13,7 @@ from shoal.checkpoint.parts import STEP, WEIGHT, Parts, Run
 from shoal.proto import job_pb2
 from shoal.pserver.dense import kernels
 from shoal.pserver.dense.buffers import Change, merge
-from shoal.pserver.optim.kernels import COLUMNS, GROUP, STATE, Ints, Mask, piece_kernel
+from shoal.pserver.optim.kernels import COLUMNS, GROUP, SPAN, STATE, Ints, Mask, piece_kernel
 from shoal.tensors.blocks import Layout, aligned, lazy_memory
 from shoal.update_rules.registry import rule_of, state_names
 from shoal.update_rules.rule import Floats, Options, Rule
@@ -68,11 +69,14 @@ class Blocks:
         for number, piece in enumerate(self.pieces):
             tensor, length = spec.tensors[piece.tensor], -(-piece.size // 4)
             group = tensor.group if tensor.HasField("group") else -1
-            self._places[number, :STATE] = piece.tensor, group, piece.offset // 4, home, length
+            self._places[number, :SPAN] = piece.tensor, group, piece.offset // 4, home, length
             fields = {WEIGHT: self._view(number, self._weights, home)}
             home += words[number]
             if group >= 0:
                 by_rule[rule := rule_of(spec.groups[group])].append(number)
+                self._places[number, SPAN] = (
+                    math.prod(tensor.shape[1:]) if rule.row_wise else length
+                )
             for name in names[number]:
                 self._places[number, STATE + list(rule.state).index(name)] = place
                 fields[name] = self._state[place : place + length]

@@ -53,7 +53,8 @@ class SparseUpdates:
         blocks.steps[number] = log.step = step + 1
         group, starts = self._spec.tensors[gradient.number].group, self._starts(gradient)
         update = row_kernel(rule_of(self._spec.groups[group]))
-        update(options[group], log.step, divisor, gradient.values, starts, weights, padded(state))
+        held = weights, starts, padded(state), starts, log.width
+        update(options[group], log.step, divisor, gradient.values, *held)
         log.updates.append(gradient.ids)
         log.rows += len(gradient.ids)
         # Beyond that, the whole piece is as cheap to send.

@@ -5,10 +5,9 @@ from collections.abc import Iterable
 from google.protobuf.message import DecodeError
 
 from shoal.lane.headers import MALFORMED, Exchange, Reply, encode
-from shoal.lane.payload import Codec, Fill, pack_rows, row_headers, unpack_rows
+from shoal.lane.payload import Codec, Fill, pack_rows, row_headers, unpack_rows, value_views
 from shoal.pserver.refusal import RefusedError
 from shoal.pserver.shard import LaneState, Shard
-from shoal.tensors.blocks import raw
 
 OPENED = encode(Reply())
 REFUSALS = (RefusedError, DecodeError, MemoryError, *MALFORMED)
@@ -24,8 +23,8 @@ def answer(
     """Read the request's rows, and return the reply with its rows."""
     rows = unpack_rows(request.rows, fill, inward) if request.rows else ()
     if rows and not request.push:
-        reply, values = shard.look_up(lane, rows[0])
-        return reply, outward.pack([raw(values)])
+        reply, values = shard.look_up(lane, rows)
+        return reply, outward.pack(value_views(values))
     reply, changed = shard.exchange(lane, request, rows)
     if not changed:
         return reply, ()

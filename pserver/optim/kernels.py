@@ -21,18 +21,19 @@ Ints = NDArray[np.int64]
 Mask = NDArray[np.uint8]
 
 # The columns of a shard's `places`, which has a line for each piece. They count 4-byte words.
-TENSOR, GROUP, LANE, HOME, LENGTH, STATE = range(6)
+# SPAN is how much of the piece one call of its rule updates.
+TENSOR, GROUP, LANE, HOME, LENGTH, SPAN, STATE = range(7)
 COLUMNS = STATE + MOST_STATE
 
-_CALLED = [f for rule in RULES.values() for f in (rule.update, rule.update_row, rule.row_rate) if f]
+_CALLED = {f for r in RULES.values() for f in (r.update, r.update_row, r.row_rate, *r.helpers) if f}
 # LLVM inlines them, since numba's inline="always" loses track of variables that a branch sets.
 for _function in (flushed, least_square, lerp, *_CALLED):
     register_jitable(error_model="numpy", forceinline=True)(_function)
 
 
 @inline
-def words(memory: Floats, place: int, length: int) -> Floats:
-    return memory[place : place + length] if place >= 0 else memory[:0]
+def words(memory: Floats, place: int, length: int, at: int = 0) -> Floats:
+    return memory[place + at : place + at + length] if place >= 0 else memory[:0]
 
 
 @cache
@@ -61,15 +62,19 @@ def piece_kernel(rule: Rule) -> Callable[..., None]:
                 continue
             seen[number] = steps[number] = step = steps[number] + 1
             sent[piece[TENSOR]] = 1
-            o, length = options[piece[GROUP]], piece[LENGTH]
-            p, out = words(weights, piece[HOME], length), words(lane, piece[LANE], length)
-            own = (
-                words(state, piece[STATE], length),
-                words(state, piece[STATE + 1], length),
-                words(state, piece[STATE + 2], length),
-            )
-            g = words(gradients, piece[LANE], length)
-            update(p, g, out, own, o, step, f32(-divisor if o[MAXIMIZE] else divisor))
+            o, length = options[piece[GROUP]], piece[SPAN]
+            for at in range(0, piece[LENGTH], length):
+                p = words(weights, piece[HOME], length, at)
+                g, out = (
+                    words(gradients, piece[LANE], length, at),
+                    words(lane, piece[LANE], length, at),
+                )
+                own = (
+                    words(state, piece[STATE], length, at),
+                    words(state, piece[STATE + 1], length, at),
+                    words(state, piece[STATE + 2], length, at),
+                )
+                update(p, g, out, own, o, step, f32(-divisor if o[MAXIMIZE] else divisor))
 
     return _compiled(update_pieces, rule, update)
 
@@ -84,22 +89,25 @@ def row_kernel(rule: Rule) -> Callable[..., None]:
         step: int,
         divisor: float,
         gradients: Values,
-        starts: Ids,
         weights: Floats,
+        starts: Ids,
         state: State,
+        state_starts: Ids,
+        state_width: int,
     ) -> None:
-        """A row is at the same start in the weights and in each state. Their ends may cut it."""
+        """The ends of `weights` may cut a row, and then cut its state alike."""
         rate, n = row_rate(o, step), f32(-divisor if o[MAXIMIZE] else divisor)
         (first, second, third), width = state, gradients.shape[1]
         for row in range(starts.size):
             if row + AHEAD < starts.size:
                 prefetch_row(weights, starts[row + AHEAD], width)
                 for field in range(count):
-                    prefetch_row(state[field], starts[row + AHEAD], width)
-            start = starts[row]
+                    prefetch_row(state[field], state_starts[row + AHEAD], state_width)
+            start, at = starts[row], max(0, state_starts[row])
             low, high = max(0, start), min(weights.size, start + width)
             if low < high:
-                own = first[low:high], second[low:high], third[low:high]
+                end = at + min(high - low, state_width)
+                own = first[at:end], second[at:end], third[at:end]
                 g = gradients[row, low - start : high - start]
                 update_row(weights[low:high], g, own, o, rate, n)
 

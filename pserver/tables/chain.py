@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import chain
 
-from shoal.checkpoint.tables import file_ranges, within, write_rows
+from shoal.checkpoint.tables.files import file_ranges, within, write_rows
 from shoal.files import Location
 from shoal.proto.job_pb2 import RowFile
 from shoal.pserver.tables.marks import AFTER_BASE, EVERY, NEW
@@ -17,27 +17,36 @@ class Chain:
     """A delta builds only on files that the master names, and that this shard has read or written."""
 
     def __init__(
-        self, tables: Sequence[ShardTable], buckets: range, files: Sequence[RowFile]
+        self,
+        tables: Sequence[ShardTable],
+        buckets: range,
+        files: Sequence[RowFile],
+        base_bytes: int,
     ) -> None:
+        """`base_bytes` is what its base's rows would take in memory, evicted ones too."""
         self._tables, self._buckets = tables, buckets
         self._committed = _names(files)
         self._written: list[str] | None = None  # by the last snapshot, if that got so far
-        self._wrote_base = False
+        self._base_bytes = base_bytes
+        self._new_base_bytes: int | None = None  # if the last snapshot was of a base
 
     def snapshot(self, last: Sequence[RowFile]) -> "RowSnapshot":
         """`last` has the files of the job's last checkpoint."""
         files = within(last, self._buckets)
         if committed := self._is_committed(files):
             self._committed = _names(files)
+        if (base := self._new_base_bytes is not None) and committed:
+            self._base_bytes = self._new_base_bytes or 0
         sizes = dict.fromkeys((NEW, AFTER_BASE, EVERY), 0)
         for table in self._tables:
-            counts = table.marks.settle(committed=committed, base=self._wrote_base)
+            counts = table.marks.settle(committed=committed, base=base)
             for choice, count in counts.items():
-                sizes[choice] += 4 * table.stride * count
-        choice = _choose(files, sizes) if files and _names(files) == self._committed else EVERY
+                sizes[choice] += 4 * table.store.stride * count
+        builds = files and _names(files) == self._committed
+        choice = _choose(files, sizes) if builds and self._base_bytes <= 2 * sizes[EVERY] else EVERY
         kept = [f for f in files if choice == NEW or (choice == AFTER_BASE and not f.delta)]
         ranges = file_ranges(self._buckets, sizes[choice], sizes[EVERY])
-        self._written, self._wrote_base = None, choice == EVERY
+        self._written, self._new_base_bytes = None, sizes[EVERY] if choice == EVERY else None
         snapshots = [TableSnapshot(table, choice) for table in self._tables]
         return RowSnapshot(snapshots, kept, ranges if sizes[choice] or not kept else [])
 

@@ -3,18 +3,19 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.pserver.tables.index import Growing
+from shoal.pserver.tables.memory import Growing
 from shoal.tensors.row_kernels import kernel
 from shoal.tensors.rows import Ids
 
 CHANGED = 1  # since the last snapshot
 UNSURE = 2  # it was new in the last snapshot, which may never be committed
 AFTER_BASE = 4  # changed since the last committed base
-UNWRITTEN = 8  # the snapshot that is being written needs it as it is
+FREE = 8  # it has been evicted, and no id has it now
+UNWRITTEN = 16  # the snapshot that is being written needs it as it is
 NEW = CHANGED | UNSURE
 EVERY = 0
 
-_STATES = np.arange(16, dtype=np.uint8)
+_STATES = np.arange(32, dtype=np.uint8)
 
 
 class Marks:
@@ -32,34 +33,37 @@ class Marks:
         """Return those that the snapshot has yet to write."""
         return _change(self._view(), rows)
 
+    def note_free(self, rows: Ids) -> None:
+        self._view()[rows] = FREE
+
     def settle(self, *, committed: bool, base: bool) -> dict[int, int]:
         """Take in how the last snapshot has ended. Return how many rows each choice would take."""
         after = _STATES & ~np.uint8(UNWRITTEN | UNSURE * committed)
         if committed and base:
-            after = (after & CHANGED) * np.uint8(CHANGED | AFTER_BASE)
+            after = after & FREE | (after & CHANGED) * np.uint8(CHANGED | AFTER_BASE)
         counts = _replace(self._view(), after)
         return {choice: int(counts[_chosen(choice)].sum()) for choice in (NEW, AFTER_BASE, EVERY)}
 
     def choose(self, choice: int) -> None:
         """Begin a snapshot of the rows that are NEW, those AFTER_BASE, or EVERY one."""
-        after = _STATES & AFTER_BASE | UNSURE * _chosen(NEW) | UNWRITTEN * _chosen(choice)
+        after = _STATES & (AFTER_BASE | FREE) | UNSURE * _chosen(NEW) | UNWRITTEN * _chosen(choice)
         _replace(self._view(), after.astype(np.uint8))
 
     def unwritten(self, span: slice) -> Ids:
         return np.flatnonzero(self._view()[span] >= UNWRITTEN) + (span.start or 0)
 
-    def note_written(self, rows: Ids) -> NDArray[np.bool_]:
-        """Return which of them were still unwritten."""
-        marks = self._view()
-        marks[rows] = (before := marks[rows]) & ~np.uint8(UNWRITTEN)
-        return before >= UNWRITTEN
+    def are_unwritten(self, rows: Ids) -> NDArray[np.bool_]:
+        return self._view()[rows] >= UNWRITTEN
+
+    def note_written(self, rows: Ids) -> None:
+        self._view()[rows] &= ~np.uint8(UNWRITTEN)
 
     def _view(self) -> NDArray[np.uint8]:
-        return self._memory.view()[: self._rows]
+        return self._memory.array[: self._rows]
 
 
 def _chosen(choice: int) -> NDArray[np.bool_]:
-    return (_STATES & choice > 0) | (choice == EVERY)
+    return (_STATES & choice > 0) if choice != EVERY else _STATES & FREE == 0
 
 
 @kernel

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shoal.checkpoint.parts import Run
-from shoal.checkpoint.tables import IDS, bucket_of, keys, rows_of, spans
+from shoal.checkpoint.tables.fields import bucket_of, keys
+from shoal.checkpoint.tables.layers import spans
+from shoal.pserver.tables.store import ID_WORDS, RowStore
 from shoal.pserver.tables.table import ShardTable
 from shoal.tensors.rows import Ids, Values
 
@@ -22,8 +25,9 @@ class TableSnapshot:
     """A row that is about to change is first copied aside. Training is held off a chunk at a time."""
 
     def __init__(self, table: ShardTable, choice: int) -> None:
-        self._table, self._rows = table, table.rows
-        self._aside = table.empty_like()
+        self._table, self._rows = table, table.store.end
+        # By the row's number, since an evicted row goes to another id.
+        self._aside = RowStore(ID_WORDS + table.store.stride)
         # The rows that were copied aside before the search for unwritten ones had come to them.
         self._early: list[Ids] = []
         self._searched = 0
@@ -46,7 +50,7 @@ class TableSnapshot:
             with guard():
                 span = slice(self._searched, self._searched + _SCANNED_ROWS)
                 rows = np.concatenate([table.marks.unwritten(span), *self._early])
-                ids, self._searched, self._early = table.ids_of(rows), span.stop, []
+                ids, self._searched, self._early = self._ids_of(rows), span.stop, []
             file = np.searchsorted(stops, range(stops[-1]), "right").astype("u1")[bucket_of(ids)]
             ends = np.bincount(file, minlength=len(files)).cumsum()
             in_order = rows.astype(np.uint32)[np.argsort(file, kind="stable")]
@@ -54,35 +58,39 @@ class TableSnapshot:
                 found.append(own)
 
     def runs(self, file: int, first_bucket: int, guard: Guard) -> Iterator[Run]:
-        table, dim = self._table, self._table.described.dim
+        table, stride = self._table, self._table.store.stride
         rows = np.concatenate([np.empty(0, np.int64), *self._by_file[file]])
-        words = np.empty((len(rows), table.stride), np.float32)
-        columns, chunks = table.columns(words), list(spans(0, len(rows), table.stride))
+        ids, chunks = np.empty_like(rows), list(spans(0, len(rows), stride))
         for span in chunks:
             with guard():
-                columns[IDS][span] = table.ids_of(rows[span])
-        rows = rows[np.argsort(keys(columns[IDS]))]
+                ids[span] = self._ids_of(rows[span])
+        rows, words = rows[np.argsort(keys(ids))], np.empty((len(rows), stride), np.float32)
         for span in chunks:
             with guard():
                 self._read(rows[span], words[span])
+                table.marks.note_written(rows[span])
 
-        def read(field: str) -> Iterator[NDArray[Any]]:
-            return (columns[field][span] for span in chunks)
+        def read(column: NDArray[Any]) -> Iterator[NDArray[Any]]:
+            return (column[span] for span in chunks)
 
-        for field in columns if len(rows) else ():
-            yield Run(
-                table.described.name, field, first_bucket, rows_of(len(rows), dim, field, read)
-            )
+        for name, column in table.columns(words).items() if len(rows) else ():
+            values = table.fields[name].chunked(len(rows), partial(read, column))
+            yield Run(table.name, name, first_bucket, values)
+
+    def _ids_of(self, rows: Ids) -> Ids:
+        self._read(rows, words := np.empty((len(rows), ID_WORDS), np.float32))
+        return words.view(np.int64)[:, 0]
 
     def _read(self, rows: Ids, out: Values) -> None:
-        self._table.read_whole(rows, out)
-        if (changed := np.flatnonzero(~self._table.marks.note_written(rows))).size:
+        """The first words of these rows, as they were at the barrier."""
+        self._table.store.read(rows, 0, out)
+        if (changed := np.flatnonzero(~self._table.marks.are_unwritten(rows))).size:
             copies = np.empty((len(changed), out.shape[1]), np.float32)
-            self._aside.read_whole(self._aside.find(self._table.ids_of(rows[changed])), copies)
+            self._aside.read(self._aside.find(rows[changed]), ID_WORDS, copies)
             out[changed] = copies
 
     def _copy_aside(self, rows: Ids) -> None:
-        self._table.read_whole(rows, words := np.empty((len(rows), self._table.stride), np.float32))
-        self._aside.put(self._table.columns(words), new=True)
+        added = self._aside.add(rows)
+        self._aside.matrix()[added, ID_WORDS:] = self._table.store.matrix().take(rows, 0)
         if (early := rows[rows >= self._searched]).size:
             self._early.append(early)

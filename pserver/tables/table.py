@@ -1,157 +1,205 @@
-"""A shard's rows of one table. Each is its id, its weights and its optimizer state, side by side."""
+"""A shard's rows of one table. Each has its id, stamp, optimizer state and weights side by side."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 
-from shoal.checkpoint.parts import WEIGHT
-from shoal.checkpoint.tables import IDS, Layer, Segment, spans
+from shoal.checkpoint.parts import WEIGHT, Run
+from shoal.checkpoint.tables.fields import IDS, STAMP, Segment, fields_of
+from shoal.checkpoint.tables.layers import Layer, spans
+from shoal.checkpoint.tables.metadata import Metadata
+from shoal.errors import ShoalError
 from shoal.proto import job_pb2
 from shoal.pserver.optim.kernels import padded, row_kernel
-from shoal.pserver.optim.prefetch import AHEAD, prefetch_row
-from shoal.pserver.tables.index import Growing, Index
+from shoal.pserver.tables.counts import Counts
+from shoal.pserver.tables.eviction import Eviction
 from shoal.pserver.tables.marks import Marks
-from shoal.tensors import row_kernels
+from shoal.pserver.tables.store import ID_WORDS, MOST_ROWS, RowStore
+from shoal.tensors import floats16, row_kernels
+from shoal.tensors.blocks import numpy_dtype
 from shoal.tensors.row_kernels import kernel
-from shoal.tensors.rows import Ids, Rows, Values
-from shoal.update_rules.registry import rule_of, state_names
+from shoal.tensors.rows import BUCKETS, MOST_STEPS, Bounds, Ids, Rows, Values
+from shoal.update_rules.registry import rule_of
 from shoal.update_rules.rule import Options
-
-_ID_WORDS = 2
 
 
 class ShardTable:
-    def __init__(self, spec: job_pb2.Spec, described: job_pb2.Table, buckets: range) -> None:
-        self.described, self._buckets, self._dim = described, buckets, described.dim
-        self._spec, self._fields = spec, [WEIGHT, *state_names(spec, described)]
-        self._first_state = 0.0
-        if described.HasField("group"):
-            self._rule = rule = rule_of(group := spec.groups[described.group])
-            self._first_state = group.options[rule.first_state] if rule.first_state else 0.0
-        words = _ID_WORDS + self._dim * len(self._fields)
-        self.stride = words + words % 2  # so that ids are aligned
-        self._index, self._memory, self.marks = Index(), Growing(np.float32), Marks()
-        self.steps = self.seed = 0
+    def __init__(
+        self, spec: job_pb2.Spec, described: job_pb2.Table, buckets: range, metadata: Metadata
+    ) -> None:
+        self.name, self.dim, self._std = described.name, described.dim, described.init_std
+        self._buckets, self.fields = buckets, fields_of(described, spec.groups)
+        self._group = described.group if described.HasField("group") else None
+        self._rule = None if self._group is None else rule_of(spec.groups[self._group])
+        self._dtype, self._words, end = self.fields[WEIGHT].dtype, dict[str, range](), 0
+        for name, field in self.fields.items():
+            size = math.prod(field.shape) * numpy_dtype(field.dtype).itemsize
+            self._words[name] = range(end, end := end - (-size // 4))
+        self._state = list(self._words.values())[2:-1]
+        self._first_state = list(self.fields.values())[2].first
+        self.store, self.marks = RowStore(end), Marks()
+        self._metadata, self._eviction = replace(metadata, counts=()), Eviction(self.store)
+        self.counts = Counts(metadata.counts, buckets)
         self.on_overwrite: Callable[[Ids], None] | None = None  # of rows that a snapshot needs
 
     @property
-    def rows(self) -> int:
-        return self._index.rows
-
-    @property
     def nbytes(self) -> int:
-        return (4 * self.stride + 1) * self.rows + self._index.nbytes
+        return self.store.nbytes + self.store.end + self.counts.nbytes
 
     def size(self) -> job_pb2.TableSize:
-        return job_pb2.TableSize(name=self.described.name, rows=self.rows, bytes=self.nbytes)
-
-    def empty_like(self) -> "ShardTable":
-        return ShardTable(self._spec, self.described, self._buckets)
+        evicted = self._metadata.evicted[self._buckets.start : self._buckets.stop].sum()
+        return job_pb2.TableSize(
+            name=self.name,
+            rows=self.store.rows,
+            bytes=self.nbytes,
+            evicted=evicted,
+            held_back=self.counts.size,
+        )
 
     def load(self, layer: Layer, *, delta: bool, on_growth: Callable[[], None]) -> None:
-        whole = layer.span()
-        for span in spans(whole.start, whole.stop, self._dim):
-            rows = self.put(layer.read([IDS, *self._fields], span), new=not delta)
-            if delta:
-                self.marks.note_in_delta(rows)
+        whole, metadata = layer.span(), self._metadata
+        for span in spans(whole.start, whole.stop, self.dim):
+            segment = {name: layer.read(name, field, span) for name, field in self.fields.items()}
+            if metadata.evicted.any():
+                alive = metadata.are_alive(segment[IDS], segment[STAMP])
+                segment = {name: values[alive] for name, values in segment.items()}
+            self._put(segment, delta=delta)
             on_growth()
 
-    def put(self, segment: Segment, *, new: bool) -> Ids:
-        """Set some rows, whose ids may be known to be `new`."""
-        ids, first = segment[IDS], self.rows
-        rows = self._add(np.ascontiguousarray(ids)) if new else self._find_or_add(ids)[0]
-        columns = self.columns(self._matrix())
-        for field in self._fields:
-            columns[field][slice(first, None) if new else rows] = segment.get(
-                field, self._first_state
-            )
-        return rows
-
-    def ids_of(self, rows: Ids) -> Ids:
-        return self._ids()[rows]
-
-    def read_whole(self, rows: Ids, out: Values) -> None:
-        """With their ids and state, as `columns` takes them."""
-        _read(self._memory.view(), self.stride, rows, rows, 0, 0.0, out)
+    def runs(self) -> Iterator[Run]:
+        """What a checkpoint's part has of it."""
+        counts = self.counts.by_bucket() if self.counts.size else ()
+        return replace(self._metadata, counts=counts).runs(self.name, self._buckets)
 
     def columns(self, whole_rows: Values) -> Segment:
-        starts = range(_ID_WORDS, self.stride, self._dim)
-        fields = zip(self._fields, starts, strict=False)
-        values = {field: whole_rows[:, start : start + self._dim] for field, start in fields}
-        return {IDS: whole_rows.view(np.int64)[:, 0], **values}
+        """Views of each field."""
+        columns = {}
+        for name, field in self.fields.items():
+            words = whole_rows[:, self._words[name].start : self._words[name].stop]
+            values = words.view(numpy_dtype(field.dtype))
+            columns[name] = values[:, : self.dim] if field.shape else values[:, 0]
+        return columns
 
     def fits(self, rows: Rows) -> bool:
-        if not self.described.HasField("group") or rows.values.shape[1] != self._dim:
+        if not self._rule or rows.values.shape[1] != self.dim:
             return False
-        counts = row_kernels.bucket_counts(rows.ids)
-        ours = counts[self._buckets.start : self._buckets.stop].sum() == len(rows.ids)
-        return bool(ours) and not row_kernels.repeats(rows.ids)
+        return row_kernels.are_distinct_within(rows.ids, self._buckets.start, self._buckets.stop)
 
     def look_up(self, ids: Ids) -> Values:
-        out, rows = np.empty((len(ids), self._dim), np.float32), self.find(ids)
-        _read(self._words(), self.stride, rows, ids, self.seed, self.described.init_std, out)
-        return out
+        return self._weights(self.store.find(ids), ids)
 
     def update(self, gradient: Rows, divisor: float, options: Options) -> None:
-        ids, dim, stride = gradient.ids, self._dim, self.stride
-        rows, unseen = self._find_or_add(ids)
-        if unseen.size:
-            std, state = self.described.init_std, self._first_state
-            _create(self._words(), stride, rows[unseen], ids[unseen], self.seed, std, dim, state)
+        """Raises ShoalError if the table cannot hold the result."""
+        metadata, store, rule = self._metadata, self.store, self._rule
+        assert rule
+        metadata.steps, metadata.clock = metadata.steps + 1, metadata.clock + 1
+        ids, values, rows = self._admitted(gradient)
+        weights = self._weights(rows, ids)
+        if (new := (rows < 0).nonzero()[0]).size:
+            rows[new] = added = self._add(ids[new])
+            store.matrix()[added, ID_WORDS:] = self._first_state
+        self._note_changing(rows)
+        state = padded([store.words[words.start :] for words in self._state])
+        row_kernel(rule)(
+            *(options[self._group], metadata.steps, divisor, values),
+            *(weights.reshape(-1), np.arange(0, weights.size, self.dim)),
+            *(state, rows * store.stride, 1 if rule.row_wise else self.dim),
+        )
+        stored, first = self._rounded(weights, ids), self._words[WEIGHT].start
+        _write(store.words, store.stride, rows, first, stored, metadata.clock)
+        if gradient.bounds.steps_to_live or gradient.bounds.max_rows:
+            self._evict(gradient.bounds)
+
+    def _admitted(self, gradient: Rows) -> tuple[Ids, Values, Ids]:
+        """The ids, gradients and rows of those that have a row or have now earned one."""
+        _, _, ids, values, bounds, sightings = gradient
+        rows = self.store.find(ids)
+        if sightings is None:
+            self.counts = Counts() if self.counts.nbytes else self.counts
+            return ids, values, rows
+        unseen = ~(taken := rows >= 0)
+        taken[unseen] = self.counts.admit(ids[unseen], sightings[unseen], bounds.min_count)
+        if bounds.steps_to_live and not self._metadata.clock % bounds.steps_to_live:
+            self.counts.turn(-1)
+        elif bounds.max_rows:
+            self.counts.turn(_shares(bounds.max_rows))
+        return ids[taken], values.compress(taken, 0), rows[taken]
+
+    def _weights(self, rows: Ids, ids: Ids) -> Values:
+        words = np.empty((len(rows), len(self._words[WEIGHT])), np.float32)
+        self.store.read(rows, self._words[WEIGHT].start, words)
+        if self._dtype != "float32":
+            stored = words.view(numpy_dtype(self._dtype))[:, : self.dim]
+            words = floats16.widened(np.ascontiguousarray(stored))
+        row_kernels.fill_unseen(ids, rows >= 0, self._metadata.seed, self._std, words)
+        return words
+
+    def _rounded(self, weights: Values, ids: Ids) -> Values:
+        """As the words to store."""
+        if self._dtype == "float32":
+            return weights
+        if not floats16.fit_in(weights, self._dtype):
+            raise ShoalError(
+                f"A weight of the table {self.name!r} has grown beyond {self._dtype}, whose largest "
+                f"value is {floats16.LARGEST[self._dtype]:g}. Lower its learning rate, or start a new "
+                "job with a wider dtype."
+            )
+        floats16.round_randomly(weights, ids, self._metadata.clock, self._dtype == "bfloat16")
+        words = np.empty((len(ids), len(self._words[WEIGHT])), np.float32)
+        words.view(numpy_dtype(self._dtype))[:, : self.dim] = floats16.narrowed(
+            weights, self._dtype
+        )
+        return words
+
+    def _evict(self, bounds: Bounds) -> None:
+        if (clock := self._metadata.clock) > MOST_STEPS:
+            raise ShoalError(
+                f"The table {self.name!r} has had {MOST_STEPS:,} steps, and cannot tell its rows' ages "
+                "beyond that. Start a new job from the file that `shoal export` writes."
+            )
+        expired = clock - bounds.steps_to_live if bounds.steps_to_live else -1
+        rows = self._eviction.evict(self._metadata, _shares(bounds.max_rows), expired)
+        if rows.size:
+            self._note_changing(rows)
+            self.marks.note_free(rows)
+            self.store.release(rows)
+
+    def _note_changing(self, rows: Ids) -> None:
         if (unwritten := self.marks.note_changing(rows)).size and self.on_overwrite:
             self.on_overwrite(unwritten)
-        self.steps += 1
-        weights, *fields = (self._words()[n * dim :] for n in range(len(self._fields)))
-        o, update = options[self.described.group], row_kernel(self._rule)
-        update(o, self.steps, divisor, gradient.values, rows * stride, weights, padded(fields))
 
-    def find(self, ids: Ids) -> Ids:
-        return self._index.find(ids, self._ids())
-
-    def _find_or_add(self, ids: Ids) -> tuple[Ids, Ids]:
-        """The rows, and the positions of the new ones."""
-        rows = self.find(ids)
-        if (unseen := np.flatnonzero(rows < 0)).size:
-            rows[unseen] = self._add(ids[unseen])
-        return rows, unseen
+    def _put(self, segment: Segment, *, delta: bool) -> None:
+        """While loading, when no row is free."""
+        ids, rows = segment[IDS], slice(self.store.end, None)
+        if delta:
+            found = self.store.find(ids)
+            found[found < 0] = self._add(ids[found < 0])
+            self.marks.note_in_delta(found)
+        else:
+            self._add(ids)
+        for name, column in self.columns(self.store.matrix()).items():
+            column[found if delta else rows] = segment[name]
 
     def _add(self, ids: Ids) -> Ids:
-        self._memory.reserve((self.rows + len(ids)) * self.stride)
-        self.marks.grow(self.rows + len(ids))
-        return self._index.add(ids, self._ids())
+        rows = self.store.add(ids)
+        self.marks.grow(self.store.end)
+        return rows
 
-    def _ids(self) -> Ids:
-        return self._memory.view().view(np.int64)[:: self.stride // 2]
 
-    def _words(self) -> Values:
-        return self._memory.view()[_ID_WORDS:]
-
-    def _matrix(self) -> Values:
-        return self._memory.view()[: self.rows * self.stride].reshape(-1, self.stride)
+@lru_cache(maxsize=256)
+def _shares(max_rows: int) -> Ids:
+    """The most rows of each bucket."""
+    return np.diff(np.arange(BUCKETS + 1) * (max_rows or BUCKETS * MOST_ROWS) // BUCKETS)
 
 
 @kernel
-def _read(
-    words: Values, stride: int, rows: Ids, ids: Ids, seed: int, std: float, out: Values
-) -> None:
+def _write(words: Values, stride: int, rows: Ids, first: int, weights: Values, clock: int) -> None:
+    stamps = words.view(np.uint32)[ID_WORDS:]
     for i in range(rows.size):
-        if i + AHEAD < rows.size:
-            prefetch_row(words, rows[i + AHEAD] * stride, out.shape[1])
-        target = out[i]
-        if rows[i] < 0:
-            row_kernels.first_values(ids[i], seed, std, target)
-        else:
-            source = words[rows[i] * stride :]
-            for column in range(target.size):
-                target[column] = source[column]
-
-
-@kernel
-def _create(
-    words: Values, stride: int, rows: Ids, ids: Ids, seed: int, std: float, dim: int, state: float
-) -> None:
-    for i in range(rows.size):
-        start = rows[i] * stride
-        row_kernels.first_values(ids[i], seed, std, words[start : start + dim])
-        for at in range(start + dim, start + stride - _ID_WORDS):
-            words[at] = state
+        stamps[rows[i] * stride] = clock
+        source, target = weights[i], words[rows[i] * stride + first :]
+        for column in range(source.size):
+            target[column] = source[column]

@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 
 from shoal.checkpoint.parts import Parts, Run
-from shoal.checkpoint.tables import SEED, counters, open_each, row_files, within
+from shoal.checkpoint.tables.files import open_each, row_files, within
+from shoal.checkpoint.tables.metadata import Metadata
 from shoal.errors import ShoalError
 from shoal.process import memory
 from shoal.proto import job_pb2
 from shoal.pserver.tables.chain import Chain
-from shoal.pserver.tables.index import MOST_ROWS
+from shoal.pserver.tables.store import MOST_ROWS
 from shoal.pserver.tables.table import ShardTable
 from shoal.tensors.rows import Rows, buckets_of
 from shoal.update_rules.rule import Options
@@ -21,8 +22,8 @@ LEAST_COPIED_BYTES, _COPIED_SHARE = 16 << 20, 0.2
 
 class Tables:
     def __init__(self, spec: job_pb2.Spec, slot: int, slots: int, max_memory: int) -> None:
-        self._buckets = buckets_of(slot, slots)
-        self.all = [ShardTable(spec, table, self._buckets) for table in spec.tables]
+        self._spec, self._buckets = spec, buckets_of(slot, slots)
+        self.all: list[ShardTable] = []
         self._name, self._max_memory = f"Shard {slot + 1} of {slots}", max_memory
         self.full = ""  # why the job must not go on
         self.saving = False  # so the spare memory is in use
@@ -34,15 +35,19 @@ class Tables:
             if self.full:
                 raise ShoalError(self.full.rstrip("."))
 
-        for table in self.all:
-            name = table.described.name
-            table.steps, table.seed = parts.steps(name), parts.number(name, SEED)
-        files = within(row_files(manifest), self._buckets)
+        self.all = [
+            ShardTable(self._spec, table, self._buckets, Metadata.read(parts, table.name))
+            for table in self._spec.tables
+        ]
+        files, base_bytes = within(row_files(manifest), self._buckets), 0
         for file, layers in zip(files, open_each(parts.locator, files), strict=True):
             for table in self.all:
-                if layer := layers.get(table.described.name):
+                if layer := layers.get(table.name):
                     table.load(layer, delta=file.delta, on_growth=check)
-        self.chain = Chain(self.all, self._buckets, within(manifest.rows, self._buckets))
+                    rows = 0 if file.delta else layer.span().stop - layer.span().start
+                    base_bytes += 4 * table.store.stride * rows
+        chained = within(manifest.rows, self._buckets)
+        self.chain = Chain(self.all, self._buckets, chained, base_bytes)
 
     def fits(self, rows: Rows) -> bool:
         return rows.number < len(self.all) and self.all[rows.number].fits(rows)
@@ -51,9 +56,9 @@ class Tables:
         grew = False
         for gradient in gradients:
             table = self.all[gradient.number]
-            before = table.rows
+            before = table.nbytes
             table.update(gradient, divisor, options)
-            grew |= table.rows > before
+            grew |= table.nbytes > before
         if grew:
             self._check_room()
 
@@ -62,7 +67,7 @@ class Tables:
 
     def runs(self) -> Iterator[Run]:
         for table in self.all if self._buckets else ():
-            yield from counters(table.described.name, self._buckets.start, table.steps, table.seed)
+            yield from table.runs()
 
     def room_for_copies(self) -> int:
         """In bytes. Ask just after a snapshot has been taken."""
@@ -72,11 +77,16 @@ class Tables:
         return int(max(LEAST_COPIED_BYTES, room))
 
     def _spare(self) -> float:
-        each = (_SPARE_BYTES_A_ROW * t.rows + _SPARE_SHARE * t.nbytes for t in self.all)
-        return _SPARE_BYTES + sum(each)
+        return _SPARE_BYTES + sum(
+            _SPARE_BYTES_A_ROW * t.store.end + _SPARE_SHARE * t.nbytes + 2 * t.counts.nbytes
+            for t in self.all
+        )
 
     def _check_room(self) -> None:
-        rows, size = [table.rows for table in self.all], sum(table.nbytes for table in self.all)
+        rows, size = (
+            [table.store.end for table in self.all],
+            sum(table.nbytes for table in self.all),
+        )
         if self._max_memory and not self.saving:
             self._resident = memory.resident() - size
         if self._max_memory and self._resident + size + self._spare() > self._max_memory:
@@ -89,5 +99,6 @@ class Tables:
         self.full = (
             f"{self._name} would pass {limit}: it has {largest.rows:,} rows of the table "
             f"{largest.name!r}, in {largest.bytes:,} bytes. Run the job again with {remedy}more "
-            "--pservers on more memory, and it goes on from its last checkpoint."
+            "--pservers on more memory, and it goes on from its last checkpoint. To keep a table "
+            "from growing, give it max_rows."
         )

@@ -13,7 +13,7 @@ from shoal.errors import ShoalError, as_storage_error
 from shoal.files import Location, names, replacing, sync
 from shoal.proto import job_pb2
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 MANIFEST = "manifest.json"
 _SKIPS, _SKIPS_CHECKSUM = "skips.bin", "skips_crc32"
 

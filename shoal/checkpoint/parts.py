@@ -61,9 +61,13 @@ class Parts:
             for (name, field, start), stored in open_runs(self.locator, part).items():
                 self._runs[name, field][start] = stored
 
+    def runs(self, name: str, field: str) -> dict[int, Stored]:
+        """By start."""
+        return self._runs.get((name, field), {})
+
     def read(self, name: str, field: str, start: int, out: NDArray[Any]) -> None:
         """Fill `out` from element `start` on. State that was not stored is zero, and is left."""
-        for first, stored in self._runs.get((name, field), {}).items():
+        for first, stored in self.runs(name, field).items():
             low, high = max(first, start), min(first + stored.shape[0], start + out.size)
             if low < high:
                 stored.read(low - first, out[low - start : high - start])
@@ -90,5 +94,5 @@ class Parts:
 
     def number(self, name: str, field: str) -> int:
         """One that each shard has stored for its share."""
-        runs = self._runs.get((name, field), {}).values()
+        runs = self.runs(name, field).values()
         return max((int(stored[0:1][0]) for stored in runs), default=0)

@@ -10,7 +10,8 @@ from shoal.checkpoint.average import average_fields, average_of
 from shoal.checkpoint.formats.tensor_file import Chunked, write_tensors
 from shoal.checkpoint.frozen import open_frozen
 from shoal.checkpoint.parts import WEIGHT, Parts
-from shoal.checkpoint.tables import IDS, SEED, open_tables, rows_of, sibling
+from shoal.checkpoint.tables.fields import IDS, SEED, sibling
+from shoal.checkpoint.tables.files import open_tables
 from shoal.errors import ShoalError
 from shoal.files import Location
 from shoal.proto import job_pb2
@@ -59,10 +60,11 @@ class Weights:
             for name, tensor in self.tensors.items()
         }
         for name, table in self.tables.items():
-            count, column = table.layers.count(), table.layers.column
-            entries[name] = rows_of(count, table.dim, WEIGHT, column)
-            entries[sibling(name, IDS)] = rows_of(count, table.dim, IDS, column)
-            entries[sibling(name, SEED)] = Chunked.of(np.array(table.seed))._replace(shape=())
+            count, seed = table.count(), table.metadata.seed
+            for field in (WEIGHT, IDS):
+                chunks = partial(table.column, field)
+                entries[sibling(name, field)] = table.fields[field].chunked(count, chunks)
+            entries[sibling(name, SEED)] = Chunked.of(np.array(seed))._replace(shape=())
         write_tensors(file, entries, step=str(self.manifest.ledger.steps))
 
     @cached_property

@@ -89,6 +89,11 @@ def _table_sizes(view: View, peers: Peers) -> list[dict[str, Any]]:
             sizes = [part.tables for part in manifest.parts]
     return [
         {"table": size.name, "shard": slot + 1, "rows": size.rows, "bytes": size.bytes}
+        | {
+            "admitted": size.rows + size.evicted,
+            "evicted": size.evicted,
+            "held_back": size.held_back,
+        }
         for slot, held in enumerate(sizes or ())
         for size in held
     ]

@@ -1,12 +1,15 @@
 """A job's status, for people."""
 
+import heapq
 import json
 from collections.abc import Iterator
 from datetime import datetime, timedelta
+from operator import itemgetter
 from typing import Any
 
 from shoal.process.logs import plain
 
+_MOST_TABLE_LINES = 5
 _BOTTLENECKS = {
     "data": "Reading and decoding the data. Make decode faster, or add trainers.",
     "compute": "The model's forward and backward passes. Add trainers, or give them more threads.",
@@ -52,11 +55,24 @@ def _rows(report: dict[str, Any]) -> Iterator[tuple[str, object]]:
         facts += [_speed(member), member["bottleneck"] and f"mostly {member['bottleneck']}"]
         facts.append(member["metrics_address"] and f"metrics at {member['metrics_address']}")
         yield plain(member["id"]), ", ".join(filter(None, facts))
-    for row in report["tables"]:
-        size = f"{row['rows']:,} rows, {row['bytes']:,} bytes"
-        yield "table", f"{row['table']!r} on shard {row['shard']}: {size}"
+    if len(tables := report["tables"]) > _MOST_TABLE_LINES:
+        count = len({row["table"] for row in tables})
+        yield (
+            "tables",
+            f"{count} on all shards: {_size(tables)}. The largest follow, and --json has all.",
+        )
+        tables = heapq.nlargest(_MOST_TABLE_LINES - 1, tables, itemgetter("bytes"))
+    for row in tables:
+        yield "table", f"{row['table']!r} on shard {row['shard']}: {_size([row])}"
     if trouble := report["trouble"]:
         yield "note", f"These figures are the last checkpoint's. {trouble}."
+
+
+def _size(tables: list[dict[str, Any]]) -> str:
+    names = ["rows", "bytes"]
+    if any(row["evicted"] or row["held_back"] for row in tables):
+        names += ["admitted", "evicted", "held_back"]
+    return ", ".join(f"{sum(row[n] for row in tables):,} {n.replace('_', ' ')}" for n in names)
 
 
 def _speed(figures: dict[str, Any]) -> str:

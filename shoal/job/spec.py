@@ -83,6 +83,10 @@ def _tunable(spec: Spec) -> Iterator[tuple[str, str]]:
     for number, group in enumerate(spec.groups):
         for name, option in sorted(tunable_options(group).items()):
             yield f"{name} of group {number}", repr(option)
+    for table in spec.tables:
+        yield f"min_count of table {table.name!r}", str(table.min_count or 1)
+        for name in ("steps_to_live", "max_rows"):
+            yield f"{name} of table {table.name!r}", str(getattr(table, name) or None)
 
 
 def _fixed(spec: Spec) -> Iterator[tuple[str, str]]:
@@ -111,7 +115,7 @@ def _fixed(spec: Spec) -> Iterator[tuple[str, str]]:
         role = _role(tensor, "as a buffer" if tensor.buffer else "in no optimizer")
         yield f"tensor {tensor.name!r}", f"{tensor.dtype}{list(tensor.shape)} {role}"
     for table in spec.tables:
-        form = f"rows of {table.dim} with init_std={table.init_std}"
+        form = f"rows of {table.dim} in {table.dtype or 'float32'} with init_std={table.init_std}"
         yield f"table {table.name!r}", f"{form} {_role(table, 'frozen')}"
 
 

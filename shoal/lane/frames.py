@@ -7,12 +7,14 @@ are left out, since both ends see them in shared memory.
 
 import socket
 import struct
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, islice
 
 LANE_SERVICE, LANE_METHOD = "shoal.Lane", "Exchange"
 CHUNK_BYTES = 3 << 20  # smaller ones cost more wake-ups, and larger ones more cache misses
 _MOST_HEADER_BYTES = 64 << 20
+_MOST_VIEWS = 1024  # in one system call
 _LENGTH = struct.Struct("<I")
 _USUAL_BYTES = 448  # of a header at most. Python allocates this much without malloc
 
@@ -82,13 +84,16 @@ class SocketReader:
         return data[_LENGTH.size : end]
 
     def fill(self, tensors: Sequence[memoryview]) -> None:
-        for view in tensors:
-            done = min(len(view), len(self._rest))
-            view[:done], self._rest = self._rest[:done], self._rest[done:]
-            while done < len(view):
-                if not (more := self._socket.recv_into(view[done:], 0, socket.MSG_WAITALL)):
-                    raise EOFError("the lane closed")
-                done += more
+        views = deque(filter(None, tensors))
+        while views and self._rest:
+            done = min(len(views[0]), len(self._rest))
+            views[0][:done], self._rest = self._rest[:done], self._rest[done:]
+            _advance(views, done)
+        while views:
+            done = self._socket.recvmsg_into(islice(views, _MOST_VIEWS), 0, socket.MSG_WAITALL)[0]
+            if not done:
+                raise EOFError("the lane closed")
+            _advance(views, done)
 
 
 def widen(unix: socket.socket) -> None:
@@ -97,10 +102,20 @@ def widen(unix: socket.socket) -> None:
 
 
 def send(unix: socket.socket, header: bytes, rows: Iterable[memoryview]) -> None:
-    unix.sendall(frame(header), socket.MSG_NOSIGNAL)
-    for view in rows:
-        if view:
-            unix.sendall(view, socket.MSG_NOSIGNAL)
+    if not rows:
+        unix.sendall(frame(header), socket.MSG_NOSIGNAL)
+        return
+    views = deque([memoryview(frame(header)), *filter(None, rows)])
+    while views:
+        _advance(views, unix.sendmsg(islice(views, _MOST_VIEWS), (), socket.MSG_NOSIGNAL))
+
+
+def _advance(views: deque[memoryview], count: int) -> None:
+    """Drop the first `count` bytes."""
+    while views and count >= len(views[0]):
+        count -= len(views.popleft())
+    if count:
+        views[0] = views[0][count:]
 
 
 def _header_length(data: bytes | bytearray) -> int:

@@ -13,6 +13,7 @@ import msgspec
 from google.protobuf import message
 
 from shoal.proto import job_pb2
+from shoal.tensors.rows import UNBOUNDED, Bounds
 
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
 _Size = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
@@ -31,12 +32,13 @@ class _Header(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
 
 
 class RowsHeader(_Header):
-    """After the header and its tensors come `count` ids, and then a row of `width` for each."""
+    """Stands for `count` ids, a row of `width` for each, and with a min_count their sightings."""
 
     table: bool  # or else a dense tensor
     number: _Count
     count: _Count
     width: _Count
+    bounds: Bounds = UNBOUNDED
 
 
 class Push(_Header):
@@ -63,7 +65,7 @@ class Exchange(_Header):
     # that has not applied it yet does so now.
     step: int = 0
     wait: bool = False  # sync: answer when the step is complete, or after a short while
-    # The push's gradients of single rows or, without a push, a lookup: one table's ids. Its reply
+    # The push's gradients of single rows or, without a push, a lookup: ids of tables. Its reply
     # is followed by their rows alone.
     rows: tuple[RowsHeader, ...] = ()
     logged: int | None = None  # from the trainer that writes the log: the step of its last line

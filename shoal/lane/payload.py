@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from shoal.lane.headers import RowsHeader
 from shoal.tensors.blocks import Layout, Piece, aligned, raw
-from shoal.tensors.rows import Rows
+from shoal.tensors.rows import Rows, Values
 
 COMPRESSIONS = ("bf16", "fp16")
 MOST_ROW_BYTES = 1 << 33
@@ -71,26 +71,36 @@ class Spans:
 
 
 def row_headers(rows: Iterable[Rows]) -> tuple[RowsHeader, ...]:
-    return tuple(RowsHeader(r.table, r.number, len(r.ids), r.values.shape[1]) for r in rows)
+    return tuple(
+        RowsHeader(r.table, r.number, len(r.ids), r.values.shape[1], r.bounds) for r in rows
+    )
 
 
-def pack_rows(rows: Iterable[Rows], codec: Codec) -> Iterator[memoryview]:
-    for each in rows:
-        yield raw(each.ids)
-        yield from codec.pack([raw(each.values)])
+def pack_rows(rows: Sequence[Rows], codec: Codec) -> Iterator[memoryview]:
+    """All ids and sightings come first, and then all values."""
+    return chain(_exact_views(rows), codec.pack(value_views(each.values for each in rows)))
 
 
-def unpack_rows(described: Iterable[RowsHeader], fill: Fill, codec: Codec) -> list[Rows]:
+def unpack_rows(described: Sequence[RowsHeader], fill: Fill, codec: Codec) -> list[Rows]:
+    if sum(header.count * (12 + 4 * header.width) for header in described) > MOST_ROW_BYTES:
+        raise EOFError(f"a header claims over {MOST_ROW_BYTES >> 30} GiB of rows")
     rows = []
     for header in described:
-        count, width = header.count, header.width
-        if count * (8 + 4 * width) > MOST_ROW_BYTES:
-            raise EOFError(f"a header claims {count} rows of {width}")
-        ids, values = np.empty(count, np.int64), np.empty((count, width), np.float32)
-        fill([raw(ids)])
-        codec.unpack(fill, [raw(values)])
-        rows.append(Rows(header.table, header.number, ids, values))
+        count, bounds = header.count, header.bounds
+        ids, values = np.empty(count, np.int64), np.empty((count, header.width), np.float32)
+        sightings = np.empty(count, np.uint32) if bounds.min_count else None
+        rows.append(Rows(header.table, header.number, ids, values, bounds, sightings))
+    fill(_exact_views(rows))
+    codec.unpack(fill, value_views(each.values for each in rows))
     return rows
+
+
+def value_views(values: Iterable[Values]) -> list[memoryview]:
+    return [raw(each) for each in values if each.size]
+
+
+def _exact_views(rows: Sequence[Rows]) -> list[memoryview]:
+    return [raw(r.ids) for r in rows] + [raw(r.sightings) for r in rows if r.sightings is not None]
 
 
 def _select(

@@ -1,12 +1,16 @@
-"""float32 to 16 bits and back. All round to the nearest, and ties to even.
+"""float32 to 16 bits and back. Narrowing rounds to the nearest, and ties to even.
 
 A finite value stays finite: one that is too large becomes the largest there is.
 """
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.tensors.row_kernels import f32, kernel
+from shoal.tensors.blocks import numpy_dtype
+from shoal.tensors.row_kernels import f32, kernel, key, scramble, u64
+from shoal.tensors.rows import Ids, Values
 
 Words = NDArray[np.uint32]
 Halves = NDArray[np.uint16]
@@ -59,3 +63,42 @@ def from_fp16(halves: Halves, out: Words) -> None:
 
 
 KERNELS = {"bf16": (to_bf16, from_bf16), "fp16": (to_fp16, from_fp16)}
+
+# The dtypes that a table's weights may be stored in, and the largest value of each.
+LARGEST = {"float32": np.inf, "float16": 65504.0, "bfloat16": float(u32(_MOST_BF16).view(f32))}
+
+
+def widened(stored: NDArray[Any]) -> Values:
+    """From a contiguous array in one of those dtypes."""
+    if stored.dtype == f32:
+        return stored
+    values, widen = np.empty(stored.shape, f32), from_bf16 if stored.dtype == "u2" else from_fp16
+    widen(stored.reshape(-1).view(np.uint16), values.reshape(-1).view(u32))
+    return values
+
+
+def narrowed(values: Values, dtype: str) -> NDArray[Any]:
+    if dtype == "float32":
+        return values
+    stored = np.empty(values.shape, numpy_dtype(dtype))
+    narrow = to_bf16 if dtype == "bfloat16" else to_fp16
+    narrow(values.reshape(-1).view(u32), stored.reshape(-1).view(np.uint16))
+    return stored
+
+
+def fit_in(values: Values, dtype: str) -> bool:
+    return dtype == "float32" or bool(np.abs(values).max(initial=0) <= LARGEST[dtype])
+
+
+@kernel
+def round_randomly(rows: Values, ids: Ids, step: int, bf16: bool) -> None:
+    """To one of the two nearest 16-bit values, so that updates below their gap count on average."""
+    words, dropped = rows.view(np.uint32), 0xFFFF if bf16 else 0x1FFF
+    for i in range(ids.size):
+        seed = scramble(u64(step), key(ids[i]))
+        for column in range(rows.shape[1]):
+            noise, word = np.int64(scramble(u64(column), seed) >> u64(48)), words[i, column]
+            if bf16 or word & 0x7FFFFFFF >= _LEAST_NORMAL:
+                words[i, column] = word + (noise & dropped) & ~dropped
+            else:
+                rows[i, column] = np.floor(rows[i, column] * 2.0**24 + noise * 2.0**-16) * 2.0**-24

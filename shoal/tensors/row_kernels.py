@@ -3,7 +3,7 @@
 `key` and `first_values` are part of the checkpoint format: they must never change.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from statistics import NormalDist
 from typing import Any, TypeVar, cast
@@ -12,7 +12,7 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.tensors.rows import BUCKET_SHIFT, BUCKETS, Ids, Values
+from shoal.tensors.rows import BUCKET_SHIFT, BUCKETS, Ids, Rows, Values
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -99,8 +99,11 @@ def distinct(ids: Ids, padded: bool, padding: int) -> tuple[Ids, Ids]:
 
 
 @kernel
-def repeats(ids: Ids) -> bool:
-    return bool(distinct(ids, False, 0)[0].size < ids.size)
+def are_distinct_within(ids: Ids, first_bucket: int, stop_bucket: int) -> bool:
+    found = distinct(ids, False, 0)[0]
+    if found.size < ids.size or not ids.size:
+        return bool(found.size == ids.size)
+    return bool(first_bucket <= bucket(key(found[0])) and bucket(key(found[-1])) < stop_bucket)
 
 
 @kernel
@@ -109,6 +112,12 @@ def bucket_counts(ids: Ids) -> Ids:
     for id in ids:
         counts[bucket(key(id))] += 1
     return counts
+
+
+@kernel
+def cuts(ids: Ids, buckets: Ids) -> Ids:
+    """How many ids come before each of these buckets."""
+    return np.concatenate((np.zeros(1, np.int64), bucket_counts(ids).cumsum()))[buckets]
 
 
 @kernel
@@ -133,22 +142,23 @@ def copy_rows(flat: Values, starts: Ids, values: Values, outward: bool) -> None:
 
 
 @kernel
-def search(stored: Ids, weights: Values, ids: Ids, out: Values, found: NDArray[np.bool_]) -> None:
-    """Copy out the rows of those ids that are among `stored`, which is in order of key."""
+def search(stored: Ids, ids: Ids, found: NDArray[np.bool_]) -> tuple[Ids, Ids]:
+    """Find more of `ids` in `stored`, which is in order of key. Return their places in both."""
+    wanted, places, count = np.empty_like(ids), np.empty_like(ids), 0
     for i in range(ids.size):
-        wanted, low, high = key(ids[i]), 0, stored.size
-        if found[i] or wanted < key(stored[0]) or wanted > key(stored[-1]):
+        hashed, low, high = key(ids[i]), 0, stored.size
+        if found[i] or hashed < key(stored[0]) or hashed > key(stored[-1]):
             continue
         while low < high:
             middle = (low + high) // 2
-            if key(stored[middle]) < wanted:
+            if key(stored[middle]) < hashed:
                 low = middle + 1
             else:
                 high = middle
         if stored[low] == ids[i]:
-            found[i] = True
-            for column in range(out.shape[1]):
-                out[i, column] = weights[low, column]
+            found[i], wanted[count], places[count] = True, i, low
+            count += 1
+    return wanted[:count], places[:count]
 
 
 @kernel
@@ -158,11 +168,15 @@ def fill_unseen(ids: Ids, found: NDArray[np.bool_], seed: int, std: float, out: 
             first_values(ids[i], seed, std, out[i])
 
 
-def summed(parts: list[tuple[Ids, Values, float]]) -> tuple[Ids, Values]:
-    """The weighted sum, in order, of some (ids, values, weight). Its ids are as `distinct`'s."""
-    ids, places = distinct(np.concatenate([part[0] for part in parts]), False, 0)
-    total, start = np.zeros((len(ids), parts[0][1].shape[1]), np.float32), 0
-    for _, values, weight in parts:
-        add_rows(total, places[start : start + len(values)], values, weight)
-        start += len(values)
-    return ids, total
+def summed(parts: Sequence[Rows], weights: Sequence[float]) -> Rows:
+    """The weighted sum, in order, of gradients of one table or tensor. Its ids are as `distinct`'s."""
+    first = parts[0]
+    ids, places = distinct(np.concatenate([part.ids for part in parts]), False, 0)
+    total, start = np.zeros((len(ids), first.values.shape[1]), np.float32), 0
+    sightings = None if first.sightings is None else np.zeros(len(ids), np.uint32)
+    for part, weight in zip(parts, weights, strict=True):
+        own, start = places[start : start + len(part.ids)], start + len(part.ids)
+        add_rows(total, own, part.values, weight)
+        if sightings is not None and part.sightings is not None:
+            sightings[own] += part.sightings
+    return Rows(first.table, first.number, ids, total, first.bounds, sightings)

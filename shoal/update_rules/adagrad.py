@@ -20,9 +20,9 @@ def update(p: Floats, g: Floats, out: Floats, state: State, o: Options, step: in
 
 
 def update_row(p: Floats, g: Floats, state: State, o: Options, rate: f32, n: f32) -> None:
-    total, eps = state[0], f32(o[EPS])
+    total, decay, eps = state[0], f32(o[WEIGHT_DECAY]), f32(o[EPS])
     for i in range(p.size):
-        x = g[i] / n
+        x = g[i] / n + decay * p[i]
         total[i] = square = total[i] + x * x
         p[i] -= rate * (x / (np.sqrt(square) + eps))
 

@@ -1,4 +1,4 @@
-"""The only helpers that a rule's functions may call. `pserver/optim/kernels.py` compiles each."""
+"""The helpers that rules share. `pserver/optim/kernels.py` compiles each."""
 
 import numpy as np
 

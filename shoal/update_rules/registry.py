@@ -9,12 +9,12 @@ import numpy as np
 
 from shoal.errors import ShoalError
 from shoal.proto.job_pb2 import Group, Spec, Table, Tensor
-from shoal.update_rules import adagrad, adam, rmsprop, sgd, sparse_adam
+from shoal.update_rules import adagrad, adam, ftrl, rmsprop, row_wise_adagrad, sgd, sparse_adam
 from shoal.update_rules.plain_values import from_plain
 from shoal.update_rules.rule import COMMON_OPTIONS, Options, Rule
 
-_ALL = (sgd.RULE, adam.RULE, adagrad.RULE, rmsprop.RULE, sparse_adam.RULE)
-RULES = {rule.name: rule for rule in _ALL}
+_MODULES = sgd, adam, adagrad, rmsprop, sparse_adam, row_wise_adagrad, ftrl
+RULES: dict[str, Rule] = {module.RULE.name: module.RULE for module in _MODULES}
 STOCK_PREFIX = "torch.optim."
 # A class's state is stored as bytes: JSON in this field, and each tensor in it in a numbered one.
 CLASS_STATE = "state"
@@ -91,7 +91,7 @@ def unpack_options(packed: bytes, groups: Sequence[Group]) -> StepOptions:
 
 
 def group_state(group: Group) -> list[str]:
-    """The optimizer state that each of its tensors has, each of the tensor's own size."""
+    """The optimizer state that each of its tensors has."""
     return [name for name, on in rule_of(group).state.items() if not on or group.options[on]]
 
 
@@ -106,7 +106,7 @@ def moves_all_rows(group: Group) -> str | None:
 
 def why_no_rows(group: Group, *, table: bool) -> str:
     """What keeps the group from taking a sparse gradient, or "". A table's cannot be made whole."""
-    if not rule_of(group).update_row:
+    if not (rule := rule_of(group)).update_row or (rule.lazy and not table):
         return group.optimizer
-    option = "weight_decay" if group.options["weight_decay"] else table and moves_all_rows(group)
+    option = table and moves_all_rows(group)
     return f"{group.optimizer} with {option}" if option else ""

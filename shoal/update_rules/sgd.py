@@ -1,7 +1,17 @@
 """torch.optim.SGD."""
 
 from shoal.update_rules.arithmetic import LEAST_MEAN, flushed
-from shoal.update_rules.rule import LR, OWN, WEIGHT_DECAY, Floats, Options, Rule, State, f32
+from shoal.update_rules.rule import (
+    LR,
+    OWN,
+    WEIGHT_DECAY,
+    Floats,
+    Options,
+    Rule,
+    State,
+    f32,
+    plain_rate,
+)
 
 MOMENTUM, DAMPENING, NESTEROV = range(OWN, OWN + 3)
 
@@ -18,13 +28,10 @@ def update(p: Floats, g: Floats, out: Floats, state: State, o: Options, step: in
         p[i] = out[i] = p[i] - rate * x
 
 
-def row_rate(o: Options, step: int) -> f32:
-    return f32(o[LR])
-
-
 def update_row(p: Floats, g: Floats, state: State, o: Options, rate: f32, n: f32) -> None:
+    decay = f32(o[WEIGHT_DECAY])
     for i in range(p.size):
-        p[i] -= rate * (g[i] / n)
+        p[i] -= rate * (g[i] / n + decay * p[i])
 
 
 RULE = Rule(
@@ -33,7 +40,7 @@ RULE = Rule(
     state={"momentum_buffer": "momentum"},
     update=update,
     update_row=update_row,
-    row_rate=row_rate,
+    row_rate=plain_rate,
     fixed=("nesterov",),
     moves_all_rows=("momentum",),
     torch_step="absent",

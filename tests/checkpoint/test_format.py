@@ -68,20 +68,31 @@ def test_an_edited_or_newer_manifest_is_refused(tmp_path, monkeypatch):
         manifest.read_manifest(tmp_path)
 
 
-def train_table(folder, steps):
+BOUNDED = {"min_count": 2, "steps_to_live": 5, "max_rows": 256, "dtype": torch.float16}
+
+
+def train_table(folder, steps, bounded=False):
     """Its fixtures are of 7 steps on two shards. That of version 5 has a base and a delta."""
     torch.manual_seed(0)
-    table = shoal.Embedding(3)
-    optimizer = torch.optim.SparseAdam(table.parameters(), 0.1)
+    table = shoal.Embedding(3, **(BOUNDED if bounded else {}))
+    optimizer = (shoal.optim.RowWiseAdagrad if bounded else torch.optim.SparseAdam)(
+        table.parameters(), 0.1
+    )
     trainer = shoal.Trainer(
         table, optimizer, step_fn=lambda table, ids: table(ids).sin().sum(), dir=folder
     )
-    trainer.fit(DataLoader(torch.arange(40) % 35 * 2**57 - 9, 4), max_steps=steps)
+    ids = (
+        torch.arange(400) ** 2 // 1300 % 99 + torch.arange(400) % 3 * 70
+        if bounded
+        else torch.arange(40) % 35
+    )
+    trainer.fit(DataLoader(ids * 2**57 - 9, len(ids) // 10), max_steps=steps)
     return table.state_dict()
 
 
-@pytest.mark.parametrize("fixture", ["v2-table", "v5-table"])
+@pytest.mark.parametrize("fixture", ["v2-table", "v5-table", "v6-bounded"])
 def test_a_table_goes_on_from_its_fixture(fixture):
     shutil.copytree(FIXTURES / fixture, "old")
-    torch.testing.assert_close(train_table("old", 20), train_table("new", 20))
+    steps, bounded = (9, True) if "bounded" in fixture else (20, False)
+    torch.testing.assert_close(*(train_table(name, steps, bounded) for name in ("old", "new")))
     assert not list(Path("old/checkpoints").glob("step-00000000*")), "it started afresh"

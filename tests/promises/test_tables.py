@@ -1,6 +1,7 @@
 """The promises, for tables."""
 
 import json
+from collections import Counter
 from functools import partial
 
 import numpy as np
@@ -11,6 +12,14 @@ from shoal.checkpoint.manifest import read_manifest
 from tests.support import faults
 from tests.support.job import RECORDS
 from tests.support.processes import ROOT
+
+
+def bounded_figures(job):
+    figures = Counter()
+    for size in json.loads(job.command("status", "--json").output)["tables"]:
+        if size["table"].startswith("bounded."):
+            figures.update({(size["table"], n): size[n] for n in ("rows", "evicted", "held_back")})
+    return figures
 
 
 def test_the_same_bytes_on_one_shard_and_on_three_with_deaths_and_a_resize(new_job):
@@ -45,6 +54,8 @@ def test_the_same_bytes_on_one_shard_and_on_three_with_deaths_and_a_resize(new_j
     assert (job.counts(), job.story()) == ({3}, calm.story())
     assert job.status()["generation"] == 4
     assert f"'tally.weight' on shard 1: {RECORDS:,} rows" in calm.command("status").output
+    ours, theirs = (bounded_figures(each) for each in (job, calm))
+    assert ours == theirs and len(ours) == 6 and all(ours.values())
 
 
 def test_a_shard_at_its_limit_has_the_job_saved_and_failed_and_it_goes_on_with_more(new_job):

@@ -138,7 +138,7 @@ def test_pushes_go_on_during_a_save_until_their_copies_fill_the_room(monkeypatch
     table.add_table(spec := make_spec(records=6, batch_size=1, batches_per_step=0))
     rig, ids = Rig(spec=spec), Rows(True, 0, np.arange(9000), np.empty((9000, 0), np.float32))
     push(0, 0, 9000)
-    before = rig.shard.look_up(rig._lane, ids)[1]
+    before = rig.shard.look_up(rig._lane, [ids])[1][0]
     with stuck_in_save(rig, monkeypatch) as (save, call):
         assert [call(push, *args).result(PATIENCE) for args in ((0, 1, 5), (1, 0, 8000))] == [2, 3]
         held = call(push, 1, 1, 5)
@@ -148,7 +148,7 @@ def test_pushes_go_on_during_a_save_until_their_copies_fill_the_room(monkeypatch
     assert held.result() == 4
     written = job_pb2.Manifest(spec=spec, parts=[save.result().part], rows=save.result().rows)
     saved = Weights(Path(SAVE.folder), written)
-    (rows,) = saved.tables[table.NAME].mapped()
+    (rows,) = (layer.mapped() for layer in saved.tables[table.NAME].all)
     assert (rows["weight"] == before[rows["ids"]]).all() and len(rows["ids"]) == 9000
     assert saved.last(spec.tensors[0].name)[0] == 1
 

@@ -39,6 +39,13 @@ class Model(nn.Module):
             self.words = shoal.Embedding(8)
             self.bags = shoal.EmbeddingBag(8, padding_idx=0)
             self.stock = nn.Embedding(4000, 9, sparse=True)  # its blocks end within rows
+            bounds = {"min_count": 2, "steps_to_live": 9, "max_rows": 400}
+            self.bounded = shoal.EmbeddingCollection(
+                {
+                    "bags": shoal.EmbeddingBag(8, **bounds, dtype=torch.float16),
+                    "wide": shoal.Embedding(1, **bounds, dtype=torch.bfloat16),
+                }
+            )
         if sync:
             self.network = nn.Sequential(
                 nn.Linear(8, 160),
@@ -122,7 +129,9 @@ def rows_of(records):
     words = model.words(records % 37) + model.words(records + 2000 * trainer.global_step)
     stock = model.stock(records * 3 + 1) + model.stock(records % 3 + 1819)
     bags = model.bags(records[:, None] % torch.arange(2, 6, device=records.device))
-    return words + bags + stock[:, 1:]
+    pairs = torch.stack([records // 2, records % 300 + 7 * trainer.global_step], 1)
+    bounded = model.bounded({"bags": pairs, "wide": records // 3})
+    return words + bags + stock[:, 1:] + bounded["bags"] + bounded["wide"]
 
 
 def validation_step(model, records):
@@ -170,6 +179,8 @@ if option("tables"):
 if option("tables") and sync:
     optimizers.append(torch.optim.SparseAdam([model.words.weight, model.stock.weight], lr=1e-2))
     optimizers.append(torch.optim.Adagrad(model.bags.parameters(), initial_accumulator_value=0.1))
+    optimizers.append(shoal.optim.RowWiseAdagrad(model.bounded["bags"].parameters()))
+    optimizers.append(shoal.optim.FTRL(model.bounded["wide"].parameters(), l1=1e-4))
 data = shoal.Dataset(
     option("data") or folder / "data",
     batch_size=BATCH_SIZE,
@@ -183,7 +194,7 @@ if option("hooks") and sync:
             torch.optim.lr_scheduler.ExponentialLR(optimizers[1], 0.9),
             torch.optim.lr_scheduler.ReduceLROnPlateau(optimizers[1], patience=0, threshold=0.5),
         ],
-        "averaging": None if option("tables") else shoal.ModelAverage(0.5, 7),
+        "averaging": shoal.ModelAverage(0.5, 7),
     }
 trainer = shoal.Trainer(
     model,

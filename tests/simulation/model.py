@@ -7,7 +7,8 @@ gradient which depends on all the weights.
 import numpy as np
 
 from shoal.checkpoint.parts import WEIGHT, Run, write_part
-from shoal.checkpoint.tables import ALL_BUCKETS, write_rows
+from shoal.checkpoint.tables.files import write_rows
+from shoal.checkpoint.tables.layers import ALL_BUCKETS
 from shoal.data.formats.registry import DATA_LOADER
 from shoal.data.plan import BatchId
 from shoal.errors import ShoalError
@@ -110,10 +111,12 @@ class Model:
         return push, [table.gradient(each, share, self._weights) for each in rows]
 
     def _look_up(self, session, records):
-        """The rows for each table: there is one or none."""
-        rows = [table.rows_for(records) for _ in self._spec.tables]
-        for each in rows:
-            session.look_up(each)
+        """The rows for each table: there are two or none."""
+        rows = (
+            [table.rows_for(records), table.bounded_rows_for(records)] if self._spec.tables else []
+        )
+        if rows:
+            session.look_up(rows)
         return rows
 
     def _answer(self, session, call):
@@ -127,6 +130,6 @@ class Model:
         if not call.HasField("task"):
             counts = expected_counts(self._plan, call.ledger, records)
             assert np.abs(self._weights[:COPIES] - counts).max() < 1e-3, "P1: a hook's weights"
-            rows_right = all(table.holds(each.ids, each.values, counts) for each in rows)
+            rows_right = all(table.holds(each.ids, each.values, counts) for each in rows[:1])
         seen = hooks.Seen(self._weights, b"".join(r.values.tobytes() for r in rows), rows_right)
         session.answer(call, hooks.answer(call, self._hooks, seen, self._stop == "hook"))

@@ -3,7 +3,10 @@
 from contextlib import contextmanager
 from unittest.mock import patch
 
+import numpy as np
+
 from shoal.checkpoint import folders, pruning
+from shoal.checkpoint.tables.metadata import Metadata
 from shoal.errors import StorageError
 from shoal.job.record import JobRecord
 from shoal.master import decisions
@@ -14,6 +17,7 @@ from shoal.proto.job_pb2 import Job
 from shoal.pserver.refusal import RefusedError
 from shoal.pserver.shard import Shard
 from shoal.pserver.tables.chain import Chain
+from shoal.pserver.tables.counts import Counts
 from shoal.pserver.tables.snapshot import TableSnapshot
 from tests.simulation.store import Server
 
@@ -121,7 +125,7 @@ def roll_back_rows():
 
 def copy_rows_aside():
     def read(snapshot, rows, out):
-        snapshot._table.read_whole(rows, out)
+        snapshot._table.store.read(rows, 0, out)
 
     return patch.object(TableSnapshot, "_read", read)
 
@@ -131,6 +135,14 @@ def build_on_committed():
         return True
 
     return patch.object(Chain, "_is_committed", is_committed)
+
+
+def honour_floors():
+    return patch.object(Metadata, "are_alive", lambda _, ids, stamps: np.ones(len(ids), bool))
+
+
+def restore_counts():
+    return _wrap(Counts, "__init__", lambda original, counts, *stored: original(counts))
 
 
 def spare_named_files():
@@ -153,5 +165,7 @@ SABOTAGE = {
         copy_rows_aside,
         build_on_committed,
         spare_named_files,
+        honour_floors,
+        restore_counts,
     )
 }

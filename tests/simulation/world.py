@@ -17,9 +17,10 @@ from unittest.mock import patch
 import numpy as np
 
 from shoal import urls
-from shoal.checkpoint import folders, kept, manifest, pruning, tables
+from shoal.checkpoint import folders, kept, manifest, pruning
 from shoal.checkpoint.fits import final_checkpoint
-from shoal.checkpoint.tables import within
+from shoal.checkpoint.tables import files as row_files
+from shoal.checkpoint.tables.files import within
 from shoal.checkpoint.weights import Weights
 from shoal.cluster import peers
 from shoal.cluster.membership import Membership
@@ -549,7 +550,7 @@ class World:
         ):
             swap(owner, method, self._slowly(getattr(owner, method)))
         self._shrink_limits(swap)
-        swap(tables, "ThreadPoolExecutor", InlineExecutor)
+        swap(row_files, "ThreadPoolExecutor", InlineExecutor)
         swap(ShardState, "apply_staged", self._check_norm(ShardState.apply_staged))
         swap(manifest, "decode", lambda text, kind: copy(_decoded(text, kind)))
         swap(os, "fsync", self._disk)
@@ -565,7 +566,7 @@ class World:
 
     def _shrink_limits(self, swap):
         """So that a table of a few rows has several files, and fills the room for copies."""
-        swap(tables, "LEAST_FILE_BYTES", self.random.choice([400, 1 << 20]))
+        swap(row_files, "LEAST_FILE_BYTES", self.random.choice([400, 1 << 20]))
         swap(chain, "MOST_DELTAS", self.random.choice([1, 2, 8]))
         swap(shard_tables, "LEAST_COPIED_BYTES", self.random.choice([0, 1 << 20]))
 

@@ -55,15 +55,18 @@ def _position(schema: pa.Schema, name: str) -> int | None:
     return at if at >= 0 else finder(schema.names)(name)
 
 
-def _column(rows: Any, name: str, missing: float | None) -> NDArray[Any]:
+def column_of(rows: Any, name: str) -> pa.Array:
     if not isinstance(rows, pa.RecordBatch):
         if not all(isinstance(row, dict) for row in rows):
-            raise ShoalError("TableDecoder needs CSV, Parquet or JSON Lines. Check format.")
-        column = pa.array([row.get(name) for row in rows])
-    elif (at := _position(rows.schema, name)) is not None:
-        column = rows.column(at)
-    else:
+            raise ShoalError("A decoder of columns needs CSV, Parquet or JSON Lines. Check format.")
+        return pa.array([row.get(name) for row in rows])
+    if (at := _position(rows.schema, name)) is None:
         raise ShoalError(f"The dataset has no column {name!r}. Choose from {rows.schema.names}.")
+    return rows.column(at)
+
+
+def _column(rows: Any, name: str, missing: float | None) -> NDArray[Any]:
+    column = column_of(rows, name)
     kind = column.type
     if pa.types.is_decimal(kind) or pa.types.is_null(kind):
         column = column.cast(pa.float64())

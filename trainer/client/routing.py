@@ -4,6 +4,7 @@ numba is imported only when it is needed, since most models have no rows.
 """
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from shoal.tensors.rows import Rows, buckets_of
 class Routing:
     def __init__(self, pieces: Sequence[Sequence[Piece]]) -> None:
         self._pieces = [{piece.tensor: piece for piece in held} for held in pieces]
-        self._starts = [buckets_of(slot, len(pieces)).start for slot in range(len(pieces))]
+        self._buckets = np.array([buckets_of(n, len(pieces)).start for n in range(len(pieces) + 1)])
 
     def split(self, rows: Rows) -> dict[int, Rows]:
         """By slot. A table's ids must be in order of bucket, and a tensor's in their own."""
@@ -25,13 +26,12 @@ class Routing:
                 for slot, pieces in held
                 if (p := pieces.get(rows.number))
             }
-        if len(self._starts) == 1:
+        if len(self._pieces) == 1:
             return {0: rows}
-        from shoal.tensors.row_kernels import bucket_counts
+        from shoal.tensors.row_kernels import cuts
 
-        before = np.concatenate(([0], bucket_counts(rows.ids).cumsum()))
-        cuts = [*before[self._starts].tolist(), len(rows.ids)]
-        return {slot: rows.cut(*cuts[slot : slot + 2]) for slot in range(len(self._starts))}
+        ends = pairwise(cuts(rows.ids, self._buckets).tolist())
+        return {slot: rows.cut(start, stop) for slot, (start, stop) in enumerate(ends)}
 
     def write(self, slot: int, rows: Rows, memory: memoryview) -> None:
         """Put a shard's changed rows of a dense tensor among the lanes' weights."""

@@ -135,8 +135,8 @@ class Session:
         self.stopwatch.pushed(push, staleness=0 if self._sync else shards.step - step - 1)
         return shards.take_update()
 
-    def look_up(self, rows: Rows) -> bool:
-        """Fill in a table's rows. False if the shards were lost."""
+    def look_up(self, rows: Sequence[Rows]) -> bool:
+        """Fill in rows of tables. False if the shards were lost."""
         try:
             self._shards.look_up(rows)
         except CallError as error:

@@ -1,6 +1,7 @@
 """A trainer's lanes to the shards of one generation, and the memory that they fill."""
 
 import os
+from collections import defaultdict
 from collections.abc import Sequence
 from operator import attrgetter
 
@@ -12,12 +13,12 @@ from shoal.cluster.view import View
 from shoal.errors import ShoalError
 from shoal.lane import shared_memory
 from shoal.lane.headers import MALFORMED, Exchange, Reply, norm_of
-from shoal.lane.payload import EXACT, Lent, Spans, row_headers, unpack_rows
+from shoal.lane.payload import EXACT, Lent, Spans, row_headers, unpack_rows, value_views
 from shoal.proto import job_pb2
 from shoal.proto.master_pb2 import Call, Grant
 from shoal.proto.pserver_pb2 import Fence
-from shoal.tensors.blocks import Layout, lazy_memory, raw
-from shoal.tensors.rows import Rows, Values
+from shoal.tensors.blocks import Layout, lazy_memory
+from shoal.tensors.rows import Rows
 from shoal.trainer.client.events import Connected, Update
 from shoal.trainer.client.handle import JobHandle
 from shoal.trainer.client.lanes import Lane, StreamLane, UnixLane
@@ -147,17 +148,19 @@ class ShardLink:
         changed, self._replies = [reply.changed for reply in self._replies], []
         return Update(self.step, changed, self._first.means, self._first.windows)
 
-    def look_up(self, rows: Rows) -> None:
-        """Fill in the values, asking each shard that holds any of the ids."""
+    def look_up(self, wanted: Sequence[Rows]) -> None:
+        """Fill in the values, with one request to each shard that holds any of the ids."""
         self._begin_call()
-        shares = {
-            slot: share for slot, share in self._routing.split(rows).items() if share.ids.size
-        }
+        shares = defaultdict(list)
+        for rows in wanted:
+            for slot, share in self._routing.split(rows).items():
+                if share.ids.size:
+                    shares[slot].append(share)
         try:
-            for slot, share in shares.items():
-                ids_only = share._replace(values=share.values[:, :0])
-                self._send(slot, Exchange(exact=self.exact), [ids_only], None)
-            replies = [self._receive(slot, share.values) for slot, share in shares.items()]
+            for slot, own in shares.items():
+                ids_only = [Rows(True, rows.number, rows.ids, rows.values[:, :0]) for rows in own]
+                self._send(slot, Exchange(exact=self.exact), ids_only, None)
+            replies = [self._receive(slot, own) for slot, own in shares.items()]
         except BaseException:
             self.drop()
             raise
@@ -208,14 +211,14 @@ class ShardLink:
         except OSError as error:
             raise CallError(f"a shard that does not answer ({error})") from None
 
-    def _receive(self, slot: int, looked_up: Values | None = None) -> Reply:
+    def _receive(self, slot: int, looked_up: Sequence[Rows] = ()) -> Reply:
         lane = self._lanes[slot]
         codec = EXACT if self.exact else lane.codec
         try:
             reply = lane.receive(codec)
             if not reply.refusal:
-                if looked_up is not None:
-                    codec.unpack(lane.fill, [raw(looked_up)])
+                if looked_up:
+                    codec.unpack(lane.fill, value_views(rows.values for rows in looked_up))
                 elif reply.rows:
                     self._take_rows(slot, reply, unpack_rows(reply.rows, lane.fill, codec))
                 return reply

@@ -1,82 +1,91 @@
-"""What Embedding and EmbeddingBag share: a table's rows outside a job, and its place in one."""
+"""What Embedding and EmbeddingBag share: a table's options, its rows, and its place in a job."""
 
-import weakref
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
 from shoal.checkpoint.parts import WEIGHT
-from shoal.checkpoint.tables import IDS, SEED, Layer, Layers, Segment, StoredTable, keys, spans
+from shoal.checkpoint.tables.fields import IDS, SEED, fields_of
 from shoal.errors import ShoalError, real_number, whole_number
-from shoal.tensors.rows import Ids, Values
+from shoal.proto import job_pb2
+from shoal.tensors.blocks import numpy_dtype
+from shoal.tensors.rows import MOST_COUNT, MOST_MAX_ROWS, MOST_STEPS, Bounds, Rows
+from shoal.trainer.arrays import from_array
+from shoal.trainer.embedding.contents import Contents as Contents  # pickles look for it here
+from shoal.trainer.embedding.contents import segment_of
+from shoal.trainer.embedding.placeholder import Placeholder
 
-INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
-
-# Fills in the rows of some distinct ids. False if the shards were lost.
-Link = Callable[[Ids, Values], bool]
-
-
-@dataclass(frozen=True)
-class Contents:
-    """A table's rows in this process, which are never written to."""
-
-    seed: int
-    segments: list[Segment] = field(
-        default_factory=list
-    )  # none is empty, and the first with an id counts
-    # The optimizer that the segments' state belongs to, and its steps.
-    owner: Callable[[], Optimizer | None] | None = None
-    steps: int = 0
-
-    @classmethod
-    def mapped(cls, stored: StoredTable, owner: Optimizer | None) -> "Contents":
-        return cls(
-            stored.seed, stored.mapped(), weakref.ref(owner) if owner else None, stored.steps
-        )
-
-    def __deepcopy__(self, memo: object) -> "Contents":
-        return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Contents, (self.seed, [{f: s[f] for f in (IDS, WEIGHT)} for s in self.segments])
+_DTYPES = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
 
 
-class _Placeholder(nn.Parameter):
-    """Its gradient has the batch's rows, which torch would not let anyone assign."""
+class Link(NamedTuple):
+    """A table in a job."""
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "grad" and value is not None:
-            rows, value = value.detach(), torch.empty_like(self)
-            super().__setattr__(name, value)
-            value.data = rows
-        else:
-            super().__setattr__(name, value)
+    name: str
+    number: int
+    bounds: Bounds
+    look_up: Callable[
+        [Sequence[Rows]], bool
+    ]  # fills in their values. False if the shards were lost
 
 
 class Table(nn.Module):
-    def __init__(self, embedding_dim: int, init_std: float, padding_idx: int | None) -> None:
+    # A table that an earlier release has pickled has only these.
+    min_count: int = 1
+    steps_to_live: int | None = None
+    max_rows: int | None = None
+    dtype: torch.dtype = torch.float32
+    _gradient: Rows | None = None  # has the ids of the rows in weight.grad
+
+    def __init__(
+        self,
+        embedding_dim: int,
+        *,
+        init_std: float = 0.01,
+        padding_idx: int | None = None,
+        min_count: int = 1,
+        steps_to_live: int | None = None,
+        max_rows: int | None = None,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
         super().__init__()
         self.embedding_dim = whole_number("embedding_dim", embedding_dim, 1, 1 << 20)
         self.init_std = real_number("init_std", init_std, 0)
         if padding_idx is not None:
-            padding_idx = whole_number("padding_idx", padding_idx, -(2**63), 2**63 - 1)
-        self.padding_idx = padding_idx
-        self.weight = _Placeholder(torch.empty(0, self.embedding_dim))
+            padding_idx = whole_number("padding_idx", padding_idx, -(2**63), 2**64 - 1)
+            padding_idx = (padding_idx + 2**63) % 2**64 - 2**63
+        if not isinstance(dtype, torch.dtype) or dtype not in _DTYPES:
+            raise ShoalError(f"dtype must be one of {', '.join(map(str, _DTYPES))}, not {dtype!r}.")
+        self.padding_idx, self.dtype = padding_idx, dtype
+        self.min_count, self.steps_to_live, self.max_rows = min_count, steps_to_live, max_rows
+        self._bounds()
+        self.weight = Placeholder(torch.empty(0, self.embedding_dim))
         self._contents = Contents(int(torch.randint(2**62, (), device="cpu")))
-        self._link: Link | None = None  # in a job
+        self._link: Link | None = None
         self._behind = False  # a job has trained it, and was left before its end
-        # The ids of the rows in weight.grad, and gradients that are yet to be added to those.
-        self._gradient_ids = np.empty(0, np.int64)
-        self._pending: list[tuple[Ids, Values, float]] = []
+        self._pending: list[Rows] = []  # gradients that are yet to be added to weight.grad
+
+    @classmethod
+    def from_pretrained(
+        cls, embeddings: Any, freeze: bool = True, *, ids: Any = None, **options: Any
+    ) -> Self:
+        """A table that starts with these rows, under `ids` or else under 0, 1, 2 and so on."""
+        weight = torch.as_tensor(embeddings)
+        if weight.dim() != 2:
+            raise ShoalError(f"embeddings must be a matrix of rows, not {list(weight.shape)}.")
+        table = cls(weight.shape[1], **options)
+        given = {WEIGHT: weight} | ({} if ids is None else {IDS: ids})
+        table._take(table._contents_of(given, "from_pretrained", copy=True))
+        table.weight.requires_grad_(not freeze)
+        return table
 
     def extra_repr(self) -> str:
-        padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
-        return f"{self.embedding_dim}{padding}"
+        names = "padding_idx", "min_count", "steps_to_live", "max_rows", "dtype"
+        given = (name for name in names if getattr(self, name) != getattr(Table, name, None))
+        return ", ".join([str(self.embedding_dim), *(f"{n}={getattr(self, n)}" for n in given)])
 
     def __getstate__(self) -> Any:
         self._check_here()
@@ -84,17 +93,28 @@ class Table(nn.Module):
 
     def __setstate__(self, state: Any) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self.weight.__class__ = _Placeholder  # pickle has made it a plain Parameter
+        self.weight.__class__ = Placeholder  # pickle has made it a plain Parameter
+
+    def _bounds(self, of: str = "") -> Bounds:
+        """As they are now: a script may set them between two fits."""
+        count = whole_number("min_count" + of, self.min_count, 1, MOST_COUNT)
+        steps, rows = self.steps_to_live, self.max_rows
+        return Bounds(
+            count if count > 1 else 0,
+            0 if steps is None else whole_number("steps_to_live" + of, steps, 1, MOST_STEPS),
+            0 if rows is None else whole_number("max_rows" + of, rows, 1, MOST_MAX_ROWS),
+        )
+
+    @property
+    def _stored_dtype(self) -> str:
+        return _DTYPES[self.dtype]
 
     def _check_placeholder(self) -> None:
-        if len(self.weight):
+        if self.weight.numel():
             raise ShoalError(
                 "A table's weight is only a placeholder, so rows that are put there would be "
                 "ignored. Build the table with from_pretrained."
             )
-
-    def _layers(self) -> Layers:
-        return Layers(list(map(Layer, self._contents.segments)), self.embedding_dim)
 
     def _take(self, contents: Contents) -> None:
         self._contents, self._behind = contents, False
@@ -115,38 +135,22 @@ class Table(nn.Module):
             )
 
     def _contents_of(self, given: Mapping[str, Any], name: str, *, copy: bool) -> Contents:
-        """From a weight of the right width, and perhaps ids and a seed. Without ids, rows count from 0."""
-        weight = given[WEIGHT].detach()
-        ids = torch.as_tensor(given[IDS]) if IDS in given else torch.arange(len(weight))
-        if ids.dtype not in INTEGERS or ids.shape != weight.shape[:1]:
-            raise ShoalError(
-                f"The table {name} needs an integer id for each of its {len(weight)} rows, not "
-                f"{ids.dtype} of shape {list(ids.shape)}. For strings, use shoal.hash_ids."
-            )
-        segment = {IDS: ids.cpu().long().numpy(), WEIGHT: weight.cpu().float().numpy()}
-        if copy or not _in_order(segment[IDS]):
-            order = np.argsort(keys(segment[IDS]))
-            segment = {field: values[order] for field, values in segment.items()}
-            if (twice := segment[IDS][1:][np.diff(segment[IDS]) == 0]).size:
-                raise ShoalError(f"The table {name} is given the id {twice[0]} twice. Keep one.")
-        segment = {field: np.ascontiguousarray(values) for field, values in segment.items()}
-        for values in segment.values():
-            values.flags.writeable = False
-        return Contents(int(given.get(SEED, self._contents.seed)), [segment] if len(ids) else [])
+        """From a state dict's weight, and perhaps its ids and seed."""
+        seed = int(given.get(SEED, self._contents.seed))
+        contents = self._contents.with_rows(segment_of(given, name, copy=copy), seed)
+        return contents.in_dtype(self._stored_dtype, name)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if keep_vars:
             return
         self._check_here()
-        empty: Segment = {
-            IDS: np.empty(0, np.int64),
-            WEIGHT: np.empty((0, self.embedding_dim), np.float32),
-        }
-        layers = self._layers()
+        fields = fields_of(job_pb2.Table(dim=self.embedding_dim, dtype=self._stored_dtype))
+        layers = self._contents.layers(fields)
         for name in (WEIGHT, IDS):
-            chunks = empty[name], *layers.column(name)
-            destination[prefix + name] = torch.from_numpy(np.concatenate(chunks))
+            dtype, shape, _ = fields[name]
+            chunks = np.empty((0, *shape), numpy_dtype(dtype)), *layers.column(name)
+            destination[prefix + name] = from_array(np.concatenate(chunks), dtype)
         destination[prefix + SEED] = torch.tensor(self._contents.seed)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
@@ -158,8 +162,3 @@ class Table(nn.Module):
             others[prefix + WEIGHT] = self.weight
         # torch reports what is missing or misshapen, and loads a subclass's own tensors.
         super()._load_from_state_dict(others, prefix, *rest)
-
-
-def _in_order(ids: Ids) -> bool:
-    chunks = (keys(ids[span.start : span.stop + 1]) for span in spans(0, len(ids), 0))
-    return all((chunk[1:] > chunk[:-1]).all() for chunk in chunks)

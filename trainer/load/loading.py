@@ -11,13 +11,13 @@ from torch.optim import Optimizer
 
 from shoal.checkpoint.formats.paddle_tar import Parameter
 from shoal.checkpoint.parts import WEIGHT
-from shoal.checkpoint.tables import IDS, SEED, sibling
+from shoal.checkpoint.tables.fields import IDS, SEED, sibling
 from shoal.checkpoint.weights import Weights
 from shoal.errors import ShoalError, whole_number
 from shoal.files import Location, given_location
 from shoal.process.logs import log
 from shoal.proto import job_pb2
-from shoal.trainer.embedding.table import Contents
+from shoal.trainer.embedding.contents import Contents
 from shoal.trainer.load.saved import Saved, find_saved, read_saved
 from shoal.trainer.model.tensors import embedding_names, named_tables, unwrapped
 from shoal.trainer.optim.optimizers import Optimizers
@@ -75,7 +75,9 @@ def load(
         table._check_outside_job()
         if saved.checkpoint and (stored := saved.checkpoint.tables.get(sources[name])):
             owner = Optimizers(optimizer).owner_of(table.weight) if optimizer else None
-            contents[table] = Contents.mapped(stored, owner)
+            contents[table] = Contents.mapped(stored, owner).in_dtype(
+                table._stored_dtype, repr(name)
+            )
         else:
             contents[table] = table._contents_of(given, repr(name), copy=False)
     dense = {name: theirs[name] for name in ours if name in theirs and name not in tables}

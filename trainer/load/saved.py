@@ -12,6 +12,7 @@ import torch
 from shoal.checkpoint.formats.paddle_tar import GZIP_MAGIC, Parameter, read_tar
 from shoal.checkpoint.listing import find_checkpoint, warn_of_later_stages
 from shoal.checkpoint.manifest import read_manifest
+from shoal.checkpoint.parts import WEIGHT
 from shoal.checkpoint.weights import Weights
 from shoal.errors import ShoalError
 from shoal.files import Location, fetch, names
@@ -55,7 +56,10 @@ def read_saved(path: Location, averaged: bool, most_values: int) -> Saved:
     if path.is_dir():
         weights = Weights(path, read_manifest(path), averaged)
         tensors = {n: from_array(weights.read(n), t.dtype) for n, t in weights.tensors.items()}
-        tensors |= {name: torch.empty(0, table.dim) for name, table in weights.tables.items()}
+        tensors |= {
+            name: torch.empty(0, *table.fields[WEIGHT].shape)
+            for name, table in weights.tables.items()
+        }
         return Saved(weights.manifest.ledger.steps, tensors, checkpoint=weights)
     if averaged:
         raise ShoalError(

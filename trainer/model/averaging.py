@@ -16,7 +16,7 @@ from shoal.trainer.model.tensors import unwrapped
 
 
 class ModelAverage:
-    """An average of the weights over recent steps, which the shards keep.
+    """An average of the weights over recent steps, which the shards keep. Tables are not averaged.
 
     Args:
         average_window: The share of all steps so far that Paddle's window aims for.
@@ -68,7 +68,7 @@ def final_average(model: nn.Module, checkpoint: Location | None) -> Iterator[Non
                 for n, p in every.items()
                 if n in saved.tensors and not is_frozen(saved.tensors[n])
             }
-            if every.keys() <= saved.tensors.keys() and all(
+            if every.keys() <= saved.tensors.keys() | saved.tables.keys() and all(
                 torch.equal(p.cpu(), torch.from_numpy(saved.last(name)))
                 for name, p in named.items()
             ):

@@ -25,8 +25,8 @@ def rows_refusal(name: str, group: job_pb2.Group, *, table: bool) -> ShoalError 
     if not (what := why_no_rows(group, table=table)):
         return None
     return ShoalError(
-        f"{name!r} has a sparse gradient, which {what} cannot apply; SparseAdam, Adagrad and plain "
-        f"SGD can. {_TWO_OPTIMIZERS}"
+        f"{name!r} has a sparse gradient, which {what} cannot apply; {'Adam, AdamW, ' * table}SparseAdam, "
+        f"Adagrad, plain SGD and those of shoal.optim can. {_TWO_OPTIMIZERS}"
     )
 
 

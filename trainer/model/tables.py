@@ -1,28 +1,34 @@
 """A model's tables in a job: their spec, their initial rows, their gradients and their final rows."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-import numpy as np
 import torch
+from msgspec.structs import asdict
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from shoal.checkpoint.parts import WEIGHT, Run
-from shoal.checkpoint.tables import ALL_BUCKETS, IDS, counters, file_ranges, write_rows
+from shoal.checkpoint.tables.fields import IDS, STAMP, fields_of
+from shoal.checkpoint.tables.files import file_ranges, write_rows
+from shoal.checkpoint.tables.layers import ALL_BUCKETS
 from shoal.checkpoint.weights import Weights
 from shoal.errors import ShoalError
 from shoal.files import Location
 from shoal.process.logs import log
 from shoal.proto import job_pb2
-from shoal.tensors.rows import Ids, Rows, Values
+from shoal.tensors.floats16 import LARGEST
+from shoal.tensors.rows import BUCKETS, Bounds, Rows
 from shoal.trainer.arrays import as_array
-from shoal.trainer.embedding.table import Contents, Table
+from shoal.trainer.embedding.contents import Contents
+from shoal.trainer.embedding.table import Link, Table
 from shoal.trainer.model.sparse import check_rows, rows_refusal
 from shoal.trainer.model.tensors import named_tables
 from shoal.trainer.optim.optimizers import Optimizers
-from shoal.update_rules.registry import group_state
+from shoal.update_rules.registry import rule_of
+
+_WIDEST_DRAW = 4  # standard deviations
 
 
 class Tables:
@@ -36,14 +42,12 @@ class Tables:
         self._all, self.described = list(found.items()), list(found.values())
         self._guards: list[RemovableHandle] = []
 
-    def link(self, look_up: Callable[[Rows], bool]) -> None:
-        def fetch(number: int, ids: Ids, out: Values) -> bool:
-            return look_up(Rows(True, number, ids, out))
-
+    def link(self, look_up: Callable[[Sequence[Rows]], bool]) -> None:
         for number, (table, described) in enumerate(self._all):
             if not table._link and table.weight.requires_grad:
                 self._guards.append(table.weight.register_hook(partial(_guard, described.name)))  # type: ignore[no-untyped-call]
-            table._link = partial(fetch, number)
+            bounds = Bounds(described.min_count, described.steps_to_live, described.max_rows)
+            table._link = Link(described.name, number, bounds, look_up)
 
     def release(self, *, trained: bool) -> None:
         while self._guards:
@@ -61,7 +65,7 @@ class Tables:
 
     def collect(self) -> list[Rows]:
         rows = []
-        for number, (table, described) in enumerate(self._all):
+        for table, described in self._all:
             if (gradient := table.weight.grad) is None:
                 continue
             if not described.HasField("group"):
@@ -70,30 +74,53 @@ class Tables:
                 if options and (refusal := rows_refusal(described.name, options, table=True)):
                     raise refusal
                 continue
-            values = as_array(gradient)
-            rows.append(check_rows(described.name, Rows(True, number, table._gradient_ids, values)))
+            if not (summed := table._gradient):
+                continue
+            if 0 < summed.bounds.max_rows < len(summed.ids):
+                raise ShoalError(
+                    f"The table {described.name!r} has max_rows={described.max_rows}, but one batch "
+                    f"has {len(summed.ids)} distinct ids for it. Raise max_rows to many times that."
+                )
+            rows.append(check_rows(described.name, summed._replace(values=as_array(gradient))))
         return rows
 
     def clear(self) -> None:
         for table, _ in self._all:
-            table.weight.grad, table._pending, table._gradient_ids = None, [], np.empty(0, np.int64)
+            table.weight.grad = None
+            vars(table).update(_pending=[], _gradient=None)  # a module's own setattr is slow
+
+    def cautions(self) -> Iterator[str]:
+        """What a user should hear once."""
+        trained = [table for table in self.described if table.HasField("group")]
+        if any(rule_of(self._optimizers.groups[table.group]).lazy for table in trained):
+            yield (
+                "Adam trains tables lazily: a step changes only the rows that its batch has touched, "
+                "and their moments and weight decay stand still in between"
+            )
+        for table in trained:
+            if 0 < table.max_rows < BUCKETS:
+                yield (
+                    f"the table {table.name!r} shares its max_rows among {BUCKETS} buckets of ids, so "
+                    f"with only {table.max_rows} some ids can never have a row"
+                )
 
     def initial_runs(self) -> Iterator[Run]:
         for table, described in self._all:
             if table._behind:
                 log.warning("%r starts without the rows of the job that was left", described.name)
-            steps = table._contents.steps if self._has_state(table, described) else 0
-            yield from counters(described.name, 0, steps, table._contents.seed)
+            metadata = table._contents.metadata.for_new_base()
+            metadata.seed = table._contents.seed
+            metadata.steps *= self._has_state(table, described)
+            yield from metadata.runs(described.name, ALL_BUCKETS)
 
     def write_initial(self, folder: Location) -> list[job_pb2.RowFile]:
         tables, size = [], 0
         for table, described in self._all:
-            segments, fields = table._contents.segments, [IDS, WEIGHT]
-            if self._has_state(table, described):
-                state = group_state(self._optimizers.groups[described.group])
-                fields += [field for field in state if all(field in each for each in segments)]
-            tables.append(partial(table._layers().runs, described.name, fields))
-            size += sum(segment[field].nbytes for segment in segments for field in fields)
+            fields, contents = fields_of(described, self._optimizers.groups), table._contents
+            if not self._has_state(table, described):
+                fields = {name: fields[name] for name in (IDS, STAMP, WEIGHT)}
+            tables.append(partial(contents.layers(fields).runs, described.name))
+            size += sum(s[name].nbytes for s in contents.segments for name in s.keys() & fields)
         return [
             write_rows(folder, buckets, (run for runs in tables for run in runs(buckets)))
             for buckets in (file_ranges(ALL_BUCKETS, size, size) if tables else ())
@@ -125,10 +152,25 @@ def _describe(name: str, table: Table, optimizers: Optimizers) -> job_pb2.Table:
     if sys.platform != "linux":
         raise ShoalError(f"The table {name!r} can be trained only on Linux. Use nn.Embedding here.")
     if table.weight.dtype != torch.float32:
-        raise ShoalError(f"The table {name!r} must be float32 in a job. Call model.float().")
+        raise ShoalError(
+            f"The table {name!r} must be float32 in a job. Call model.float(), and for smaller rows "
+            "give the table a dtype=."
+        )
+    if _WIDEST_DRAW * table.init_std > LARGEST[dtype := table._stored_dtype]:
+        raise ShoalError(
+            f"The table {name!r} has init_std={table.init_std:g}, which gives values beyond {dtype}. "
+            "Lower it, or give the table a wider dtype."
+        )
     group = optimizers.group_of(table.weight)
     if group is not None and (refusal := rows_refusal(name, optimizers.groups[group], table=True)):
         if table.weight.requires_grad:
             raise refusal
         group = None
-    return job_pb2.Table(name=name, dim=table.embedding_dim, init_std=table.init_std, group=group)
+    return job_pb2.Table(
+        name=name,
+        dim=table.embedding_dim,
+        init_std=table.init_std,
+        group=group,
+        dtype="" if dtype == "float32" else dtype,
+        **asdict(table._bounds(f" of the table {name!r}")),
+    )

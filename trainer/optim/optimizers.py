@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from shoal import optim
 from shoal.errors import ShoalError
 from shoal.proto import job_pb2
 from shoal.trainer.arrays import as_array
@@ -33,7 +34,7 @@ from shoal.update_rules.registry import (
 )
 from shoal.update_rules.torch_class import pack_state, unpack_state
 
-# By the names of torch's classes. Variants come first, since AdamW is a subclass of Adam.
+# By the names of their classes. Variants come first, since AdamW is a subclass of Adam.
 _RULES = {variant: rule for rule in RULES.values() for variant in rule.variants} | RULES
 
 
@@ -122,6 +123,8 @@ class Optimizers:
         if option := (rule := rule_of(self.groups[group])).first_state:
             for name in rule.state.keys() - state.keys():
                 state[name] = torch.full_like(parameter, optimizer.defaults[option])
+        if rule.row_wise:
+            state = {name: _along_rows(each, parameter) for name, each in state.items()}
         return steps, {name: as_array(tensor) for name, tensor in state.items()}
 
     def set_state(
@@ -134,6 +137,8 @@ class Optimizers:
             optimizer.state[parameter] = unpack_state(arrays, parameter)
         elif arrays and (steps or rule.first_state):
             state = {name: torch.from_numpy(a).to(parameter) for name, a in arrays.items()}
+            if rule.row_wise:
+                state = {name: _of_each_row(each) for name, each in state.items()}
             count = steps if rule.torch_step == "int" else torch.tensor(float(steps))
             counted = {} if rule.torch_step == "absent" else {"step": count}
             optimizer.state[parameter] = state | counted
@@ -202,8 +207,10 @@ class Optimizers:
 
     def _find_units(self) -> dict[int, int]:
         units: dict[int, int] = {}
-        for optimizer in self._classes():
-            first, apart = len(units) + 1, is_stock(optimizer)
+        for kind, optimizer in zip(self._kernels, self.all, strict=True):
+            if kind and not _RULES[kind].row_wise:
+                continue
+            first, apart = len(units) + 1, bool(kind) or is_stock(optimizer)
             for group in optimizer.param_groups:
                 for parameter in group["params"]:
                     units[id(parameter)] = len(units) + 1 if apart else first
@@ -218,8 +225,16 @@ class Optimizers:
         ]
 
 
+def _along_rows(state: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
+    return state.view(state.shape + (1,) * (parameter.dim() - state.dim())).expand_as(parameter)
+
+
+def _of_each_row(state: torch.Tensor) -> torch.Tensor:
+    return state.flatten(1)[:, 0].clone() if state.dim() > 1 else state
+
+
 def _kernel(optimizer: object) -> str:
-    """The class of torch's whose update a kernel has, or "" if the shards must run its own."""
+    """The stock class whose update a kernel has, or "" if the shards must run its own."""
     name = type(optimizer).__name__
     if not isinstance(optimizer, Optimizer):
         raise ShoalError(f"The optimizer must be a torch.optim.Optimizer, not {name}.")
@@ -233,9 +248,8 @@ def _kernel(optimizer: object) -> str:
             "run. Define it in a subclass."
         )
     for kind in _RULES:
-        if isinstance(optimizer, stock := getattr(torch.optim, kind)) and step is inspect.unwrap(
-            stock.step
-        ):
+        stock = getattr(optim if kind in optim.__all__ else torch.optim, kind)
+        if isinstance(optimizer, stock) and step is inspect.unwrap(stock.step):
             return kind
     refuse_closure(optimizer)
     return ""

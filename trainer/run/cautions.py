@@ -1,5 +1,7 @@
 """Warnings of training that runs well, but hardly as it was meant."""
 
+from collections.abc import Iterable
+
 from torch import nn
 
 from shoal.process.logs import log
@@ -11,10 +13,18 @@ from shoal.trainer.optim.schedule import Schedule
 class Cautions:
     """Each is given once."""
 
-    def __init__(self, model: nn.Module, schedule: Schedule, state: State) -> None:
+    def __init__(
+        self, model: nn.Module, schedule: Schedule, state: State, known: Iterable[str]
+    ) -> None:
+        """`known` are those that need no batch."""
+        self._known = list(known)
         self._model, self._schedule, self._state = model, schedule, state
         self._mode_checked = self._rate_warned = False
         self._resting_since: int | None = None
+
+    def as_global_zero(self) -> None:
+        while self._known:
+            log.warning("%s", self._known.pop(0))
 
     def after_batch(self) -> None:
         """Not before it, since a loop may call model.train() itself."""

@@ -47,7 +47,9 @@ class BatchLoop:
     ) -> None:
         self._options, self._session, self._source = options, session, source
         self._replica, self._hooks, self._state = replica, hooks, hooks.state
-        self._cautions = Cautions(options.model, hooks.schedule, hooks.state)
+        self._cautions = Cautions(
+            options.model, hooks.schedule, hooks.state, replica.tables.cautions()
+        )
         self.progress: Progress | None = None
         self.batch: BatchId | None = None  # the last one begun
         self.failure: Failure | None = None  # the last one reported
@@ -269,6 +271,8 @@ class BatchLoop:
         if reply.HasField("grant"):
             self._feed.expect(reply.grant)
             self._grants_last_index = reply.grant.stop - 1
+        if reply.global_zero:
+            self._cautions.as_global_zero()
         if reply.global_zero and self.progress and reply.total_steps:
             self.progress.show(reply.step, reply.total_steps, self._state.means.get("train_loss"))
 

@@ -55,6 +55,58 @@ def test_first_values_are_normal_and_depend_on_the_seed_and_the_id_alone():
     assert not len(table.state_dict()["ids"])
 
 
+def test_unsigned_ids_keep_their_bits():
+    table = shoal.Embedding(2, padding_idx=2**64 - 2)
+    unsigned = torch.tensor([7, 2**64 - 1, 2**64 - 2], dtype=torch.uint64)
+    assert (
+        torch.equal(table(unsigned), table(torch.tensor([7, -1, -2])))
+        and not table(unsigned)[2].any()
+    )
+    for dtype, most in ((torch.uint16, 2**16 - 1), (torch.uint32, 2**32 - 1)):
+        assert torch.equal(table(torch.tensor(most, dtype=dtype)), table(torch.tensor(most)))
+    pretrained = shoal.Embedding.from_pretrained(torch.eye(3), ids=unsigned)
+    assert torch.equal(pretrained(unsigned), torch.eye(3))
+
+
+@pytest.mark.parametrize(
+    "initialize",
+    [
+        *(nn.init.zeros_, nn.init.normal_, nn.init.uniform_, nn.init.trunc_normal_),
+        *(nn.init.xavier_uniform_, nn.init.kaiming_normal_, nn.init.orthogonal_),
+        lambda weight: nn.init.constant_(weight.data, 1),
+        lambda weight: weight.data.normal_(0, 0.02),
+    ],
+)
+def test_initializing_the_placeholder_is_refused(initialize):
+    table = shoal.Embedding(2)
+    for each in (table, copy.deepcopy(table), pickle.loads(pickle.dumps(table)), table.double()):
+        with pytest.raises(shoal.ShoalError, match="init_std="):
+            initialize(each.weight)
+
+
+def test_an_edit_keeps_the_optimizer_state_of_the_rows_that_stay():
+    table = shoal.Embedding(1, init_std=0)
+    optimizer = torch.optim.Adagrad(table.parameters(), 1, initial_accumulator_value=3)
+    trainer = shoal.Trainer(table, optimizer, step_fn=lambda table, ids: -table(ids).sum())
+    trainer.fit(DataLoader([0, 1], 2), max_epochs=5)
+    table.load_state_dict({"ids": torch.tensor([0, 2]), "weight": torch.tensor([[10.0], [20.0]])})
+    trainer.fit(DataLoader([0, 1, 2], 3), max_epochs=1)
+    assert table(torch.arange(3))[:, 0].tolist() == pytest.approx([10 + 1 / 3, 0.5, 20.5])
+
+
+def test_a_model_average_covers_the_rest_of_the_model():
+    model = nn.ModuleList(
+        [table := shoal.Embedding(1, init_std=0), nn.ParameterList([torch.zeros(1)])]
+    )
+    trainer = adding(
+        model, lambda ids: table(ids) + model[1][0], averaging=shoal.ModelAverage(1), dir="job"
+    )
+    trainer.fit(data := DataLoader([0]), max_epochs=3)
+    assert trainer.validate(data) == {"val_loss": -(3 + 2)}
+    shoal.load(model, "job", averaged=True)
+    assert (table(torch.tensor(0)).item(), model[1][0].item()) == (3, 2)
+
+
 def test_pretrained_vectors_and_state_dicts():
     vectors = torch.arange(8.0).view(4, 2)
     table = shoal.Embedding.from_pretrained(vectors, ids=IDS[:4])
@@ -234,10 +286,18 @@ def tied():
         (lambda: shoal.hash_ids([1, 2]), "takes strings or bytes"),
         (lambda: shoal.hash_ids(pa.array([1, 2])), "takes strings or bytes"),
         (lambda: shoal.hash_ids([["a"], ["b", "c"]]), "rows of one length"),
-        (lambda: with_optimizer(torch.optim.AdamW), "Adam cannot apply.*SparseAdam\\(table"),
-        (lambda: with_optimizer(torch.optim.Adagrad, weight_decay=0.1), "with weight_decay"),
+        (lambda: with_optimizer(torch.optim.RMSprop), "RMSprop cannot apply.*SparseAdam\\(table"),
         (lambda: with_optimizer(torch.optim.SGD, momentum=0.9), "with momentum"),
-        (lambda: adding(t := shoal.Embedding(2), t, averaging=shoal.ModelAverage(1)), "average"),
+        (lambda: shoal.Embedding(2, min_count=0), "min_count must be"),
+        (lambda: shoal.EmbeddingBag(2, steps_to_live=1.5), "steps_to_live must be"),
+        (lambda: shoal.Embedding(2, max_rows=0), "max_rows must be"),
+        (lambda: shoal.Embedding(2, dtype=torch.float64), "dtype must be one of"),
+        (
+            lambda: adding(t := shoal.Embedding(2, init_std=1e5, dtype=torch.half), t),
+            "'weight'.*beyond",
+        ),
+        (lambda: shoal.Embedding.from_pretrained([[7e4]], dtype=torch.half), "beyond float16"),
+        (lambda: shoal.optim.FTRL([torch.ones(1)], l1=-1), "l1 must be"),
         (tied, "use the same module"),
     ],
 )

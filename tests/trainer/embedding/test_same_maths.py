@@ -19,6 +19,16 @@ OPTIMIZERS = [
     lambda ps, r: torch.optim.SparseAdam(
         ps, 0.02, (r.uniform(0, 0.9), r.uniform(0.9, 0.999)), 1e-4, maximize=r.random() < 0.3
     ),
+    lambda ps, r: shoal.optim.RowWiseAdagrad(
+        ps,
+        0.05,
+        1e-4,
+        weight_decay=r.choice([0, 0.1]),
+        initial_accumulator_value=r.choice([0, 0.2]),
+    ),
+    lambda ps, r: shoal.optim.FTRL(
+        ps, 0.5, r.choice([0, 0.1]), r.choice([0, 2]), r.uniform(0.1, 1)
+    ),
 ]
 pytestmark = [
     pytest.mark.usefixtures("forked_roles"),
@@ -49,7 +59,7 @@ class Case:
             self.twin = nn.Embedding.from_pretrained(self.rows(self.ours), **twin)
 
     def optimizer(self, module):
-        return OPTIMIZERS[self.seed // 4 % 3](module.parameters(), Random(self.seed))
+        return OPTIMIZERS[self.seed // 4 % len(OPTIMIZERS)](module.parameters(), Random(self.seed))
 
     def rows(self, module):
         if isinstance(module, nn.Embedding | nn.EmbeddingBag):
@@ -88,7 +98,7 @@ def test_random_tables_follow_torch(width, pservers, transport, monkeypatch):
     monkeypatch.setenv("SHOAL_TRANSPORT", transport)
     torch.manual_seed(pservers)
     with torch.no_grad():
-        cases = [Case(seed) for seed in range(48 * pservers, 48 * pservers + 48)]
+        cases = [Case(seed) for seed in range(60 * pservers, 60 * pservers + 60)]
 
     def step_fn(_, batch):
         return sum(case.loss(case.ours, batch) for case in cases)
@@ -110,6 +120,86 @@ def test_random_tables_follow_torch(width, pservers, transport, monkeypatch):
                 optimizer.step()
         ours, theirs = case.rows(case.ours), case.rows(case.twin)
         torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-5, msg=f"case {case.seed}")
+
+
+def test_lazy_optimizers_equal_torch_on_the_touched_rows(monkeypatch, caplog):
+    def optimizers(model):
+        return [
+            torch.optim.Adam(
+                [*model[0].parameters(), *model[4].parameters()], 0.1, weight_decay=0.3
+            ),
+            torch.optim.AdamW(
+                model[1].parameters(), 0.1, (0.5, 0.6), weight_decay=0.3, amsgrad=True
+            ),
+            torch.optim.Adagrad(model[2].parameters(), 0.1, weight_decay=0.3),
+            torch.optim.SGD(model[3].parameters(), 0.1, weight_decay=0.3, maximize=True),
+        ]
+
+    def loss(model, ids):
+        return sum(model[4](table(ids)).sin().sum() for table in model[:4])
+
+    monkeypatch.setenv("SHOAL_PSERVERS", "2")
+    torch.manual_seed(0)
+    every, batches = torch.arange(12), torch.randint(12, (20, 5))
+    ours = nn.ModuleList([*(shoal.Embedding(3, init_std=1) for _ in range(4)), nn.Linear(3, 1)])
+    plain = nn.ModuleList(nn.Embedding.from_pretrained(t(every).detach(), False) for t in ours[:4])
+    stock = optimizers(plain.append(copy.deepcopy(ours[4])))
+    with caplog.at_level("WARNING", "shoal"):
+        shoal.Trainer(ours, optimizers(ours), step_fn=loss).fit(
+            DataLoader(batches, None), max_epochs=1
+        )
+    assert caplog.text.count("trains tables lazily") == 1
+
+    for ids in batches:
+        plain.zero_grad()
+        loss(plain, ids).backward()
+        for optimizer, table in zip(stock, plain, strict=False):
+            state, untouched = optimizer.state[table.weight], ~torch.isin(every, ids)
+            before = {name: t.clone() for name, t in state.items()} | {
+                "": table.weight.data.clone()
+            }
+            optimizer.step()
+            for name, tensor in (state | {"": table.weight.data}).items():
+                if tensor.dim():
+                    tensor[untouched] = before[name][untouched] if name in before else 0
+    for table, twin in zip(ours[:4], plain, strict=False):
+        torch.testing.assert_close(table(every), twin.weight, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", [3, 4])
+def test_shoals_optimizers_equal_their_classes_on_dense_tensors_and_keep_their_state(
+    kind, monkeypatch
+):
+    def loss(model, batch):
+        return sum((parameter * (batch + 1)).sin().sum() for parameter in model[:-1])
+
+    monkeypatch.setenv("SHOAL_PSERVERS", "3")
+    torch.manual_seed(0)
+    ours = nn.ParameterList(torch.randn(shape) for shape in [(), (5,), (3, 2, 2), (7, 9001), (2,)])
+    plain = copy.deepcopy(ours)
+    mine, stock = (OPTIMIZERS[kind](model.parameters(), Random(0)) for model in (ours, plain))
+    for batches in (range(2), range(2, 4)):
+        shoal.Trainer(ours, mine, step_fn=loss).fit(DataLoader(batches, None), max_epochs=1)
+    for model, optimizer, batches in ((ours, mine, [4]), (plain, stock, range(5))):
+        for batch in batches:
+            optimizer.zero_grad()
+            loss(model, batch).backward()
+            optimizer.step()
+    torch.testing.assert_close(list(ours), list(plain), rtol=0, atol=2e-4)
+
+
+def test_shoals_optimizers_follow_their_formulas():
+    rows, wide = nn.Parameter(torch.zeros(2, 2)), nn.Parameter(torch.zeros(2))
+    rows.grad, wide.grad = torch.tensor([[1.0, 7.0], [0.0, 0.0]]), torch.tensor([3.0, 0.5])
+    (adagrad := shoal.optim.RowWiseAdagrad([rows], 5)).step()
+    assert (rows.tolist(), adagrad.state[rows]["sum"].tolist()) == ([[-1, -7], [0, 0]], [25, 0])
+    (ftrl := shoal.optim.FTRL([wide], lr=2, l1=1, l2=6, beta=1)).step()
+    assert wide.tolist() == [-(3 - 1) / ((1 + 3) / 2 + 6), 0]
+    wide.grad[0] = 4
+    ftrl.step()
+    assert wide.tolist() == pytest.approx(
+        [-(3 + 4 + (5 - 3) / 2 * 0.25 - 1) / ((1 + 5) / 2 + 6), 0]
+    )
 
 
 def test_clipping_accumulation_momentum_and_dense_gradients_mixed_with_sparse(monkeypatch):
