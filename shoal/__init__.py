@@ -59,7 +59,7 @@ _HOMES = {
 sys.meta_path.append(MovedModules())
 
 if not TYPE_CHECKING:
-    __all__ = sorted(["JobFailedError", "JobMismatchError", "ShoalError", *_HOMES])
+    __all__ = sorted(["JobFailedError", "JobMismatchError", "ShoalError", "optim", *_HOMES])
 
     def __getattr__(name: str) -> object:
         if name == "optim":
@@ -69,4 +69,4 @@ if not TYPE_CHECKING:
         return getattr(importlib.import_module(_HOMES[name]), name)
 
     def __dir__() -> list[str]:
-        return [*__all__, "optim"]
+        return __all__
