@@ -18,11 +18,6 @@ def before_threads_end(action: Callable[[], None]) -> None:
     threading._register_atexit(action)  # type: ignore[attr-defined]
 
 
-def after_backward(action: Callable[[], None]) -> None:
-    """Run it when the backward pass that is under way has ended."""
-    torch.autograd.Variable._execution_engine.queue_callback(action)
-
-
 def notice_deaths_only_in_next(iterator: Any) -> None:
     """Or the death of a DataLoader's worker would raise wherever the main thread happens to be."""
     torch._C._remove_worker_pids(id(iterator))

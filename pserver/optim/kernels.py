@@ -10,8 +10,8 @@ import numpy as np
 from numba.extending import register_jitable
 from numpy.typing import NDArray
 
-from shoal.pserver.optim.prefetch import AHEAD, prefetch_row
-from shoal.tensors.row_kernels import inline, kernel
+from shoal.tensors.prefetch import AHEAD, prefetch_row
+from shoal.tensors.row_kernels import inline, lean_kernel
 from shoal.tensors.rows import Ids, Values
 from shoal.update_rules.arithmetic import flushed, least_square, lerp
 from shoal.update_rules.registry import RULES
@@ -123,4 +123,4 @@ def _compiled(loop: Callable[..., None], rule: Rule, inner: Any) -> Callable[...
     # numba files its cache by this name, and by itself would not see that a rule has been edited.
     sources = (inspect.getsource(inspect.getmodule(part) or part) for part in (inner, lerp, Rule))
     loop.__qualname__ = f"{loop.__name__}_{rule.name}_{zlib.crc32(''.join(sources).encode()):x}"
-    return kernel(loop)
+    return lean_kernel(loop)

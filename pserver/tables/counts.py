@@ -9,7 +9,6 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.pserver.optim.prefetch import AHEAD, prefetch
 from shoal.pserver.tables.entries import (
     COUNT,
     SIZE,
@@ -21,7 +20,8 @@ from shoal.pserver.tables.entries import (
     place,
     remove,
 )
-from shoal.tensors.row_kernels import bucket, kernel, key, u64
+from shoal.tensors.prefetch import AHEAD, prefetch
+from shoal.tensors.row_kernels import bucket, kernel, key, lean_kernel, u64
 from shoal.tensors.rows import BUCKETS, MOST_COUNT, Ids, Sightings
 
 _FRESH = u64(MOST_COUNT + 1)
@@ -53,8 +53,9 @@ class Counts:
     def admit(self, ids: Ids, sightings: Sightings, min_count: int) -> NDArray[np.bool_]:
         """Add the sightings. Return which ids have reached the count, and forget those."""
         self._entries.make_room(ids[sightings < min_count])
-        entries = self._entries
-        return _admit(entries.heads, entries.arena, self._fresh, ids, sightings, min_count)
+        entries, admitted = self._entries, np.zeros(len(ids), np.bool_)
+        _admit(entries.heads, entries.arena, self._fresh, ids, sightings, min_count, admitted)
+        return admitted
 
     def turn(self, most_fresh: Ids | int) -> None:
         """Turn each bucket that has more fresh counts than that."""
@@ -63,11 +64,16 @@ class Counts:
             self._fresh[due] = 0
 
 
-@kernel
+@lean_kernel
 def _admit(
-    heads: Ids, arena: Arena, fresh: Ids, ids: Ids, sightings: Sightings, min_count: int
-) -> NDArray[np.bool_]:
-    admitted = np.zeros(ids.size, np.bool_)
+    heads: Ids,
+    arena: Arena,
+    fresh: Ids,
+    ids: Ids,
+    sightings: Sightings,
+    min_count: int,
+    admitted: NDArray[np.bool_],
+) -> None:
     for i in range(ids.size):
         if i + AHEAD < ids.size:
             hashed = key(ids[i + AHEAD])
@@ -87,10 +93,9 @@ def _admit(
             admitted[i] = True
             if arena[at]:
                 remove(head, arena, at)
-    return admitted
 
 
-@kernel
+@lean_kernel
 def _place_all(head: Ids, arena: Arena, entries: Arena) -> None:
     for entry in entries:
         place(head, arena, entry)

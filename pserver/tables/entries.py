@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.pserver.tables.memory import Growing
-from shoal.tensors.row_kernels import bucket_counts, inline, kernel, u64
+from shoal.tensors.row_kernels import bucket_counts, inline, kernel, lean_kernel, u64
 from shoal.tensors.rows import BUCKETS, Ids
 
 Arena = NDArray[np.uint64]
@@ -87,7 +87,7 @@ def place(head: Ids, arena: Arena, entry: u64) -> None:
     head[COUNT] += 1
 
 
-@kernel
+@lean_kernel
 def remove(head: Ids, arena: Arena, hole: int) -> None:
     """Later entries move up, so that no search ends at the hole too early."""
     at = after(head, hole)
@@ -105,7 +105,7 @@ def _has_room(heads: Ids, ids: Ids) -> bool:
     return bool((heads[:, COUNT] + bucket_counts(ids) <= heads[:, _MOST]).all())
 
 
-@kernel
+@lean_kernel
 def _rehash(heads: Ids, arena: Arena, buckets: Ids, sizes: Ids, start: int) -> None:
     for i in range(buckets.size):
         head = heads[buckets[i]]

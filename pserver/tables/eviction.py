@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.checkpoint.tables.metadata import IN_BUCKET, Metadata
-from shoal.pserver.optim.prefetch import AHEAD, prefetch
 from shoal.pserver.tables.entries import COUNT, SIZE, START, Arena
 from shoal.pserver.tables.store import ID_WORDS, RowStore, forget, row_in
+from shoal.tensors.prefetch import AHEAD, prefetch
 from shoal.tensors.row_kernels import kernel, key
 from shoal.tensors.rows import BUCKETS, Ids, Values
 

@@ -5,10 +5,10 @@ An entry of the index is the lower half of the id's key, and then its row + 1.
 
 import numpy as np
 
-from shoal.pserver.optim.prefetch import AHEAD, prefetch, prefetch_row
 from shoal.pserver.tables.entries import Arena, Entries, after, home, place, remove
 from shoal.pserver.tables.memory import Growing
-from shoal.tensors.row_kernels import bucket, inline, kernel, key, u64
+from shoal.tensors.prefetch import AHEAD, prefetch, prefetch_row
+from shoal.tensors.row_kernels import bucket, inline, key, lean_kernel, u64
 from shoal.tensors.rows import Ids, Values
 
 MOST_ROWS = 2**32 - 2
@@ -40,7 +40,9 @@ class RowStore:
 
     def find(self, ids: Ids) -> Ids:
         """-1 for an id that has no row."""
-        return _find(self.index.heads, self.index.arena, self.words, self.stride, ids)
+        rows = np.empty(len(ids), np.int64)
+        _find(self.index.heads, self.index.arena, self.words, self.stride, ids, rows)
+        return rows
 
     def add(self, ids: Ids) -> Ids:
         """Give rows to these ids, which must be new. The rows' other words may hold anything."""
@@ -71,7 +73,7 @@ def row_in(entry: u64) -> int:
     return int(np.int64(entry & u64(0xFFFFFFFF))) - 1
 
 
-@kernel
+@lean_kernel
 def forget(head: Ids, arena: Arena, hashed: u64, row: int) -> None:
     at = home(head, hashed << u64(32))
     while row_in(arena[at]) != row:
@@ -79,7 +81,7 @@ def forget(head: Ids, arena: Arena, hashed: u64, row: int) -> None:
     remove(head, arena, at)
 
 
-@kernel
+@lean_kernel
 def _add(heads: Ids, arena: Arena, words: Values, stride: int, ids: Ids, rows: Ids) -> None:
     stored = words.view(np.int64)
     for i in range(ids.size):
@@ -101,10 +103,10 @@ def _probe(heads: Ids, arena: Arena, stored: Ids, step: int, id: int, exact: boo
     return int(row_in(arena[at]))
 
 
-@kernel
-def _find(heads: Ids, arena: Arena, words: Values, stride: int, ids: Ids) -> Ids:
+@lean_kernel
+def _find(heads: Ids, arena: Arena, words: Values, stride: int, ids: Ids, rows: Ids) -> None:
     """In passes, so that each can ask ahead for the memory that it needs."""
-    rows, stored, step = np.empty(ids.size, np.int64), words.view(np.int64), stride // 2
+    stored, step = words.view(np.int64), stride // 2
     for i in range(ids.size):
         if i + 2 * AHEAD < ids.size:
             hashed = key(ids[i + 2 * AHEAD])
@@ -115,10 +117,9 @@ def _find(heads: Ids, arena: Arena, words: Values, stride: int, ids: Ids) -> Ids
             prefetch(stored, rows[i + 2 * AHEAD] * step)
         if rows[i] >= 0 and stored[rows[i] * step] != ids[i]:
             rows[i] = _probe(heads, arena, stored, step, ids[i], True)
-    return rows
 
 
-@kernel
+@lean_kernel
 def _read(words: Values, stride: int, rows: Ids, first: int, out: Values) -> None:
     for i in range(rows.size):
         if i + AHEAD < rows.size:

@@ -1,4 +1,4 @@
-"""A shard's rows of one table. Each has its id, stamp, optimizer state and weights side by side."""
+"""A shard's rows of one table. Each has its id, stamp, weights and optimizer state side by side."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -20,7 +20,7 @@ from shoal.pserver.tables.marks import Marks
 from shoal.pserver.tables.store import ID_WORDS, MOST_ROWS, RowStore
 from shoal.tensors import floats16, row_kernels
 from shoal.tensors.blocks import numpy_dtype
-from shoal.tensors.row_kernels import kernel
+from shoal.tensors.row_kernels import lean_kernel
 from shoal.tensors.rows import BUCKETS, MOST_STEPS, Bounds, Ids, Rows, Values
 from shoal.update_rules.registry import rule_of
 from shoal.update_rules.rule import Options
@@ -38,8 +38,8 @@ class ShardTable:
         for name, field in self.fields.items():
             size = math.prod(field.shape) * numpy_dtype(field.dtype).itemsize
             self._words[name] = range(end, end := end - (-size // 4))
-        self._state = list(self._words.values())[2:-1]
-        self._first_state = list(self.fields.values())[2].first
+        self._state = list(self._words.values())[3:]
+        self._first_state = list(self.fields.values())[-1].first
         self.store, self.marks = RowStore(end), Marks()
         self._metadata, self._eviction = replace(metadata, counts=()), Eviction(self.store)
         self.counts = Counts(metadata.counts, buckets)
@@ -195,7 +195,7 @@ def _shares(max_rows: int) -> Ids:
     return np.diff(np.arange(BUCKETS + 1) * (max_rows or BUCKETS * MOST_ROWS) // BUCKETS)
 
 
-@kernel
+@lean_kernel
 def _write(words: Values, stride: int, rows: Ids, first: int, weights: Values, clock: int) -> None:
     stamps = words.view(np.uint32)[ID_WORDS:]
     for i in range(rows.size):

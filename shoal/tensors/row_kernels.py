@@ -21,12 +21,17 @@ f32 = np.float32
 inline = numba.njit(error_model="numpy", inline="always")
 
 
-def kernel(function: F) -> F:
+def kernel(function: F, **options: bool) -> F:
     """Compiled at its first call, and cached on disk wherever numba finds a folder to write to."""
-    compiled = numba.njit(error_model="numpy", nogil=True)(function)
+    compiled = numba.njit(error_model="numpy", nogil=True, **options)(function)
     with suppress(RuntimeError):
         compiled.enable_caching()
     return cast(F, compiled)
+
+
+def lean_kernel(function: F) -> F:
+    """For one that allocates nothing. numba then counts no references, which slows each row's view."""
+    return kernel(function, _nrt=False)
 
 
 # Interpolating quantiles takes only + and *, which give the same bits on every machine.
@@ -55,7 +60,7 @@ def bucket(key: u64) -> np.int64:
     return np.int64(key >> u64(BUCKET_SHIFT))
 
 
-@kernel
+@lean_kernel
 def first_values(id: int, seed: int, std: float, out: Values) -> None:
     """Normal values that depend on nothing else."""
     row = scramble(u64(id), key(seed))
@@ -120,7 +125,7 @@ def cuts(ids: Ids, buckets: Ids) -> Ids:
     return np.concatenate((np.zeros(1, np.int64), bucket_counts(ids).cumsum()))[buckets]
 
 
-@kernel
+@lean_kernel
 def add_rows(total: Values, places: Ids, values: Values, weight: float) -> None:
     """total[places] += weight * values, in order."""
     for i in range(places.size):
@@ -129,7 +134,7 @@ def add_rows(total: Values, places: Ids, values: Values, weight: float) -> None:
             out[column] += f32(weight) * row[column]
 
 
-@kernel
+@lean_kernel
 def copy_rows(flat: Values, starts: Ids, values: Values, outward: bool) -> None:
     """Between `values` and the rows at `starts` in a piece, whose ends may cut a row."""
     for i in range(starts.size):
@@ -161,7 +166,7 @@ def search(stored: Ids, ids: Ids, found: NDArray[np.bool_]) -> tuple[Ids, Ids]:
     return wanted[:count], places[:count]
 
 
-@kernel
+@lean_kernel
 def fill_unseen(ids: Ids, found: NDArray[np.bool_], seed: int, std: float, out: Values) -> None:
     for i in range(ids.size):
         if not found[i]:

@@ -31,12 +31,11 @@ before_threads_end(released.set)
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "True\n"
 
 
-def test_an_action_after_backward_sees_every_gradient():
-    weight, seen = torch.ones((), requires_grad=True), []
-    loss = 3 * weight
-    loss.register_hook(lambda _: private_apis.after_backward(lambda: seen.append(weight.grad)))
-    loss.backward()
-    assert seen == [3]
+@pytest.mark.parametrize("kind", ["forward_pre", "forward", "full_backward_pre", "full_backward"])
+def test_a_modules_hooks_are_seen(kind):
+    assert not private_apis.has_call_hooks(module := nn.Linear(1, 1))
+    getattr(module, f"register_{kind}_hook")(print)
+    assert private_apis.has_call_hooks(module)
 
 
 def test_a_compiled_model_is_unwrapped():

@@ -2,12 +2,10 @@
 
 import warnings
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 from shoal.errors import ShoalError
@@ -17,7 +15,6 @@ from shoal.trainer.arrays import as_array
 from shoal.trainer.embedding.contents import INTEGERS, as_ids
 from shoal.trainer.embedding.pooling import Bags, pool, scatter
 from shoal.trainer.embedding.table import Table
-from shoal.trainer.private_apis import after_backward, version_of
 
 
 class Lookup:
@@ -79,8 +76,7 @@ class Lookup:
             if link.bounds.min_count
             else None
         )
-        table._pending.append(Rows(True, link.number, ids, values, link.bounds, seen))
-        after_backward(partial(_settle, table))
+        link.gradient.add(Rows(True, link.number, ids, values, link.bounds, seen))
 
 
 def look_up(lookups: Sequence[Lookup]) -> list[torch.Tensor]:
@@ -109,7 +105,6 @@ class _Pool(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         rows, dim = ctx.lookup.values.shape
         bags: Bags = ctx.bags
@@ -119,16 +114,3 @@ class _Pool(torch.autograd.Function):
 
 def _pooled(weight: torch.Tensor, lookup: Lookup, bags: Bags, shape: Sequence[int]) -> torch.Tensor:
     return _Pool.apply(weight, lookup, bags, shape)  # type: ignore[no-any-return, no-untyped-call]
-
-
-def _settle(table: Table) -> None:
-    """At the end of a backward pass, sum what each use of the table has added."""
-    parts, table._pending, weight = table._pending, [], table.weight
-    if not parts:
-        return
-    # zero_grad(set_to_none=False) forgets the rows of a sparse gradient.
-    earlier = weight.grad
-    if table._gradient and earlier is not None and (not version_of(earlier) or earlier.any()):
-        parts.insert(0, table._gradient._replace(values=as_array(earlier)))
-    table._gradient = parts[0] if len(parts) == 1 else row_kernels.summed(parts, [1.0] * len(parts))
-    weight.grad = torch.from_numpy(table._gradient.values).to(weight)

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shoal.tensors.row_kernels import f32, kernel
+from shoal.tensors.prefetch import AHEAD, prefetch_row
+from shoal.tensors.row_kernels import f32, kernel, lean_kernel
 from shoal.tensors.rows import Ids, Values
 
 
@@ -14,34 +15,34 @@ class Bags(NamedTuple):
     mean: bool
 
 
-@kernel
+@lean_kernel
 def pool(rows: Values, places: Ids, ends: Ids, mean: bool, out: Values) -> None:
     """A place beyond `rows` is padding."""
     for bag in range(ends.size - 1):
-        total, count = out[bag], 0
-        for column in range(total.size):
-            total[column] = 0
+        out[bag], count = 0, 0
         for i in range(ends[bag], ends[bag + 1]):
-            if places[i] < len(rows):
-                row, count = rows[places[i]], count + 1
-                for column in range(total.size):
-                    total[column] += row[column]
+            place, later = places[i], places[min(i + 2 * AHEAD, places.size - 1)]
+            prefetch_row(rows[0], later * out.shape[1], out.shape[1])
+            if place < rows.shape[0]:
+                count += 1
+                for column in range(out.shape[1]):
+                    out[bag, column] += rows[place, column]
         if mean and count:
-            for column in range(total.size):
-                total[column] /= f32(count)
+            for column in range(out.shape[1]):
+                out[bag, column] /= f32(count)
 
 
 @kernel
 def scatter(gradient: Values, places: Ids, ends: Ids, mean: bool, rows: int) -> Values:
     out = np.zeros((rows, gradient.shape[1]), np.float32)
     for bag in range(ends.size - 1):
-        source, count = gradient[bag], 0
+        count = 0
         for i in range(ends[bag], ends[bag + 1] if mean else 0):
             count += places[i] < rows
-        share = f32(1 / max(1, count))
+        share = f32(1 / count) if count else f32(1)
         for i in range(ends[bag], ends[bag + 1]):
-            if places[i] < rows:
-                total = out[places[i]]
-                for column in range(total.size):
-                    total[column] += share * source[column]
+            place = places[i]
+            if place < rows:
+                for column in range(out.shape[1]):
+                    out[place, column] += share * gradient[bag, column]
     return out

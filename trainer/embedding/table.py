@@ -16,7 +16,7 @@ from shoal.tensors.rows import MOST_COUNT, MOST_MAX_ROWS, MOST_STEPS, Bounds, Ro
 from shoal.trainer.arrays import from_array
 from shoal.trainer.embedding.contents import Contents as Contents  # pickles look for it here
 from shoal.trainer.embedding.contents import segment_of
-from shoal.trainer.embedding.placeholder import Placeholder
+from shoal.trainer.embedding.placeholder import Gradient, Placeholder
 
 _DTYPES = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
 
@@ -27,6 +27,7 @@ class Link(NamedTuple):
     name: str
     number: int
     bounds: Bounds
+    gradient: Gradient
     look_up: Callable[
         [Sequence[Rows]], bool
     ]  # fills in their values. False if the shards were lost
@@ -38,7 +39,6 @@ class Table(nn.Module):
     steps_to_live: int | None = None
     max_rows: int | None = None
     dtype: torch.dtype = torch.float32
-    _gradient: Rows | None = None  # has the ids of the rows in weight.grad
 
     def __init__(
         self,
@@ -66,7 +66,6 @@ class Table(nn.Module):
         self._contents = Contents(int(torch.randint(2**62, (), device="cpu")))
         self._link: Link | None = None
         self._behind = False  # a job has trained it, and was left before its end
-        self._pending: list[Rows] = []  # gradients that are yet to be added to weight.grad
 
     @classmethod
     def from_pretrained(

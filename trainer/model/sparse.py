@@ -1,7 +1,5 @@
 """Which optimizers take a gradient of single rows, and torch's sparse gradients as such rows."""
 
-import math
-
 import numpy as np
 import torch
 
@@ -49,9 +47,6 @@ def as_rows(name: str, number: int, gradient: torch.Tensor, group: job_pb2.Group
 
 
 def check_rows(name: str, rows: Rows) -> Rows:
-    if (
-        not math.isfinite(torch.from_numpy(rows.values).sum())
-        and not np.isfinite(rows.values).all()
-    ):
+    if not np.isfinite(rows.values).all():
         raise NonFiniteError(f"the gradient of {name!r} is not finite")
     return rows

@@ -20,7 +20,6 @@ from shoal.process.logs import log
 from shoal.proto import job_pb2
 from shoal.tensors.floats16 import LARGEST
 from shoal.tensors.rows import BUCKETS, Bounds, Rows
-from shoal.trainer.arrays import as_array
 from shoal.trainer.embedding.contents import Contents
 from shoal.trainer.embedding.table import Link, Table
 from shoal.trainer.model.sparse import check_rows, rows_refusal
@@ -40,6 +39,7 @@ class Tables:
             else:
                 found[table] = _describe(name, table, optimizers)
         self._all, self.described = list(found.items()), list(found.values())
+        self._gradients = [table.weight.gradient_of_rows for table in found]
         self._guards: list[RemovableHandle] = []
 
     def link(self, look_up: Callable[[Sequence[Rows]], bool]) -> None:
@@ -47,7 +47,7 @@ class Tables:
             if not table._link and table.weight.requires_grad:
                 self._guards.append(table.weight.register_hook(partial(_guard, described.name)))  # type: ignore[no-untyped-call]
             bounds = Bounds(described.min_count, described.steps_to_live, described.max_rows)
-            table._link = Link(described.name, number, bounds, look_up)
+            table._link = Link(described.name, number, bounds, self._gradients[number], look_up)
 
     def release(self, *, trained: bool) -> None:
         while self._guards:
@@ -65,8 +65,8 @@ class Tables:
 
     def collect(self) -> list[Rows]:
         rows = []
-        for table, described in self._all:
-            if (gradient := table.weight.grad) is None:
+        for (table, described), gradient in zip(self._all, self._gradients, strict=True):
+            if not (summed := gradient.rows()):
                 continue
             if not described.HasField("group"):
                 group = self._optimizers.group_of(table.weight)  # if so, it was frozen at the start
@@ -74,20 +74,17 @@ class Tables:
                 if options and (refusal := rows_refusal(described.name, options, table=True)):
                     raise refusal
                 continue
-            if not (summed := table._gradient):
-                continue
             if 0 < summed.bounds.max_rows < len(summed.ids):
                 raise ShoalError(
                     f"The table {described.name!r} has max_rows={described.max_rows}, but one batch "
                     f"has {len(summed.ids)} distinct ids for it. Raise max_rows to many times that."
                 )
-            rows.append(check_rows(described.name, summed._replace(values=as_array(gradient))))
+            rows.append(check_rows(described.name, summed))
         return rows
 
     def clear(self) -> None:
-        for table, _ in self._all:
-            table.weight.grad = None
-            vars(table).update(_pending=[], _gradient=None)  # a module's own setattr is slow
+        for gradient in self._gradients:
+            gradient.replace(None)
 
     def cautions(self) -> Iterator[str]:
         """What a user should hear once."""

@@ -30,14 +30,15 @@ class Field(NamedTuple):
 
 
 def fields_of(table: Table, groups: Sequence[Group] = ()) -> dict[str, Field]:
-    """The id, the stamp, any optimizer state and the weights, in that order."""
+    """The id, the stamp, the weights and any optimizer state, in that order."""
     fields = {IDS: Field("int64"), STAMP: Field("uint32")}
+    fields[WEIGHT] = Field(table.dtype or "float32", (table.dim,))
     if table.HasField("group"):
         rule = rule_of(group := groups[table.group])
         first = group.options[rule.first_state] if rule.first_state else 0
         state = Field("float32", () if rule.row_wise else (table.dim,), first)
         fields |= dict.fromkeys(group_state(group), state)
-    return fields | {WEIGHT: Field(table.dtype or "float32", (table.dim,))}
+    return fields
 
 
 def keys(ids: Ids) -> NDArray[np.uint64]:
