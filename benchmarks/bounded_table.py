@@ -1,5 +1,6 @@
 """A shard's memory for each row of 16, and its memory and speed at `max_rows` as ids keep coming."""
 
+import os
 import statistics
 import tempfile
 import time
@@ -36,11 +37,13 @@ def train(millions, kind=torch.optim.Adagrad, **options):
 
 def main():
     torch.set_num_threads(1)
+    os.environ["SHOAL_CHECKPOINT_INTERVAL"] = "1e6"  # its buffers are no part of a row
     rows = []
     for name, options in {"float32, Adagrad": {}, "float16, RowWiseAdagrad": SMALL}.items():
-        (early, _), (late, _) = train([5, 15], **options)
-        rows.append([name, f"{(late - early) / 10**7:.1f}"])
-    print_table(["From 5 to 15 million rows", "Bytes a row"], rows)
+        (early, _), (late, _) = train([5, 10], **options)
+        rows.append([name, f"{(late - early) / 5e6:.1f}"])
+    print_table(["From 5 to 10 million rows", "Bytes a row"], rows)
+    del os.environ["SHOAL_CHECKPOINT_INTERVAL"]
     rows = []
     for name, options in {"alone": {}, "with min_count=2": {"min_count": 2}}.items():
         found = train([5, 50], max_rows=10**6, **SMALL, **options)

@@ -8,6 +8,7 @@ from functools import partial
 
 from shoal.checkpoint import folders
 from shoal.files import Location
+from shoal.process.allocator import return_freed_memory
 from shoal.proto.job_pb2 import RowFile
 from shoal.proto.pserver_pb2 import WriteReply
 from shoal.pserver.refusal import RefusedError
@@ -59,6 +60,8 @@ class Saver:
             with self._changed:
                 if self._is_current(snapshot):
                     self.give_up()
+            if state.tables.all:
+                return_freed_memory()
 
     def give_up(self) -> None:
         if self._current:

@@ -1,6 +1,6 @@
 """Takes a table's oldest rows out of its index, for `steps_to_live` and `max_rows`.
 
-Each bucket has a queue of its oldest rows, an eighth or so, in order of (stamp, key). A row that has
+Each bucket has a queue of its oldest rows, a quarter or so, in order of (stamp, key). A row that has
 been trained since the queue was filled is passed over.
 """
 
@@ -19,7 +19,7 @@ from shoal.tensors.rows import BUCKETS, Ids, Values
 Queue = NDArray[np.uint32]
 # A queue's cursor: its next place, its end, the clock at its filling, and a stamp that no row is below.
 _NEXT, _END, _FILLED, _OLDEST = range(4)
-_QUEUED_SHARE, _LEAST_QUEUED = 8, 16
+_QUEUED_SHARE, _LEAST_QUEUED = 4, 16
 
 
 class Eviction:

@@ -20,3 +20,9 @@ def keep_freed_memory(most: int, *, one_arena: bool = False) -> None:
         mallopt(_M_TRIM_THRESHOLD, most)
         if one_arena and "MALLOC_ARENA_MAX" not in os.environ:
             mallopt(_M_ARENA_MAX, 1)
+
+
+def return_freed_memory() -> None:
+    """After work that is seldom done, whose buffers no batch needs."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
