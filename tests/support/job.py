@@ -11,8 +11,9 @@ from io import BytesIO
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
 import psutil
-from safetensors.numpy import load
+from safetensors import deserialize
 
 from shoal.checkpoint import kept
 from shoal.checkpoint.manifest import read_manifest
@@ -182,10 +183,13 @@ class Job:
 
     def counts(self):
         """The distinct numbers of times that records were applied, over all shards."""
-        weights = load((self.dir / "model.safetensors").read_bytes())
-        counters = [w for name, w in weights.items() if "counts" in name or name == "tally.weight"]
+        counters = [
+            np.frombuffer(tensor["data"], np.float32)
+            for name, tensor in deserialize((self.dir / "model.safetensors").read_bytes())
+            if "counts" in name or name == "tally.weight"
+        ]
         assert all(len(counter) == RECORDS for counter in counters), "a table lacks some rows"
-        return {round(float(n), 3) for counter in counters for n in counter.ravel()}
+        return {round(float(n), 3) for counter in counters for n in counter}
 
     def results(self):
         return [json.loads(path.read_text()) for path in sorted(self.folder.glob("result.*"))]
