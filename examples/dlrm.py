@@ -67,6 +67,7 @@ def read_options():
     add("--numbers", nargs="+", default=["price"], help="columns")
     add("--categories", nargs="+", default=["visitor", "item"], help="columns of integers or text")
     add("--histories", nargs="*", default=["seen"], help="columns of lists of those")
+    add("--separator", help="between the items of a history that is written as text")
     add("--out", type=Path, help="the job's folder under plain python; on a cluster, --dir decides")
     add("--epochs", type=int, default=2, help="the job's total")
     add("--batch-size", type=int, default=256, help="records")
@@ -78,7 +79,7 @@ def read_options():
 
 def datasets(args):
     columns = shoal.TableDecoder(args.numbers, args.label, missing=0)
-    ids = shoal.IdDecoder(args.categories, bags=args.histories)
+    ids = shoal.IdDecoder(args.categories, bags=args.histories, separator=args.separator)
 
     def decode(records):
         numbers, clicked = columns(records)

@@ -21,7 +21,7 @@ f32 = np.float32
 inline = numba.njit(error_model="numpy", inline="always")
 
 
-def kernel(function: F, **options: bool) -> F:
+def kernel(function: F, **options: Any) -> F:
     """Compiled at its first call, and cached on disk wherever numba finds a folder to write to."""
     compiled = numba.njit(error_model="numpy", nogil=True, **options)(function)
     with suppress(RuntimeError):

@@ -33,7 +33,8 @@ before_threads_end(released.set)
 
 @pytest.mark.parametrize("kind", ["forward_pre", "forward", "full_backward_pre", "full_backward"])
 def test_a_modules_hooks_are_seen(kind):
-    assert not private_apis.has_call_hooks(module := nn.Linear(1, 1))
+    module = nn.Linear(1, 1)
+    assert not private_apis.has_call_hooks(module)
     getattr(module, f"register_{kind}_hook")(print)
     assert private_apis.has_call_hooks(module)
 

@@ -1,6 +1,7 @@
 """From a batch of tabular records to tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from shoal.data.formats.columns import finder, name_list
 from shoal.errors import ShoalError
+from shoal.process.logs import log
 
 
 class TableDecoder:
@@ -55,14 +57,23 @@ def _position(schema: pa.Schema, name: str) -> int | None:
     return at if at >= 0 else finder(schema.names)(name)
 
 
-def column_of(rows: Any, name: str) -> pa.Array:
+def column_of(rows: Any, name: str, convert: Callable[[Any], Any] | None = None) -> pa.Array:
+    """`convert` is applied to each value of JSON Lines."""
     if not isinstance(rows, pa.RecordBatch):
         if not all(isinstance(row, dict) for row in rows):
             raise ShoalError("A decoder of columns needs CSV, Parquet or JSON Lines. Check format.")
-        return pa.array([row.get(name) for row in rows])
+        if not any(name in row for row in rows):
+            _warn_of_absence(name)
+        values = [row.get(name) for row in rows]
+        return pa.array(list(map(convert, values)) if convert else values)
     if (at := _position(rows.schema, name)) is None:
         raise ShoalError(f"The dataset has no column {name!r}. Choose from {rows.schema.names}.")
     return rows.column(at)
+
+
+@cache
+def _warn_of_absence(name: str) -> None:
+    log.warning("no record of a batch has the key %r; unless it is rare, check its spelling", name)
 
 
 def _column(rows: Any, name: str, missing: float | None) -> NDArray[Any]:

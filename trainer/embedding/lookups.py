@@ -18,7 +18,7 @@ from shoal.trainer.embedding.table import Table
 
 
 class Lookup:
-    """It gives a row for each id, unless `cut_into_bags` is called."""
+    """It gives a row for each id, unless `cut_into_bags` is called. A collection gives it a name."""
 
     def __init__(self, table: Table, input: torch.Tensor, name: str | None) -> None:
         self.table, self._name = table, name
@@ -34,10 +34,13 @@ class Lookup:
         self.values = np.empty((len(self.ids), table.embedding_dim), np.float32)
         self.bags, self._shape = Bags(places, np.arange(len(places) + 1), False), input.shape
         self._weights: torch.Tensor | None = None
+        self._counted = self._by_torch = False
 
     def cut_into_bags(self, ends: Ids, *, mean: bool, weights: torch.Tensor | None) -> None:
         self.bags, self._weights = Bags(self.bags.places, ends, mean), weights
         self._shape = torch.Size([len(ends) - 1])
+        # torch sums a bag's gradients in an order of its own, which a lone bag's bits have to keep.
+        self._by_torch = weights is not None or self._name is None
 
     def refusal(self, problem: str) -> ShoalError:
         name = self._name or (self.table._link and self.table._link.name)
@@ -46,7 +49,7 @@ class Lookup:
     def output(self) -> torch.Tensor:
         """Once the values have been fetched."""
         weight, dim = self.table.weight, self.table.embedding_dim
-        if self._weights is None and weight.is_cpu and weight.dtype == torch.float32:
+        if not self._by_torch and weight.is_cpu and weight.dtype == torch.float32:
             return _pooled(weight, self, self.bags, (*self._shape, dim))
         # Only the distinct rows go to the device, with one of zeros for padding.
         count, (places, ends, mean) = len(self.ids), self.bags
@@ -71,11 +74,10 @@ class Lookup:
                 stacklevel=1,
             )
             return
-        seen = (
-            np.bincount(self.bags.places)[: len(ids)].astype("u4")
-            if link.bounds.min_count
-            else None
-        )
+        seen = None
+        if link.bounds.min_count:  # a second backward pass sees nothing new
+            seen = np.bincount(self.bags.places)[: len(ids)].astype("u4") * (not self._counted)
+            self._counted = True
         link.gradient.add(Rows(True, link.number, ids, values, link.bounds, seen))
 
 

@@ -2,7 +2,7 @@
 
 import sys
 from functools import cached_property
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -61,12 +61,10 @@ class Placeholder(nn.Parameter):
 
     def __getattribute__(self, name: str) -> Any:
         # Some of nn.init's functions only look at an empty tensor, and return.
-        if name in _FILLS or sys._getframe(1).f_globals.get("__name__") == nn.init.__name__:
-            raise ShoalError(
-                "A table's weight is only a placeholder, so initializing it would change no row. "
-                "Leave the table out of that, and build it with init_std= (0 for zeros), or with "
-                "from_pretrained."
-            )
+        if sys._getframe(1).f_globals.get("__name__") == nn.init.__name__:
+            _refuse_filling()
+        if name in _FILLS:
+            return _refuse_filling
         if name == "grad":
             return self.gradient_of_rows.tensor(self)
         found = super().__getattribute__(name)
@@ -80,3 +78,11 @@ class Placeholder(nn.Parameter):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return nn.Parameter(self.detach(), self.requires_grad).__reduce_ex__(protocol)
+
+
+def _refuse_filling(*_: object, **__: object) -> NoReturn:
+    raise ShoalError(
+        "A table's weight is only a placeholder, so initializing it would change no row. Leave it "
+        "out, as with `if parameter.numel()`, and build the table with init_std= (0 for zeros), or "
+        "with from_pretrained."
+    )

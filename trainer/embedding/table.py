@@ -38,7 +38,7 @@ class Table(nn.Module):
     min_count: int = 1
     steps_to_live: int | None = None
     max_rows: int | None = None
-    dtype: torch.dtype = torch.float32
+    _stored_dtype = "float32"
 
     def __init__(
         self,
@@ -57,15 +57,14 @@ class Table(nn.Module):
         if padding_idx is not None:
             padding_idx = whole_number("padding_idx", padding_idx, -(2**63), 2**64 - 1)
             padding_idx = (padding_idx + 2**63) % 2**64 - 2**63
-        if not isinstance(dtype, torch.dtype) or dtype not in _DTYPES:
-            raise ShoalError(f"dtype must be one of {', '.join(map(str, _DTYPES))}, not {dtype!r}.")
-        self.padding_idx, self.dtype = padding_idx, dtype
+        self.padding_idx = padding_idx
         self.min_count, self.steps_to_live, self.max_rows = min_count, steps_to_live, max_rows
         self._bounds()
         self.weight = Placeholder(torch.empty(0, self.embedding_dim))
         self._contents = Contents(int(torch.randint(2**62, (), device="cpu")))
         self._link: Link | None = None
         self._behind = False  # a job has trained it, and was left before its end
+        self.dtype = dtype
 
     @classmethod
     def from_pretrained(
@@ -81,9 +80,23 @@ class Table(nn.Module):
         table.weight.requires_grad_(not freeze)
         return table
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the stored weights. Setting it converts them."""
+        found: torch.dtype = getattr(torch, self._stored_dtype)
+        return found
+
+    @dtype.setter
+    def dtype(self, dtype: torch.dtype) -> None:
+        if not isinstance(dtype, torch.dtype) or dtype not in _DTYPES:
+            raise ShoalError(f"dtype must be one of {', '.join(map(str, _DTYPES))}, not {dtype!r}.")
+        self._check_outside_job()
+        self._contents = self._contents.in_dtype(_DTYPES[dtype], type(self).__name__)
+        self._stored_dtype = _DTYPES[dtype]
+
     def extra_repr(self) -> str:
-        names = "padding_idx", "min_count", "steps_to_live", "max_rows", "dtype"
-        given = (name for name in names if getattr(self, name) != getattr(Table, name, None))
+        usual = {"padding_idx": None, "min_count": 1, "steps_to_live": None, "max_rows": None}
+        given = [n for n, v in (usual | {"dtype": torch.float32}).items() if getattr(self, n) != v]
         return ", ".join([str(self.embedding_dim), *(f"{n}={getattr(self, n)}" for n in given)])
 
     def __getstate__(self) -> Any:
@@ -103,10 +116,6 @@ class Table(nn.Module):
             0 if steps is None else whole_number("steps_to_live" + of, steps, 1, MOST_STEPS),
             0 if rows is None else whole_number("max_rows" + of, rows, 1, MOST_MAX_ROWS),
         )
-
-    @property
-    def _stored_dtype(self) -> str:
-        return _DTYPES[self.dtype]
 
     def _check_placeholder(self) -> None:
         if self.weight.numel():

@@ -107,7 +107,8 @@ class Tables:
                 log.warning("%r starts without the rows of the job that was left", described.name)
             metadata = table._contents.metadata.for_new_base()
             metadata.seed = table._contents.seed
-            metadata.steps *= self._has_state(table, described)
+            if not self._has_state(table, described):
+                metadata.steps, metadata.counts = 0, ()
             yield from metadata.runs(described.name, ALL_BUCKETS)
 
     def write_initial(self, folder: Location) -> list[job_pb2.RowFile]:

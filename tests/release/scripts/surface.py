@@ -35,7 +35,8 @@ def api():
     classes = {name: value for name, value in public.items() if inspect.isclass(value)}
     for name, value in public.items():
         facts.append(f"shoal has {name}")
-        note_call(name, value)
+        if callable(value):
+            note_call(name, value)
     for name, kind in classes.items():
         bases = classes | {"Module": torch.nn.Module, "Exception": Exception}
         facts += [f"{name} is a {base}" for base in bases if issubclass(kind, bases[base])]

@@ -26,9 +26,9 @@ def ids_of(batch):
     return torch.tensor(Random(batch).choices(range(len(EVERY)), k=200))
 
 
-def counting(model, **options):
+def counting(model, optimizer=None, **options):
     """Each step adds 1 to the rows of its ids."""
-    trainer = shoal.Trainer(model, torch.optim.SGD(model.parameters(), 1), **options)
+    trainer = shoal.Trainer(model, optimizer or torch.optim.SGD(model.parameters(), 1), **options)
 
     def fit(batches, **limits):
         for batch in trainer.batches(DataLoader(batches, None), **limits):
@@ -71,11 +71,24 @@ def test_a_job_follows_the_rules_as_they_change_and_the_next_job_goes_on(monkeyp
     assert sizes["held_back"] == plain.held_back > 0
     assert load_file("job/model.safetensors")["weight"].dtype == torch.bfloat16
 
-    shoal.load(later := shoal.Embedding(1, init_std=0, min_count=2, steps_to_live=5), "job")
+    later = shoal.Embedding(1, init_std=0, min_count=2, steps_to_live=5)
+    shoal.load(later, "job", optimizer=(optimizer := torch.optim.SGD(later.parameters(), 1)))
+    later.dtype = torch.float16
     later.load_state_dict(later.state_dict())
-    counting(later)(range(200, 203), max_epochs=1)
+    counting(later, optimizer)(range(200, 203), max_epochs=1)
     follow(range(200, 203), Bounds(2, 5))
     check(later)
+
+
+def test_neither_a_second_backward_pass_nor_another_optimizers_job_counts():
+    table = shoal.Embedding(1, min_count=2)
+    for _ in range(2):
+        trainer = shoal.Trainer(table, torch.optim.SGD(table.parameters()))
+        for ids in trainer.batches(DataLoader([1, 2, 2], 3), max_epochs=1):
+            (loss := table(ids).sum()).backward(retain_graph=True)
+            loss.backward()
+            trainer.step()
+        assert table.state_dict()["ids"].tolist() == [2]
 
 
 def test_an_id_that_comes_back_starts_afresh_and_a_frozen_table_does_not_age():
