@@ -33,6 +33,8 @@ if TYPE_CHECKING:
     from shoal.trainer.load.loading import load as load
     from shoal.trainer.model.averaging import ModelAverage as ModelAverage
     from shoal.trainer.result import Result as Result
+    from shoal.trainer.serving.live import LiveModel as LiveModel
+    from shoal.trainer.serving.plain import to_torch as to_torch
     from shoal.trainer.trainer import Trainer as Trainer
 
 # Imported on first use, so that masters and shards never load torch.
@@ -45,6 +47,7 @@ _HOMES = {
     "EmbeddingCollection": "shoal.trainer.embedding.collection",
     "ExampleDecoder": "shoal.data.formats.example",
     "IdDecoder": "shoal.trainer.batches.id_decoder",
+    "LiveModel": "shoal.trainer.serving.live",
     "Logger": "shoal.trainer.callbacks.logger",
     "MasterClient": "shoal.trainer.client.master_client",
     "ModelAverage": "shoal.trainer.model.averaging",
@@ -54,6 +57,7 @@ _HOMES = {
     "Trainer": "shoal.trainer.trainer",
     "hash_ids": "shoal.trainer.embedding.hashing",
     "load": "shoal.trainer.load.loading",
+    "to_torch": "shoal.trainer.serving.plain",
 }
 
 sys.meta_path.append(MovedModules())

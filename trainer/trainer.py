@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 from shoal.checkpoint import kept
 from shoal.data.dataset import Dataset
 from shoal.errors import ShoalError, real_number, whole_number
+from shoal.files import given_location
 from shoal.job.agenda import SAVED, kept_name
 from shoal.lane.payload import COMPRESSIONS
 from shoal.process.settings import resolved
@@ -43,6 +44,7 @@ from shoal.trainer.run import joining
 from shoal.trainer.run.fit import Fit
 from shoal.trainer.run.loop import BatchLoop
 from shoal.trainer.run.rehearsal import Rehearsal, needs_rehearsal
+from shoal.trainer.serving.predict import PredictFn, predict
 
 Data = Dataset | DataLoader[Any]
 
@@ -80,7 +82,7 @@ class Trainer:
     def __init__(
         self,
         model: nn.Module,
-        optimizer: Optimizer | Sequence[Optimizer],
+        optimizer: Optimizer | Sequence[Optimizer] | None = None,
         *,
         loss: Loss | None = None,
         step_fn: StepFn | None = None,
@@ -137,6 +139,8 @@ class Trainer:
         self._module_hooks: Callback | None = None
         self._fit: Fit | None = None
         self._iterator: Callable[[], Any] = lambda: None  # the fit's generator, while it lives
+        if optimizer is None:
+            return
         # Refuse early what a job would refuse.
         optimizers = Optimizers(optimizer)
         if not needs_rehearsal(model):
@@ -268,6 +272,22 @@ class Trainer:
             state.hooks.metrics.update(metrics)
         return metrics
 
+    def predict(
+        self, data: Data, *, output: str | os.PathLike[str], predict_fn: PredictFn | None = None
+    ) -> None:
+        """Write the model's outputs for each record, as Parquet. The job's trainers share the work.
+
+        Args:
+            output: A folder or URL. It must be empty, or have what this same call has begun.
+            predict_fn: From (model, batch) to a dict of columns. By default the model's output.
+        """
+        if self._in_job:
+            raise ShoalError("predict() needs weights that stand still. Call it after the fit.")
+        job_dir = joining.script and joining.script.handle.settings.dir
+        if self._fit and self._fit.result:
+            job_dir = self._state.job_dir
+        predict(data, given_location(output), predict_fn, self._options, job_dir or None)
+
     def save_checkpoint(self) -> None:
         """Have the job keep a checkpoint as `saved-STEP`, at its next barrier."""
         state = self._state
@@ -334,6 +354,8 @@ class Trainer:
         callbacks: Callback | Iterable[Callback] | None,
         ckpt_path: str | os.PathLike[str] | None,
     ) -> tuple[Fit, Generator[Any, None, None]]:
+        if self.optimizer is None:
+            raise ShoalError("Training needs an optimizer. Pass one to the Trainer.")
         options = self._options
         source = source_of(data, options.seed)
         limits = check_limits(max_epochs, max_steps, ckpt_path)

@@ -27,9 +27,14 @@ def list_checkpoints(job_dir: Location) -> list[Listed]:
     return recent + sorted(lasting, reverse=True)
 
 
+def stage_folders(job_dir: Location) -> list[Location]:
+    """In order."""
+    later = sorted(int(name) for name in names_if_any(job_dir / STAGES) if name.isdecimal())
+    return [job_dir, *(job_dir / STAGES / str(number) for number in later)]
+
+
 def warn_of_later_stages(path: Location) -> None:
-    if stages := [int(name) for name in names_if_any(path / STAGES) if name.isdecimal()]:
-        last = path / STAGES / str(max(stages))
+    if (last := stage_folders(path)[-1]) != path:
         log.warning("this is only the job's first stage; its last is in %r", str(last))
 
 

@@ -11,7 +11,7 @@ from shoal.checkpoint.formats.tensor_file import Chunked, write_tensors
 from shoal.checkpoint.frozen import open_frozen
 from shoal.checkpoint.parts import WEIGHT, Parts
 from shoal.checkpoint.tables.fields import IDS, SEED, sibling
-from shoal.checkpoint.tables.files import open_tables
+from shoal.checkpoint.tables.files import OpenFiles, open_tables
 from shoal.errors import ShoalError
 from shoal.files import Location
 from shoal.proto import job_pb2
@@ -21,7 +21,11 @@ from shoal.update_rules.registry import CLASS_STATE, is_class, state_names
 
 class Weights:
     def __init__(
-        self, folder: Location, manifest: job_pb2.Manifest, averaged: bool = False
+        self,
+        folder: Location,
+        manifest: job_pb2.Manifest,
+        averaged: bool = False,
+        files: OpenFiles | None = None,
     ) -> None:
         if averaged and not manifest.spec.HasField("averaging"):
             raise ShoalError(
@@ -32,7 +36,7 @@ class Weights:
         self.parts = Parts(folder, manifest)
         # A tied weight is there under each of its names, as load_state_dict expects.
         self.tensors = {name: t for t in manifest.spec.tensors for name in (t.name, *t.aliases)}
-        self.tables = open_tables(self.parts, manifest)
+        self.tables = open_tables(self.parts, manifest, {} if files is None else files)
 
     def last(self, name: str) -> NDArray[Any]:
         """The weights after the last step, even where `read` gives their average."""

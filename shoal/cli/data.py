@@ -76,7 +76,7 @@ def convert(
 def _opened(
     files: list[str], format: str | None, options: list[str] | None, scratch: Path | None = None
 ) -> Iterator["LocalDataset"]:
-    from shoal.data.dataset import Dataset
+    from shoal.data.dataset import Dataset, describe
     from shoal.data.local import LocalDataset
 
     parsed = dict(map(_option, options or ()))
@@ -85,7 +85,7 @@ def _opened(
         if scratch:
             scratch.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(prefix=".shoal-", dir=scratch) as folder:
-            yield LocalDataset(dataset, Path(folder))
+            yield LocalDataset(describe(dataset), Path(folder))
     except OSError as error:
         raise ShoalError(f"{error}. Check the paths, and the room on the disk.") from None
 

@@ -11,6 +11,7 @@ from shoal.proto.job_pb2 import Job, Member, Scale, ScriptEnd
 
 JOB_KEY = "job"
 MASTER_KEY = "master"  # the elected master's id, under its lease
+PREDICTED_KEY = "predicted"  # written whenever a trainer's predict() gets on
 SCALE_KEY = "scale"
 SCRIPT_END_KEY = "script-end"
 STOP_KEY = "stop"  # under the lease of whoever asks

@@ -1,10 +1,13 @@
 """The user's description of a dataset."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from shoal.data.formats.registry import guess_format, make_format
+from shoal.data.local import LocalDataset
 from shoal.data.paths import PathLike, find_files
 from shoal.errors import ShoalError, whole_number
 from shoal.proto import job_pb2
@@ -54,6 +57,20 @@ class Dataset:
         self.shuffle = bool(shuffle)
         self.drop_last = bool(drop_last)
         make_format(self.format, self.format_options)
+
+    def __iter__(self) -> Iterator[Any]:
+        """The decoded batches in the files' order, outside any job."""
+        with TemporaryDirectory() as scratch:
+            local = LocalDataset(describe(self), Path(scratch), checked=False)
+            local.reader.check_bad(self.max_bad_records)
+            stop = local.records - local.records % self.batch_size * self.drop_last
+            for records, first in local.batches(self.batch_size, stop):
+                try:
+                    batch = self.decode(records) if self.decode else records
+                except Exception as error:
+                    error.add_note(f"It was decoding the batch that begins at {first}.")
+                    raise
+                yield batch
 
 
 def describe(dataset: Dataset) -> job_pb2.Data:

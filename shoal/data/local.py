@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from shoal.data.catalog import Catalog
-from shoal.data.dataset import Dataset, describe
 from shoal.data.index import index_files
 from shoal.data.reader import Reader
 from shoal.data.records import Positions, Records
@@ -19,10 +18,10 @@ _READ_RECORDS, _READ_BYTES = 1 << 14, 64 << 20
 
 
 class LocalDataset:
-    def __init__(self, dataset: Dataset, scratch: Path) -> None:
-        self.format, data = dataset.format, describe(dataset)
-        copied = [job_pb2.DataFile(in_place=False)]  # so that every record is checked
-        self._catalog = Catalog(files := index_files(job_pb2.Spec(data=data), scratch, like=copied))
+    def __init__(self, data: job_pb2.Data, scratch: Path, *, checked: bool = True) -> None:
+        """To have every record `checked`, even large Parquet is copied."""
+        self.format, like = data.format, [job_pb2.DataFile(in_place=False)] * checked
+        self._catalog = Catalog(files := index_files(job_pb2.Spec(data=data), scratch, like=like))
         self.reader = Reader(data, self._catalog, scratch)
         self.records = sum(file.records for file in files)
         size = 1 + sum(file.size for file in files)
@@ -37,6 +36,16 @@ class LocalDataset:
             good = [at for at in everything if at not in records.bad] if records.bad else everything
             if good:
                 yield records, good
+
+    def batches(self, size: int, stop: int) -> Iterator[tuple[Any, str]]:
+        """What `decode` gets for each batch of the first records, and the name of its first."""
+        step = size * max(1, self._step // size)
+        for first in range(0, stop, step):
+            records = self.reader.read(numbers := np.arange(first, min(stop, first + step)))
+            for start in range(0, len(numbers), size):
+                span = range(start, min(len(numbers), start + size))
+                if good := [at for at in span if at not in records.bad] if records.bad else span:
+                    yield records.pick(good), self._catalog.name(numbers[[span[0]]])
 
     def report(self, most_shown: int, most_bad: int) -> dict[str, Any]:
         files, columns = self._catalog.files, self.reader.columns

@@ -15,7 +15,16 @@ from shoal.cluster.net.access import Access, new_token
 from shoal.cluster.peers import Peers
 from shoal.cluster.store.interface import StoreError
 from shoal.cluster.store.messages import encode
-from shoal.cluster.view import ENDS, JOB_KEY, MASTER, PSERVER, SCALE_KEY, STOP_KEY, TRAINER
+from shoal.cluster.view import (
+    ENDS,
+    JOB_KEY,
+    MASTER,
+    PREDICTED_KEY,
+    PSERVER,
+    SCALE_KEY,
+    STOP_KEY,
+    TRAINER,
+)
 from shoal.cluster.watcher import Watcher
 from shoal.errors import ShoalError
 from shoal.job.claims import claim_folder
@@ -60,6 +69,7 @@ class Launcher:
         self._dead: set[int] = set()
         self._saw_end: set[int] = set()
         self._first_step = self._best_step = 0, 0  # with the fit that each is of
+        self._predicted = 0  # that key's revision
         self._ended_at: float | None = None
 
     def __enter__(self) -> Self:
@@ -137,7 +147,7 @@ class Launcher:
             changed = isinstance(self._dir, Url) and noted_store(self._dir).get("id") != view.job.id
             if view.job.dir and not self.settings.etcd and (changed or not ours):
                 stale = [SCALE_KEY, STOP_KEY, JOB_KEY]
-            for key in filter(view.revision, stale):
+            for key in filter(view.revision, [*stale, PREDICTED_KEY]):
                 self._watcher.store.write(key, None)
         except StoreError:
             return False
@@ -232,6 +242,8 @@ class Launcher:
             return FAILED
         if job.state == Job.FINISHED:
             return self._script_status
+        if not job.checkpoint and watcher.view.revision(PREDICTED_KEY):
+            return self._script_status
         if not job.checkpoint:
             self.failure = "The script ended without calling fit() or batches() on a shoal.Trainer."
         else:  # every trainer has left its loop by `break`
@@ -264,8 +276,9 @@ class Launcher:
     def _note_progress(self) -> None:
         view = self._watcher.view
         step = view.job.fit, ask_master(view, self._peers)[0].step
-        if step > self._best_step:
-            self._best_step = step
+        predicted = view.revision(PREDICTED_KEY)
+        if step > self._best_step or predicted > self._predicted:
+            self._best_step, self._predicted = max(step, self._best_step), predicted
             for child in self._children:
                 child.deaths = 0
 

@@ -1,10 +1,17 @@
 """Turns SIGTERM into an orderly exit."""
 
+import _thread
 import signal
 import threading
+import time
+import traceback
 from collections.abc import Callable
+from types import FrameType
+from typing import NoReturn
 
 from shoal.process.exits import LEFT
+
+_AGAIN_SECONDS = 0.01
 
 
 class Termination:
@@ -14,7 +21,7 @@ class Termination:
         self.requested = False
         # Set during a push: leaving between two shards would cost them their last checkpoint.
         self.deferred = False
-        self._installed = False
+        self._installed = self._left = False
 
     def __enter__(self) -> None:
         main = threading.current_thread() is threading.main_thread()
@@ -29,12 +36,26 @@ class Termination:
     def resume(self) -> None:
         self.deferred = False
         if self.requested:
-            raise SystemExit(LEFT)
+            self._leave()
 
-    def _handle(self, *_: object) -> None:
+    def _handle(self, _: int, frame: FrameType | None) -> None:
         self.requested = True
-        if not self.deferred:
-            raise SystemExit(LEFT)
+        if self.deferred:
+            return
+        # An exception there can leave a call that never ends, and a channel that never closes.
+        if any(f.f_globals.get("__package__") == "grpc" for f, _ in traceback.walk_stack(frame)):
+            _thread.start_new_thread(self._signal_again, ())  # which takes no lock, unlike a Thread
+        else:
+            self._leave()
+
+    def _signal_again(self) -> None:
+        time.sleep(_AGAIN_SECONDS)
+        if not self._left:
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+
+    def _leave(self) -> NoReturn:
+        self._left = True
+        raise SystemExit(LEFT)
 
 
 def leave_on_signal(leave: Callable[[], None]) -> None:

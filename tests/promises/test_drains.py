@@ -1,10 +1,12 @@
 """What is taken away in good order costs no work."""
 
 import signal
+from functools import partial
 
 import pytest
 
 from shoal.process.exits import LEFT
+from tests.support import faults
 
 
 @pytest.mark.parametrize("roles", ["master pserver", "master pserver trainer standby"])
@@ -62,3 +64,13 @@ def test_a_job_whose_shard_dies_more_often_than_it_checkpoints_says_so(new_job, 
         shard = job.pserver()
         master.says(f"generation {generation} starts")
     master.says("Lower --checkpoint-interval, which is 60 s")
+
+
+def test_a_trainer_leaves_on_a_sigterm_that_comes_inside_grpc(new_job):
+    job = new_job()
+    job.master(), job.pserver()
+    trainer = job.trainer(fault=partial(faults.sigterm_in_grpc, 6))
+    assert trainer.wait() == LEFT and "SIGTERM in gRPC" in trainer.output
+    job.trainer()
+    job.finish()
+    assert job.counts() == {2}

@@ -4,6 +4,7 @@ Each side does all of its work in one fixture, and the tests compare the answers
 """
 
 import json
+import re
 import signal
 
 import pytest
@@ -140,8 +141,10 @@ def test_pickled_datasets_decoders_callbacks_and_results_work(release, tree):
 def test_the_api_has_lost_nothing(release, tree):
     old, new = release.answer("api"), tree.answer("api")
     assert "Trainer takes seed=0, keyword-only" in old["facts"]
-    assert sorted(set(old["facts"]) - set(new["facts"])) == []
-    assert {name: new["required"].get(name) for name in old["required"]} == old["required"]
+    # An argument that was required may have gained a default.
+    relaxed = {re.sub(r"(takes \w+)=None,", r"\1,", fact) for fact in new["facts"]}
+    assert sorted(set(old["facts"]) - set(new["facts"]) - relaxed) == []
+    assert [n for n, was in old["required"].items() if set(new["required"][n]) - set(was)] == []
 
 
 def test_the_commands_have_lost_nothing(release, tree):

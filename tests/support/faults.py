@@ -1,8 +1,10 @@
 """Faults at exact points in the product. Most are installed in a new process before it starts."""
 
 import errno
+import itertools
 import os
 import signal
+import threading
 import time
 from contextlib import contextmanager
 
@@ -97,3 +99,18 @@ def slow_updates(seconds):
     from shoal.pserver.dense.blocks import Blocks
 
     _before(Blocks, "update", lambda *_: time.sleep(seconds))
+
+
+def sigterm_in_grpc(calls):
+    """It comes when gRPC has counted a call, but has yet to start the thread that ends it."""
+    from grpc import _channel
+
+    original, count = _channel._run_channel_spin_thread, itertools.count(1)
+
+    def interrupted(state):
+        if threading.current_thread() is threading.main_thread() and next(count) == calls:
+            print("SIGTERM in gRPC", flush=True)
+            signal.raise_signal(signal.SIGTERM)
+        original(state)
+
+    _channel._run_channel_spin_thread = interrupted

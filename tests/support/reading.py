@@ -5,12 +5,13 @@ from pathlib import Path
 import numpy as np
 
 from shoal import Dataset
+from shoal.data.dataset import describe
 from shoal.data.local import LocalDataset
 
 
 def opened(files, format=None, scratch=".", **options):
     dataset = Dataset(files, format=format, batch_size=1, format_options=options)
-    return LocalDataset(dataset, Path(scratch))
+    return LocalDataset(describe(dataset), Path(scratch))
 
 
 def plain(picked):

@@ -8,10 +8,7 @@ from torch import nn
 
 from shoal.errors import ShoalError
 from shoal.trainer.embedding.lookups import look_up
-from shoal.trainer.embedding.modules import Embedding, EmbeddingBag
-from shoal.trainer.private_apis import has_call_hooks
-
-_OWN_FORWARDS = (Embedding.forward, EmbeddingBag.forward)
+from shoal.trainer.embedding.modules import Embedding, EmbeddingBag, is_stock
 
 
 class EmbeddingCollection(nn.ModuleDict):
@@ -44,7 +41,7 @@ class EmbeddingCollection(nn.ModuleDict):
                     f"The table {name!r} is given {len(given)} things. Give it a tensor of ids, "
                     "(ids, offsets) or (ids, offsets, weights)."
                 )
-            if type(table).forward in _OWN_FORWARDS and not has_call_hooks(table):
+            if is_stock(table):
                 lookups[name] = table._lookup(name, *given)
             else:  # the user's own code must run
                 outputs[name] = table(*given)

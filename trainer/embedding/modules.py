@@ -10,6 +10,7 @@ from shoal.tensors.rows import Ids
 from shoal.trainer.embedding.contents import INTEGERS, as_ids
 from shoal.trainer.embedding.lookups import Lookup, look_up
 from shoal.trainer.embedding.table import Table
+from shoal.trainer.private_apis import has_call_hooks
 
 
 class Embedding(Table):
@@ -111,3 +112,9 @@ class EmbeddingBag(Table):
                 f"and {last} {count}"
             )
         return ends
+
+
+def is_stock(module: torch.nn.Module) -> bool:
+    """Whether it is a table whose call runs none of the user's code."""
+    own = type(module).forward in (Embedding.forward, EmbeddingBag.forward)
+    return own and not has_call_hooks(module)

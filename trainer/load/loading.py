@@ -59,6 +59,19 @@ def load(
         saved = read_saved(found, averaged, max(sizes, default=0))
     except OSError as error:
         raise ShoalError(f"Cannot read {str(place)!r}: {error.strerror or error}.") from None
+    load_saved(model, found, saved, optimizer, strict, rename)
+    return saved.step
+
+
+def load_saved(
+    model: nn.Module,
+    found: Location,
+    saved: Saved,
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
+    strict: bool = True,
+    rename: Rename = None,
+) -> None:
+    ours = model.state_dict(keep_vars=True)
     sources = _renamed(saved.paddle or saved.tensors, rename)
     if saved.paddle:
         sources = _from_paddle(saved, sources, ours, embedding_names(model))
@@ -85,7 +98,6 @@ def load(
     for table, rows in contents.items():
         table._take(rows)
     set_state()
-    return saved.step
 
 
 def _take_fields(name: str, sources: Mapping[str, str], theirs: dict[str, Any]) -> dict[str, Any]:

@@ -54,13 +54,7 @@ def find_saved(path: Location, step: int | None) -> Location | None:
 def read_saved(path: Location, averaged: bool, most_values: int) -> Saved:
     """A file's kind is told by its bytes, not by its name."""
     if path.is_dir():
-        weights = Weights(path, read_manifest(path), averaged)
-        tensors = {n: from_array(weights.read(n), t.dtype) for n, t in weights.tensors.items()}
-        tensors |= {
-            name: torch.empty(0, *table.fields[WEIGHT].shape)
-            for name, table in weights.tables.items()
-        }
-        return Saved(weights.manifest.ledger.steps, tensors, checkpoint=weights)
+        return saved_in(Weights(path, read_manifest(path), averaged))
     if averaged:
         raise ShoalError(
             f"{str(path)!r} is one set of weights, with no average beside it. Name a checkpoint or a "
@@ -68,6 +62,14 @@ def read_saved(path: Location, averaged: bool, most_values: int) -> Saved:
         )
     with fetch(path) as file:
         return _read_file(file, path, most_values)
+
+
+def saved_in(weights: Weights) -> Saved:
+    tensors = {n: from_array(weights.read(n), t.dtype) for n, t in weights.tensors.items()}
+    tensors |= {
+        n: torch.empty(0, *table.fields[WEIGHT].shape) for n, table in weights.tables.items()
+    }
+    return Saved(weights.manifest.ledger.steps, tensors, checkpoint=weights)
 
 
 def _read_file(file: BinaryIO, path: Location, most_values: int) -> Saved:

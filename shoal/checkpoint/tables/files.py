@@ -19,6 +19,9 @@ from shoal.tensors.rows import BUCKETS
 LEAST_FILE_BYTES = 8 << 20
 _READERS, _MANY_FILES = 4, 128
 
+# Each file's layers by table, under what tells the file and its buckets from all others.
+OpenFiles = dict[tuple[str, int, int, int], dict[str, Layer]]
+
 
 def file_ranges(buckets: range, size: int, size_of_all: int) -> list[range]:
     """The buckets of each file for `size` bytes of rows. One file's are in memory at a time."""
@@ -78,13 +81,20 @@ def _open(locator: Locator, file: RowFile) -> dict[str, Layer]:
     return {name: Layer(fields, buckets) for name, fields in tables.items() if IDS in fields}
 
 
-def open_tables(parts: Parts, manifest: Manifest) -> dict[str, Layers]:
-    """Under each of their names."""
+def open_tables(parts: Parts, manifest: Manifest, opened: OpenFiles) -> dict[str, Layers]:
+    """Under each of their names. Files in `opened` are not read again, and it is left with these."""
     if len(row_files(manifest)) > _MANY_FILES:  # all stay open, and the usual soft limit is 1,024
         resource.setrlimit(
             resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2
         )
-    files = list(open_each(parts.locator, row_files(manifest)))
+    wanted = {
+        (f.part.file, f.part.crc32, f.first_bucket, f.stop_bucket): f for f in row_files(manifest)
+    }
+    new = {key: file for key, file in wanted.items() if key not in opened}
+    opened.update(zip(new, open_each(parts.locator, new.values()), strict=True))
+    for key in opened.keys() - wanted.keys():
+        del opened[key]
+    files = [opened[key] for key in wanted]
     found: dict[str, Layers] = {}
     for table in manifest.spec.tables:
         layers = [file[table.name] for file in reversed(files) if table.name in file]
