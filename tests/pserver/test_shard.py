@@ -20,7 +20,7 @@ from shoal.pserver.shard import Shard
 from shoal.pserver.snapshot import Snapshot
 from shoal.pserver.tables import tables
 from shoal.tensors.blocks import Layout, lazy_memory
-from shoal.tensors.rows import Rows
+from shoal.tensors.rows import Bounds, Rows
 from tests.simulation import table
 from tests.simulation.model import Model, make_spec
 from tests.support.waiting import wait_until
@@ -151,6 +151,17 @@ def test_pushes_go_on_during_a_save_until_their_copies_fill_the_room(monkeypatch
     (rows,) = (layer.mapped() for layer in saved.tables[table.NAME].all)
     assert (rows["weight"] == before[rows["ids"]]).all() and len(rows["ids"]) == 9000
     assert saved.last(spec.tensors[0].name)[0] == 1
+
+
+def test_its_figures_have_the_rows_admitted_evicted_and_held_back():
+    table.add_table(spec := make_spec(records=6, batch_size=1, batches_per_step=0))
+    rig, bounds = Rig(spec=spec), Bounds(min_count=2, steps_to_live=1)
+    for index, (ids, sightings) in enumerate([([1, 2], [2, 2]), ([3, 4, 5, 6], [2, 1, 1, 1])]):
+        values, seen = np.ones((len(ids), table.DIM), np.float32), np.array(sightings, np.uint32)
+        rig.push(0, index, rows=[Rows(True, 0, np.array(ids), values, bounds, seen)])
+    found = {f[0]: f[2] for f in rig.shard.figures() if f[3] == {"table": table.NAME}}
+    names = "rows", "rows_admitted_total", "rows_evicted_total", "ids_held_back"
+    assert [found[f"table_{name}"] for name in names] == [1, 3, 2, 3]
 
 
 def test_a_new_generation_does_not_wait_for_a_save(monkeypatch):
