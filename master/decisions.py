@@ -54,7 +54,7 @@ class Situation:
     keep_due: bool = False
     hooks_due: bool = False  # or a request from a trainer
     sealed: bool = False
-    answered: bool = False  # a hook has returned
+    answered: bool = False  # a hook has returned, or a stream's next segment can be opened
     done: bool = False
     full: bool = False
     interval_over: bool = False

@@ -1,7 +1,7 @@
 """Who runs the hook that is due at a barrier, and the validation that it waits for. Pure."""
 
 from shoal.job.agenda import answers
-from shoal.proto.job_pb2 import VALIDATION_END, Hook, Hooks, Ledger
+from shoal.proto.job_pb2 import TRAIN_EPOCH_END, VALIDATION_END, Hook, Hooks, Ledger
 from shoal.proto.master_pb2 import Answer, Call
 
 
@@ -15,6 +15,8 @@ class HookCalls:
             generation=generation, serial=hooks.serial, hook=hook, step=sealed.steps, ledger=sealed
         )
         self.call.ledger.ClearField("skips")
+        if hook != TRAIN_EPOCH_END:
+            self.call.ledger.ClearField("scores")
         self.answer: Answer | None = None
         self._tasks = hooks.validation_tasks if hook == VALIDATION_END else 0
         self._results: dict[int, bytes] = {}

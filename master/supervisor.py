@@ -147,6 +147,8 @@ class Supervisor:
             backing_off=now < self._retry_at or now > self._resign_at,
             hurried=now > self._hurry_at,
         )
+        if self._training.meet_supply(now):
+            membership.changed.notify_all()
         return self._training.assess(cluster, now)
 
     def _wanted_shards(self) -> int:

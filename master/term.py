@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,6 +15,7 @@ from shoal.data.catalog import Catalog
 from shoal.data.index import check_unchanged, index_files
 from shoal.data.reader import Reader
 from shoal.data.sizes import make_plan
+from shoal.data.stream.log import begin_stream
 from shoal.errors import JobMismatchError, ShoalError
 from shoal.files import Location, make_folder
 from shoal.job.claims import claim_folder
@@ -30,6 +31,7 @@ from shoal.master.reading.state import Reading
 from shoal.master.reading.supervisor import supervise_reading
 from shoal.master.roster import Members, Roster
 from shoal.master.service import MasterService
+from shoal.master.stream.intake import Intake
 from shoal.master.supervisor import Supervisor
 from shoal.master.training import Training
 from shoal.process.logs import log
@@ -135,7 +137,21 @@ class Term:
             record.job, roster, manifest, settings.task_timeout, settings.storage_timeout
         )
         service.serve(roster, training)
-        Supervisor(membership, self._peers, settings, record, files, training).run()
+        with self._intake(training, manifest):
+            Supervisor(membership, self._peers, settings, record, files, training).run()
+
+    def _intake(self, training: Training, manifest: Manifest) -> AbstractContextManager[None]:
+        if not manifest.stream:
+            return nullcontext()
+        record, timeout = self._record, self._settings.storage_timeout
+        return Intake(
+            self._membership,
+            training.supply,
+            self._dir,
+            manifest,
+            lambda: record.job.epoch,
+            timeout,
+        )
 
     def _find_stored(self) -> _Stored | None:
         """None only for a stage that is known to be new."""
@@ -208,6 +224,7 @@ class Term:
                 origin=last.origin,
                 embeddings=last.embeddings,
                 schedule=last.schedule,
+                stream=last.stream,
             )
             self._on_disk(frozen.adopt, self._dir, self._files.folder(stored.name), last, manifest)
             return manifest, last.ledger
@@ -221,6 +238,8 @@ class Term:
             self._background.run(reader.check_bad, most_bad)
             groups = reader.groups
         manifest = Manifest(spec=spec, plan=make_plan(spec, files, groups), files=files)
+        if spec.data.watched:
+            manifest.stream = self._on_disk(begin_stream, self._dir)
         record.write(checkpoint="", step=0, epoch=0)
         self._on_disk(self._files.start_afresh, stored and stored.name)
         return manifest, None

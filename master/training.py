@@ -10,13 +10,13 @@ from dataclasses import dataclass, field, replace
 from google.protobuf.message import Message
 
 from shoal.data.catalog import Catalog
-from shoal.data.plan import BatchId, Plan
+from shoal.data.plan import BatchId, Plan, current_plan
 from shoal.errors import ShoalError
 from shoal.job.agenda import (
+    ENDLESS,
     MOST_RESULT_BYTES,
     TOO_MANY_RESULT_BYTES,
     Agenda,
-    goal,
     hook_name,
     hooks_wanted,
 )
@@ -30,8 +30,9 @@ from shoal.master.queues.sync_queue import SyncQueue
 from shoal.master.reporting.monitor import Monitor, Point
 from shoal.master.roster import Roster
 from shoal.master.skips import check_skips
+from shoal.master.stream.supply import Supply
 from shoal.proto import master_pb2 as pb
-from shoal.proto.job_pb2 import NO_HOOK, Goal, Hook, Hooks, Job, Ledger, Manifest, Report
+from shoal.proto.job_pb2 import NO_HOOK, Goal, Hook, Hooks, Job, Ledger, Manifest, Report, Segment
 from shoal.proto.pserver_pb2 import LedgerReply
 
 _RETURNED = "its tasks go back to the queue"
@@ -43,6 +44,8 @@ class _Loaded:
 
     generation: int
     barrier: int
+    plan: Plan
+    catalog: Catalog
     queue: Queue
     hooks: Hooks
     halted: bool  # a shard has a request that only a barrier can answer
@@ -69,11 +72,9 @@ class Training:
     ) -> None:
         """A trainer that is silent for `patience` seconds has stalled."""
         self.roster, self._term, self._dir, self._manifest = roster, job.term, job.dir, manifest
-        self._plan, self._catalog = (
-            Plan(manifest.spec, manifest.plan),
-            Catalog.of(manifest.spec.data, manifest.files),
-        )
-        self.sync = self._plan.sync
+        plan, self._run = Plan(manifest.spec, manifest.plan), f"{job.id}/{job.run}"
+        self.sync, self._epoch_steps = plan.sync, 0 if manifest.stream else plan.epoch_steps
+        self.supply = Supply()  # it stays empty unless the data is a stream
         self._agenda: Agenda | None = None  # once a trainer has been welcomed
         self._max_bad_records = 0
         self._max_staleness: int | None = None
@@ -88,10 +89,10 @@ class Training:
 
     def welcome(self, request: pb.JoinRequest) -> pb.JoinReply:
         """Where trainers' limits disagree, the job goes as far as any of them asks."""
-        limits, manifest, epoch_steps = request.limits, self._manifest, self._plan.epoch_steps
-        agenda = self._agenda or Agenda.of(limits, epoch_steps)
+        limits, manifest = request.limits, self._manifest
+        asked, self.supply.limits = Agenda.of(limits, self._epoch_steps, self._run), limits
         inherited = self._last_terms_goal if self.roster.continues(request.trainer) else (0, "")
-        self._agenda = replace(agenda, goal=max(agenda.goal, goal(limits, epoch_steps), inherited))
+        self._agenda = (self._agenda or asked).widened(asked, inherited)
         self._max_bad_records = max(self._max_bad_records, limits.max_bad_records)
         if limits.HasField("max_staleness"):
             self._max_staleness = limits.max_staleness
@@ -167,11 +168,12 @@ class Training:
 
     def reply(self, request: pb.NextRequest, work: pb.Grant | pb.Call | None) -> pb.NextReply:
         zero = request.trainer == self.roster.global_zero()
-        reply = pb.NextReply(step=self.step, total_steps=self._last_step, global_zero=zero)
+        reply = pb.NextReply(step=self.step, total_steps=self._total_steps, global_zero=zero)
         if work and (loaded := self._loaded):
             work.generation, work.term, work.barrier = loaded.generation, self._term, loaded.barrier
             carrier: Message = reply.call if isinstance(work, pb.Call) else reply.grant
             carrier.CopyFrom(work)
+            reply.stopped = bool(self._agenda and self._agenda.is_stopped(loaded.hooks))
             if self._manifest.schedule.step:
                 reply.schedule.CopyFrom(self._manifest.schedule)
             if self._manifest.HasField("frozen"):
@@ -184,9 +186,8 @@ class Training:
 
     def load(self, generation: int, barrier: int, ledgers: Sequence[Ledger], now: float) -> None:
         """Go on from these ledgers, which must have the same hooks."""
-        queue = (SyncQueue if self.sync else AsyncQueue)(self._plan, ledgers)
-        self._loaded = _Loaded(generation, barrier, queue, ledgers[0].hooks, _has_request(ledgers))
-        self._monitor.restart(queue.step, now)
+        self._loaded = self._from_ledgers(generation, barrier, ledgers)
+        self._monitor.restart(self.step, now)
 
     def unload(self) -> None:
         """Grant nothing until the shards have been asked anew what they have."""
@@ -209,10 +210,13 @@ class Training:
         self._check_sound(ledgers)
 
     def hooks_to_seal(self, now: float) -> Hooks:
-        """The hooks' state, with what the hook that has just returned has decided."""
+        """The hooks' state, with what the hook that has just returned has decided, or a new segment."""
         calls, loaded = self._calls(now), self._require_loaded()
         if calls and calls.answer and self._agenda:
             return self._agenda.after_hook(loaded.hooks, calls.answer)
+        # Only on shards that are known to have applied the last one's last step.
+        if loaded.sealed and (segment := self._next_segment()) and self._agenda:
+            return self._agenda.after_opening(loaded.hooks, segment)
         return loaded.hooks
 
     def note_seal(self, barrier: int, replies: Sequence[LedgerReply]) -> Hooks | None:
@@ -222,6 +226,9 @@ class Training:
         common, asks = common_ledger(ledgers), _has_request(ledgers)
         if common and asks and self._agenda:
             return self._agenda.after_requests(common)
+        if ledgers[0].hooks.segment.number != loaded.hooks.segment.number:
+            loaded = self._loaded = self._from_ledgers(loaded.generation, barrier, ledgers)
+            loaded.queue.hold(True)
         loaded.queue.observe(ledgers)
         loaded.barrier, loaded.hooks, loaded.halted = barrier, ledgers[0].hooks, asks
         loaded.sealed = common
@@ -237,20 +244,33 @@ class Training:
         if not loaded:
             return known
         queue, halted = loaded.queue, bool(agenda) and loaded.halted
+        opens = self._next_segment() is not None
         absent = self.roster.gone() or queue.stalled(now, self._patience)
         return replace(
             known,
             loaded=True,
             ledgers_due=bool(absent) or self._bad_records_reported,
             keep_due=self._keep_due(),
-            hooks_due=halted or bool(self._due()),
+            hooks_due=halted or opens or bool(self._due()),
             sealed=loaded.sealed is not None and not halted,
-            answered=bool(calls and calls.answer),
+            answered=bool(calls and calls.answer) or (opens and loaded.sealed is not None),
             done=bool(agenda and not halted and agenda.done(loaded.hooks, queue.step)),
             full=bool(loaded.full),
             busy=bool(queue.busy),
             level=queue.level,
         )
+
+    def meet_supply(self, now: float) -> bool:
+        """Take in what a stream's intake says, and tell it what is needed. True if that is news."""
+        supply, before = self.supply, (self.supply.needed, self.supply.starved_since)
+        if supply.failure:
+            self._blame.fail(supply.failure)
+        if supply.idle_at is not None and self._agenda:
+            self._agenda = replace(self._agenda, idle_at=supply.idle_at)
+        if self._loaded:
+            supply.needed = self._loaded.hooks.segment.number + 1
+        supply.starved_since = (supply.starved_since or now) if self._starves() else None
+        return before != (supply.needed, supply.starved_since)
 
     def hold(self, held: bool) -> bool:
         """Begin or end a barrier, and say whether that is a change."""
@@ -295,7 +315,9 @@ class Training:
         return waiting
 
     def take_news(self) -> News:
-        return self._blame.take_news()
+        news = self._blame.take_news()
+        news.hold_up = news.hold_up or (self.supply.hold_up if self._starves() else "")
+        return news
 
     def note_kept(self) -> None:
         loaded = self._require_loaded()
@@ -355,21 +377,54 @@ class Training:
         return copy
 
     def report(self, now: float) -> Report | None:
-        if not self._loaded:
+        if not (loaded := self._loaded):
             return None
-        report = self._monitor.report(now, self._plan.epoch_steps / self._plan.batches)
-        report.total_steps = self._last_step
+        report = self._monitor.report(now, loaded.plan.epoch_steps / loaded.plan.batches)
+        report.total_steps = self._total_steps
+        report.MergeFrom(self.stream_report(loaded.hooks, self.step))
         return report
+
+    def stream_report(self, hooks: Hooks, step: int) -> Report:
+        """It is empty unless the data is a stream."""
+        stream = self.supply.report_at(hooks.segment, step) if self._manifest.stream else None
+        return Report(stream=stream)
 
     def status(self, now: float) -> pb.StatusReply:
         if not (report := self.report(now)):
             return pb.StatusReply()
-        epoch, trainers = self.step // self._plan.epoch_steps, self._monitor.trainers(now)
+        epoch, trainers = (
+            self._require_loaded().plan.place(self.step)[0],
+            self._monitor.trainers(now),
+        )
         return pb.StatusReply(epoch=epoch, step=self.step, report=report, trainers=trainers)
 
     @property
     def _last_step(self) -> int:
         return self._agenda.goal[0] if self._agenda else 0
+
+    @property
+    def _total_steps(self) -> int:
+        """0 if that is not known."""
+        return self._last_step % ENDLESS
+
+    def _from_ledgers(self, generation: int, barrier: int, ledgers: Sequence[Ledger]) -> _Loaded:
+        manifest, hooks = self._manifest, ledgers[0].hooks
+        plan = current_plan(manifest.spec, manifest.plan, hooks)
+        catalog = Catalog.of(manifest.spec.data, manifest.files)
+        catalog = Catalog.of_segment(hooks.segment) if manifest.stream else catalog
+        queue = (SyncQueue if self.sync else AsyncQueue)(plan, ledgers)
+        return _Loaded(generation, barrier, plan, catalog, queue, hooks, _has_request(ledgers))
+
+    def _starves(self) -> bool:
+        loaded, agenda = self._loaded, self._agenda
+        return bool(loaded and agenda and agenda.starves(loaded.hooks, self.step))
+
+    def _next_segment(self) -> Segment | None:
+        """If it is time to open it."""
+        loaded = self._require_loaded()
+        if not self._starves() or loaded.halted or loaded.full or self._keep_due() or self.failure:
+            return None
+        return self.supply.after(loaded.hooks.segment)
 
     def _require_loaded(self) -> _Loaded:
         assert self._loaded
@@ -444,10 +499,12 @@ class Training:
             raise ShoalError(broken)
         if self._agenda:
             ledger = max(ledgers, key=lambda ledger: ledger.diverged)
-            check_skips(ledger, self._catalog, self._max_bad_records, self._last_step)
+            catalog = self._require_loaded().catalog
+            check_skips(ledger, catalog, self._max_bad_records, self._last_step)
 
     def _name(self, batch: BatchId) -> str:
-        return self._catalog.name(self._plan.batch_records(batch))
+        loaded = self._require_loaded()
+        return loaded.catalog.name(loaded.plan.batch_records(batch))
 
 
 def _has_request(ledgers: Sequence[Ledger]) -> bool:

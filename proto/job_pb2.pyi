@@ -218,6 +218,7 @@ class Data(_message.Message):
     DROP_LAST_FIELD_NUMBER: _builtins.int
     SAMPLE_FIELD_NUMBER: _builtins.int
     SAMPLER_FIELD_NUMBER: _builtins.int
+    WATCHED_FIELD_NUMBER: _builtins.int
     format: _builtins.str
     """"DataLoader" for one of those"""
     length: _builtins.int
@@ -235,6 +236,10 @@ class Data(_message.Message):
     def format_options(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """values are JSON"""
 
+    @_builtins.property
+    def watched(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """a Stream's paths. It has no `files`, and its format may be empty"""
+
     def __init__(
         self,
         *,
@@ -247,10 +252,11 @@ class Data(_message.Message):
         drop_last: _builtins.bool = ...,
         sample: _builtins.int = ...,
         sampler: _builtins.str = ...,
+        watched: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_size", b"batch_size", "drop_last", b"drop_last", "files", b"files", "format", b"format", "format_options", b"format_options", "length", b"length", "sample", b"sample", "sampler", b"sampler", "shuffle", b"shuffle"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_size", b"batch_size", "drop_last", b"drop_last", "files", b"files", "format", b"format", "format_options", b"format_options", "length", b"length", "sample", b"sample", "sampler", b"sampler", "shuffle", b"shuffle", "watched", b"watched"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -372,9 +378,14 @@ class Plan(_message.Message):
     TASK_BATCHES_FIELD_NUMBER: _builtins.int
     RUN_RECORDS_FIELD_NUMBER: _builtins.int
     GROUPS_FIELD_NUMBER: _builtins.int
+    FIRST_EPOCH_FIELD_NUMBER: _builtins.int
+    FIRST_STEP_FIELD_NUMBER: _builtins.int
     records: _builtins.int
     task_batches: _builtins.int
     run_records: _builtins.int
+    first_epoch: _builtins.int
+    """A segment's plan is for only one epoch."""
+    first_step: _builtins.int
     @_builtins.property
     def groups(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """the records of each row group, if those are shuffled in place of runs"""
@@ -386,10 +397,12 @@ class Plan(_message.Message):
         task_batches: _builtins.int = ...,
         run_records: _builtins.int = ...,
         groups: _abc.Iterable[_builtins.int] | None = ...,
+        first_epoch: _builtins.int = ...,
+        first_step: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["groups", b"groups", "records", b"records", "run_records", b"run_records", "task_batches", b"task_batches"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_epoch", b"first_epoch", "first_step", b"first_step", "groups", b"groups", "records", b"records", "run_records", b"run_records", "task_batches", b"task_batches"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -430,6 +443,90 @@ class DataFile(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DataFile: _TypeAlias = DataFile  # noqa: Y015
+
+@_typing.final
+class Segment(_message.Message):
+    """Files of a stream that are trained as one epoch. It is also an entry of the stream's log."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: _builtins.int
+    PLAN_FIELD_NUMBER: _builtins.int
+    LAST_STEP_FIELD_NUMBER: _builtins.int
+    FILES_FIELD_NUMBER: _builtins.int
+    VERSIONS_FIELD_NUMBER: _builtins.int
+    HOME_FIELD_NUMBER: _builtins.int
+    FORMAT_FIELD_NUMBER: _builtins.int
+    COLUMNS_FIELD_NUMBER: _builtins.int
+    BEFORE_FIELD_NUMBER: _builtins.int
+    AFTER_FIELD_NUMBER: _builtins.int
+    number: _builtins.int
+    """from 1"""
+    last_step: _builtins.int
+    home: _builtins.str
+    """of the files' indexes, within the job's folder"""
+    format: _builtins.str
+    """These two hold for all later segments too."""
+    columns: _builtins.str
+    """see shoal/data/formats/columns.py"""
+    @_builtins.property
+    def plan(self) -> Global___Plan: ...
+    @_builtins.property
+    def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___DataFile]: ...
+    @_builtins.property
+    def versions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """a checksum of each file's size and time, when it was taken"""
+
+    @_builtins.property
+    def before(self) -> Global___Taken: ...
+    @_builtins.property
+    def after(self) -> Global___Taken: ...
+    def __init__(
+        self,
+        *,
+        number: _builtins.int = ...,
+        plan: Global___Plan | None = ...,
+        last_step: _builtins.int = ...,
+        files: _abc.Iterable[Global___DataFile] | None = ...,
+        versions: _abc.Iterable[_builtins.int] | None = ...,
+        home: _builtins.str = ...,
+        format: _builtins.str = ...,
+        columns: _builtins.str = ...,
+        before: Global___Taken | None = ...,
+        after: Global___Taken | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "before", b"before", "plan", b"plan"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "before", b"before", "columns", b"columns", "files", b"files", "format", b"format", "home", b"home", "last_step", b"last_step", "number", b"number", "plan", b"plan", "versions", b"versions"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Segment: _TypeAlias = Segment  # noqa: Y015
+
+@_typing.final
+class Taken(_message.Message):
+    """All files of a stream's first segments."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FILES_FIELD_NUMBER: _builtins.int
+    NEWEST_FIELD_NUMBER: _builtins.int
+    files: _builtins.int
+    newest: _builtins.float
+    """when the newest was written, in Unix time"""
+    def __init__(
+        self,
+        *,
+        files: _builtins.int = ...,
+        newest: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "newest", b"newest"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Taken: _TypeAlias = Taken  # noqa: Y015
 
 @_typing.final
 class Batch(_message.Message):
@@ -656,6 +753,8 @@ class Hooks(_message.Message):
     KEEP_FIELD_NUMBER: _builtins.int
     DROP_FIELD_NUMBER: _builtins.int
     METRIC_STEPS_FIELD_NUMBER: _builtins.int
+    SEGMENT_FIELD_NUMBER: _builtins.int
+    STOPPED_IN_FIELD_NUMBER: _builtins.int
     serial: _builtins.int
     """raised by each change"""
     step: _builtins.int
@@ -679,6 +778,8 @@ class Hooks(_message.Message):
     """the step of the log's last line"""
     best: _builtins.str
     """the name of the best kept checkpoint"""
+    stopped_in: _builtins.str
+    """the run that a stream's should_stop holds for"""
     @_builtins.property
     def metrics(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
         """from validation, and from log() in a job hook"""
@@ -696,6 +797,10 @@ class Hooks(_message.Message):
     @_builtins.property
     def metric_steps(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """when each of `metrics` was set"""
+
+    @_builtins.property
+    def segment(self) -> Global___Segment:
+        """of a stream: the last one to have been opened"""
 
     def __init__(
         self,
@@ -718,10 +823,12 @@ class Hooks(_message.Message):
         keep: _abc.Iterable[_builtins.str] | None = ...,
         drop: _abc.Iterable[_builtins.str] | None = ...,
         metric_steps: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        segment: Global___Segment | None = ...,
+        stopped_in: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_stopped_short_of", b"_stopped_short_of", "_validated", b"_validated", "stopped_short_of", b"stopped_short_of", "validated", b"validated"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_stopped_short_of", b"_stopped_short_of", "_validated", b"_validated", "segment", b"segment", "stopped_short_of", b"stopped_short_of", "validated", b"validated"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_stopped_short_of", b"_stopped_short_of", "_validated", b"_validated", "begun", b"begun", "best", b"best", "callbacks", b"callbacks", "drop", b"drop", "epoch", b"epoch", "keep", b"keep", "last", b"last", "last_step", b"last_step", "log_every", b"log_every", "logged", b"logged", "metric_steps", b"metric_steps", "metrics", b"metrics", "plateau", b"plateau", "serial", b"serial", "step", b"step", "stopped_short_of", b"stopped_short_of", "validated", b"validated", "validation_tasks", b"validation_tasks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_stopped_short_of", b"_stopped_short_of", "_validated", b"_validated", "begun", b"begun", "best", b"best", "callbacks", b"callbacks", "drop", b"drop", "epoch", b"epoch", "keep", b"keep", "last", b"last", "last_step", b"last_step", "log_every", b"log_every", "logged", b"logged", "metric_steps", b"metric_steps", "metrics", b"metrics", "plateau", b"plateau", "segment", b"segment", "serial", b"serial", "step", b"step", "stopped_in", b"stopped_in", "stopped_short_of", b"stopped_short_of", "validated", b"validated", "validation_tasks", b"validation_tasks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__stopped_short_of: _TypeAlias = _typing.Literal["stopped_short_of"]  # noqa: Y015
     _WhichOneofArgType__stopped_short_of: _TypeAlias = _typing.Literal["_stopped_short_of", b"_stopped_short_of"]  # noqa: Y015
@@ -819,6 +926,7 @@ class Ledger(_message.Message):
     SKIPPED_IN_A_ROW_FIELD_NUMBER: _builtins.int
     DIVERGED_FIELD_NUMBER: _builtins.int
     BROKEN_FIELD_NUMBER: _builtins.int
+    SCORES_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     watermark: _builtins.int
     """every task of the epoch below this one is applied"""
@@ -854,6 +962,10 @@ class Ledger(_message.Message):
 
     @_builtins.property
     def averaged(self) -> Global___Averaged: ...
+    @_builtins.property
+    def scores(self) -> Global___Scores:
+        """only the first shard has them"""
+
     def __init__(
         self,
         *,
@@ -873,14 +985,40 @@ class Ledger(_message.Message):
         skipped_in_a_row: _builtins.int = ...,
         diverged: _builtins.bool = ...,
         broken: _builtins.str = ...,
+        scores: Global___Scores | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["averaged", b"averaged", "hooks", b"hooks"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["averaged", b"averaged", "hooks", b"hooks", "scores", b"scores"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["averaged", b"averaged", "broken", b"broken", "diverged", b"diverged", "epoch", b"epoch", "hooks", b"hooks", "metrics", b"metrics", "open", b"open", "records", b"records", "save", b"save", "seconds", b"seconds", "skipped_in_a_row", b"skipped_in_a_row", "skips", b"skips", "steps", b"steps", "stop", b"stop", "watermark", b"watermark", "windows", b"windows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["averaged", b"averaged", "broken", b"broken", "diverged", b"diverged", "epoch", b"epoch", "hooks", b"hooks", "metrics", b"metrics", "open", b"open", "records", b"records", "save", b"save", "scores", b"scores", "seconds", b"seconds", "skipped_in_a_row", b"skipped_in_a_row", "skips", b"skips", "steps", b"steps", "stop", b"stop", "watermark", b"watermark", "windows", b"windows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Ledger: _TypeAlias = Ledger  # noqa: Y015
+
+@_typing.final
+class Scores(_message.Message):
+    """The states of a stream's metrics over the current segment: see pserver/scores.py."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STATES_FIELD_NUMBER: _builtins.int
+    LOST_FIELD_NUMBER: _builtins.int
+    states: _builtins.bytes
+    lost: _builtins.bool
+    """they have grown too large"""
+    def __init__(
+        self,
+        *,
+        states: _builtins.bytes = ...,
+        lost: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lost", b"lost", "states", b"states"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Scores: _TypeAlias = Scores  # noqa: Y015
 
 @_typing.final
 class ScheduleState(_message.Message):
@@ -1031,11 +1169,14 @@ class Manifest(_message.Message):
     FROZEN_FIELD_NUMBER: _builtins.int
     ROWS_FIELD_NUMBER: _builtins.int
     HOME_FIELD_NUMBER: _builtins.int
+    STREAM_FIELD_NUMBER: _builtins.int
     format_version: _builtins.int
     origin: _builtins.str
     """the ckpt_path that the job last resumed from"""
     home: _builtins.str
     """the checkpoint that it was written for, which has the parts"""
+    stream: _builtins.str
+    """the folder of a stream's log, within the job's"""
     @_builtins.property
     def spec(self) -> Global___Spec: ...
     @_builtins.property
@@ -1075,10 +1216,11 @@ class Manifest(_message.Message):
         frozen: Global___Part | None = ...,
         rows: _abc.Iterable[Global___RowFile] | None = ...,
         home: _builtins.str = ...,
+        stream: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["frozen", b"frozen", "ledger", b"ledger", "plan", b"plan", "schedule", b"schedule", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["embeddings", b"embeddings", "files", b"files", "format_version", b"format_version", "frozen", b"frozen", "home", b"home", "ledger", b"ledger", "origin", b"origin", "parts", b"parts", "plan", b"plan", "rows", b"rows", "schedule", b"schedule", "spec", b"spec"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["embeddings", b"embeddings", "files", b"files", "format_version", b"format_version", "frozen", b"frozen", "home", b"home", "ledger", b"ledger", "origin", b"origin", "parts", b"parts", "plan", b"plan", "rows", b"rows", "schedule", b"schedule", "spec", b"spec", "stream", b"stream"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1219,6 +1361,7 @@ class Report(_message.Message):
     SAMPLES_PER_SECOND_FIELD_NUMBER: _builtins.int
     METRICS_FIELD_NUMBER: _builtins.int
     TIMING_FIELD_NUMBER: _builtins.int
+    STREAM_FIELD_NUMBER: _builtins.int
     total_steps: _builtins.int
     steps_per_second: _builtins.float
     samples_per_second: _builtins.float
@@ -1228,6 +1371,8 @@ class Report(_message.Message):
     def timing(self) -> Global___Timing:
         """of all trainers, in the last seconds of training"""
 
+    @_builtins.property
+    def stream(self) -> Global___StreamReport: ...
     def __init__(
         self,
         *,
@@ -1236,14 +1381,54 @@ class Report(_message.Message):
         samples_per_second: _builtins.float = ...,
         metrics: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         timing: Global___Timing | None = ...,
+        stream: Global___StreamReport | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["timing", b"timing"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["stream", b"stream", "timing", b"timing"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["metrics", b"metrics", "samples_per_second", b"samples_per_second", "steps_per_second", b"steps_per_second", "timing", b"timing", "total_steps", b"total_steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["metrics", b"metrics", "samples_per_second", b"samples_per_second", "steps_per_second", b"steps_per_second", "stream", b"stream", "timing", b"timing", "total_steps", b"total_steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Report: _TypeAlias = Report  # noqa: Y015
+
+@_typing.final
+class StreamReport(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TRAINED_FIELD_NUMBER: _builtins.int
+    BACKLOG_FIELD_NUMBER: _builtins.int
+    UNFINISHED_FIELD_NUMBER: _builtins.int
+    SET_ASIDE_FIELD_NUMBER: _builtins.int
+    LAST_SET_ASIDE_FIELD_NUMBER: _builtins.int
+    WAITS_FIELD_NUMBER: _builtins.int
+    backlog: _builtins.int
+    """files that are ready, and not trained yet"""
+    unfinished: _builtins.int
+    """files that are still being written"""
+    set_aside: _builtins.int
+    last_set_aside: _builtins.str
+    """why"""
+    waits: _builtins.bool
+    """for data"""
+    @_builtins.property
+    def trained(self) -> Global___Taken: ...
+    def __init__(
+        self,
+        *,
+        trained: Global___Taken | None = ...,
+        backlog: _builtins.int = ...,
+        unfinished: _builtins.int = ...,
+        set_aside: _builtins.int = ...,
+        last_set_aside: _builtins.str = ...,
+        waits: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["trained", b"trained"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog", b"backlog", "last_set_aside", b"last_set_aside", "set_aside", b"set_aside", "trained", b"trained", "unfinished", b"unfinished", "waits", b"waits"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StreamReport: _TypeAlias = StreamReport  # noqa: Y015
 
 @_typing.final
 class Recovery(_message.Message):

@@ -30,12 +30,17 @@ class Limits(_message.Message):
     MAX_BAD_RECORDS_FIELD_NUMBER: _builtins.int
     AGENDA_FIELD_NUMBER: _builtins.int
     ORIGIN_FIELD_NUMBER: _builtins.int
+    POLL_INTERVAL_FIELD_NUMBER: _builtins.int
+    IDLE_TIMEOUT_FIELD_NUMBER: _builtins.int
     max_epochs: _builtins.int
     max_steps: _builtins.int
     max_staleness: _builtins.int
     max_bad_records: _builtins.int
     origin: _builtins.str
     """its ckpt_path"""
+    poll_interval: _builtins.float
+    """Of a stream."""
+    idle_timeout: _builtins.float
     @_builtins.property
     def agenda(self) -> Global___Agenda:
         """absent if the trainer has no use for job hooks"""
@@ -49,17 +54,23 @@ class Limits(_message.Message):
         max_bad_records: _builtins.int = ...,
         agenda: Global___Agenda | None = ...,
         origin: _builtins.str = ...,
+        poll_interval: _builtins.float = ...,
+        idle_timeout: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_epochs", b"_max_epochs", "_max_staleness", b"_max_staleness", "_max_steps", b"_max_steps", "agenda", b"agenda", "max_epochs", b"max_epochs", "max_staleness", b"max_staleness", "max_steps", b"max_steps"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_idle_timeout", b"_idle_timeout", "_max_epochs", b"_max_epochs", "_max_staleness", b"_max_staleness", "_max_steps", b"_max_steps", "agenda", b"agenda", "idle_timeout", b"idle_timeout", "max_epochs", b"max_epochs", "max_staleness", b"max_staleness", "max_steps", b"max_steps"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_epochs", b"_max_epochs", "_max_staleness", b"_max_staleness", "_max_steps", b"_max_steps", "agenda", b"agenda", "max_bad_records", b"max_bad_records", "max_epochs", b"max_epochs", "max_staleness", b"max_staleness", "max_steps", b"max_steps", "origin", b"origin"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_idle_timeout", b"_idle_timeout", "_max_epochs", b"_max_epochs", "_max_staleness", b"_max_staleness", "_max_steps", b"_max_steps", "agenda", b"agenda", "idle_timeout", b"idle_timeout", "max_bad_records", b"max_bad_records", "max_epochs", b"max_epochs", "max_staleness", b"max_staleness", "max_steps", b"max_steps", "origin", b"origin", "poll_interval", b"poll_interval"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__idle_timeout: _TypeAlias = _typing.Literal["idle_timeout"]  # noqa: Y015
+    _WhichOneofArgType__idle_timeout: _TypeAlias = _typing.Literal["_idle_timeout", b"_idle_timeout"]  # noqa: Y015
     _WhichOneofReturnType__max_epochs: _TypeAlias = _typing.Literal["max_epochs"]  # noqa: Y015
     _WhichOneofArgType__max_epochs: _TypeAlias = _typing.Literal["_max_epochs", b"_max_epochs"]  # noqa: Y015
     _WhichOneofReturnType__max_staleness: _TypeAlias = _typing.Literal["max_staleness"]  # noqa: Y015
     _WhichOneofArgType__max_staleness: _TypeAlias = _typing.Literal["_max_staleness", b"_max_staleness"]  # noqa: Y015
     _WhichOneofReturnType__max_steps: _TypeAlias = _typing.Literal["max_steps"]  # noqa: Y015
     _WhichOneofArgType__max_steps: _TypeAlias = _typing.Literal["_max_steps", b"_max_steps"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__idle_timeout) -> _WhichOneofReturnType__idle_timeout | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_epochs) -> _WhichOneofReturnType__max_epochs | None: ...
     @_typing.overload
@@ -623,11 +634,14 @@ class NextReply(_message.Message):
     HOOKS_FIELD_NUMBER: _builtins.int
     SCHEDULE_FIELD_NUMBER: _builtins.int
     FROZEN_FIELD_NUMBER: _builtins.int
+    STOPPED_FIELD_NUMBER: _builtins.int
     join: _builtins.bool
     """this master does not know the trainer"""
     step: _builtins.int
     total_steps: _builtins.int
     global_zero: _builtins.bool
+    stopped: _builtins.bool
+    """the job has taken in some trainer's should_stop"""
     @_builtins.property
     def grant(self) -> Global___Grant: ...
     @_builtins.property
@@ -654,10 +668,11 @@ class NextReply(_message.Message):
         hooks: _job_pb2.Hooks | None = ...,
         schedule: _job_pb2.ScheduleState | None = ...,
         frozen: _job_pb2.Part | None = ...,
+        stopped: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "frozen", b"frozen", "grant", b"grant", "hooks", b"hooks", "schedule", b"schedule"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "frozen", b"frozen", "global_zero", b"global_zero", "grant", b"grant", "hooks", b"hooks", "join", b"join", "schedule", b"schedule", "step", b"step", "total_steps", b"total_steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "frozen", b"frozen", "global_zero", b"global_zero", "grant", b"grant", "hooks", b"hooks", "join", b"join", "schedule", b"schedule", "step", b"step", "stopped", b"stopped", "total_steps", b"total_steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -6,14 +6,17 @@ loses none of it, and it rolls back with the weights. No update depends on it.
 
 from collections.abc import Sequence
 
+from shoal.data.plan import Plan
 from shoal.job.means import add_to_means, add_to_sums
 from shoal.lane.headers import Exchange, Push, Reply
 from shoal.proto import job_pb2
+from shoal.pserver.scores import Scores
 
 
 class Journal:
-    def __init__(self, epoch_steps: int, stored: job_pb2.Ledger, now: float) -> None:
-        self._epoch_steps, self._hooks = epoch_steps, stored.hooks
+    def __init__(self, plan: Plan, stored: job_pb2.Ledger, now: float, first_shard: bool) -> None:
+        self._plan, self._hooks, self._first_shard = plan, stored.hooks, first_shard
+        self._scores = Scores(stored.scores if first_shard else job_pb2.Scores())
         self._sums = {name: [mean.sum, mean.weight] for name, mean in stored.metrics.items()}
         self._stop, self._save = stored.stop, stored.save
         self._windows = list(stored.windows)  # one for each line that no trainer has written yet
@@ -22,13 +25,15 @@ class Journal:
 
     def add_step(self, pushes: Sequence[Push], step: int, records: int, now: float) -> None:
         """`step` and `records` are the job's totals, with this step."""
-        epoch, before = divmod(step - 1, self._epoch_steps)
+        epoch, before = self._plan.place(step - 1)
         if not before:
             self._sums = {}
         for push in pushes:
             self._stop |= push.stop
             self._save |= push.save
             add_to_sums(self._sums, push.metrics, push.weight or push.records)
+            if push.scores and self._first_shard:
+                self._scores.add(push.scores)
         if not self._hooks.log_every:
             return
         seconds, self._since = now - self._since, now
@@ -42,16 +47,16 @@ class Journal:
         for push in pushes:
             add_to_means(window.metrics, push.metrics, push.weight or push.records)
 
-    def answer(self, request: Exchange, reply: Reply, *, first_shard: bool) -> None:
+    def answer(self, request: Exchange, reply: Reply) -> None:
         """Take in what a trainer asks for, and fill in this part of the reply."""
         self._stop |= request.stop
         self._save |= request.save
         reply.halt |= self._stop or self._save
         if request.logged is not None:
             self._forget(request.logged)
-        if first_shard and self._sums:
+        if self._first_shard and self._sums:
             reply.means = {name: total / n for name, (total, n) in self._sums.items() if n}
-        if first_shard and request.logged is not None:
+        if self._first_shard and request.logged is not None:
             # One that is still growing could change on its way.
             reply.windows = tuple(self._windows[:-1] if self._is_growing() else self._windows)
 
@@ -62,6 +67,10 @@ class Journal:
             self._hooks, self._stop, self._save = hooks, False, False
             self._forget(hooks.logged)
 
+    def follow(self, plan: Plan) -> None:
+        """Of the segment that is next."""
+        self._plan, self._scores = plan, Scores(job_pb2.Scores())
+
     def message(self) -> job_pb2.Ledger:
         """Its fields of the stored ledger."""
         return job_pb2.Ledger(
@@ -71,6 +80,7 @@ class Journal:
             save=self._save,
             windows=self._windows,
             seconds=self._epoch_seconds,
+            scores=self._scores.message(),
         )
 
     def _forget(self, logged: int) -> None:
@@ -81,4 +91,5 @@ class Journal:
         if not self._windows or not self._hooks.log_every:
             return False
         # Counted within the epoch, whose end gives 0 too.
-        return self._windows[-1].step % self._epoch_steps % self._hooks.log_every > 0
+        epoch, within = self._plan.place(self._windows[-1].step)
+        return epoch >= self._plan.first_epoch and within % self._hooks.log_every > 0

@@ -50,6 +50,10 @@ class Ledger:
                 self._epoch, self._watermark = self._epoch + 1, 0
             self._first_size = self._plan.size(self._watermark)
 
+    def follow(self, plan: Plan) -> None:
+        """Of the segment that is next."""
+        self._plan, self._first_size = plan, plan.size(0)
+
     def message(self) -> job_pb2.Ledger:
         return job_pb2.Ledger(
             epoch=self._epoch,

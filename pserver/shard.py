@@ -97,7 +97,7 @@ class Shard:
                 raise self._too_old()
             self._barrier = request.fence.barrier
             _catch_up(state, request.step, _norm_in(request), None)
-            state.journal.seal(request.hooks, time.monotonic())
+            state.seal(request.hooks)
             return _ledger_reply(state)
 
     def snapshot(self, request: pb.SaveRequest) -> pb.LedgerReply:
@@ -192,7 +192,7 @@ class Shard:
                 reply.complete, reply.waited, reply.norm = staging.complete, waited, state.norm
                 if staging.clip and reply.complete:
                     reply.norm_terms = state.norm_terms()
-            state.journal.answer(request, reply, first_shard=not state.slot)
+            state.journal.answer(request, reply)
             now = time.monotonic() - waited
             reply.seconds = now - arrived
             self._busy_seconds += now - began

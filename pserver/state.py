@@ -8,7 +8,7 @@ from itertools import chain
 
 from shoal.checkpoint.manifest import read_manifest
 from shoal.checkpoint.parts import Parts
-from shoal.data.plan import Plan
+from shoal.data.plan import Plan, current_plan
 from shoal.errors import ShoalError
 from shoal.files import Location
 from shoal.lane.headers import Push
@@ -24,6 +24,7 @@ from shoal.pserver.ledger import Ledger
 from shoal.pserver.norms import norm_terms
 from shoal.pserver.optim.kernels import Mask
 from shoal.pserver.optim.options import PackedOptions
+from shoal.pserver.refusal import RefusedError
 from shoal.pserver.snapshot import Snapshot
 from shoal.pserver.staging import Staging
 from shoal.pserver.tables.tables import Tables
@@ -39,7 +40,8 @@ class ShardState:
         manifest = read_manifest(checkpoint)
         spec, parts = manifest.spec, Parts(checkpoint, manifest)
         self.slot, self.slots = slot, slots
-        self._plan = plan = Plan(spec, manifest.plan)
+        self._spec, self._segment = spec, manifest.ledger.hooks.segment.number
+        self._plan = plan = current_plan(spec, manifest.plan, manifest.ledger.hooks)
         self._options = PackedOptions(spec.groups)
         self.blocks = Blocks(spec, slot, slots)
         self.blocks.load(parts)
@@ -52,9 +54,9 @@ class ShardState:
         self.tables.load(parts, manifest)
         self._average: Average | None = None
         if spec.HasField("averaging"):
-            self._average = Average(manifest, parts, self.blocks, plan.epoch_steps)
+            self._average = Average(manifest, parts, self.blocks)
         self.ledger = Ledger(plan, manifest.ledger)
-        self.journal = Journal(plan.epoch_steps, manifest.ledger, time.monotonic())
+        self.journal = Journal(plan, manifest.ledger, time.monotonic(), first_shard=not slot)
         batches = plan.batches_of(self.ledger.steps)
         self.staging = Staging(self.blocks, batches) if plan.sync else None
         self.norm: float | None = None  # of the last step, if that was clipped
@@ -107,6 +109,18 @@ class ShardState:
         self._end_step([batch.push for batch in arrived])
         self.norm, self._rows, self._terms = norm if staging.clip else None, None, None
         staging.begin(self._plan.batches_of(self.ledger.steps))
+
+    def seal(self, hooks: job_pb2.Hooks) -> None:
+        if (segment := hooks.segment).number > self._segment:
+            sizes = segment.plan
+            if sizes.first_step != self.ledger.steps or min(sizes.records, sizes.task_batches) < 1:
+                raise RefusedError(f"segment {segment.number} is not the next")
+            self._plan, self._segment = Plan(self._spec, sizes), segment.number
+            self.ledger.follow(self._plan)
+            self.journal.follow(self._plan)
+            if self.staging:
+                self.staging.begin(self._plan.batches_of(self.ledger.steps))
+        self.journal.seal(hooks, time.monotonic())
 
     def refresh(self, buffer: WeightBuffer, averaged: bool) -> tuple[bytes, Sequence[Rows]]:
         """Bring a lane up to date: the mask of the tensors sent whole, and the rows of others."""
@@ -185,4 +199,4 @@ class ShardState:
         ledger.add_step(pushes)
         self.journal.add_step(pushes, ledger.steps, ledger.records, time.monotonic())
         if self._average:
-            self._average.add_step(ledger.steps)
+            self._average.add_step(ledger.steps, self._plan.epoch_steps)

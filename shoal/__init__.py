@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from shoal import optim as optim
     from shoal.data.dataset import Dataset as Dataset
     from shoal.data.formats.example import ExampleDecoder as ExampleDecoder
+    from shoal.data.stream.stream import Stream as Stream
     from shoal.trainer.batches.id_decoder import IdDecoder as IdDecoder
     from shoal.trainer.batches.table_decoder import TableDecoder as TableDecoder
     from shoal.trainer.callbacks.early_stopping import EarlyStopping as EarlyStopping
@@ -53,6 +54,7 @@ _HOMES = {
     "ModelAverage": "shoal.trainer.model.averaging",
     "ModelCheckpoint": "shoal.trainer.callbacks.model_checkpoint",
     "Result": "shoal.trainer.result",
+    "Stream": "shoal.data.stream.stream",
     "TableDecoder": "shoal.trainer.batches.table_decoder",
     "Trainer": "shoal.trainer.trainer",
     "hash_ids": "shoal.trainer.embedding.hashing",

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from shoal.data.stream.stream import Stream
 from shoal.errors import ShoalError, real_number, whole_number
 from shoal.files import Location
 from shoal.lane.headers import Merge
@@ -48,11 +49,16 @@ class Options:
 
 
 def check_limits(
-    max_epochs: int | None, max_steps: int | None, ckpt_path: str | os.PathLike[str] | None
+    data: object,
+    max_epochs: int | None,
+    max_steps: int | None,
+    ckpt_path: str | os.PathLike[str] | None,
 ) -> master_pb2.Limits:
-    if max_epochs is None and max_steps is None:
-        raise ShoalError("The job has no end. Pass max_epochs or max_steps.")
     limits = master_pb2.Limits()
+    if isinstance(data, Stream):
+        limits = master_pb2.Limits(poll_interval=data.poll_interval, idle_timeout=data.idle_timeout)
+    elif max_epochs is None and max_steps is None:
+        raise ShoalError("The job has no end. Pass max_epochs or max_steps.")
     if max_epochs is not None:
         limits.max_epochs = whole_number("max_epochs", max_epochs, 0)
     if max_steps is not None:

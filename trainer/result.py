@@ -5,7 +5,7 @@ from pathlib import Path
 
 from shoal.checkpoint import folders
 from shoal.checkpoint.outputs import Skipped, list_skipped
-from shoal.files import for_users
+from shoal.files import for_users, location
 from shoal.job.folder import MODEL_FILE, stage_folder
 from shoal.job.means import metrics_of
 from shoal.proto import job_pb2
@@ -19,8 +19,8 @@ class Result:
         epochs: The epochs that the job has completed, over all its runs.
         steps: Its steps, likewise. A skipped batch counts.
         metrics: The last `callback_metrics`, such as "train_loss" and "val_loss".
-        stop_reason: "max_epochs", "max_steps", "should_stop" or "stopped".
-        skipped: Each batch or bad record that was not trained on.
+        stop_reason: "max_epochs", "max_steps", "should_stop", "idle" or "stopped".
+        skipped: Each batch, bad record or file of a stream that was not trained on.
         model_path: The final weights, for safetensors and `load_state_dict`.
         best_path: The best checkpoint, if a ModelCheckpoint has a monitor. In a bucket, both are URLs.
     """
@@ -41,7 +41,7 @@ def result_of(job: job_pb2.Job, manifest: job_pb2.Manifest) -> Result:
         steps=ledger.steps,
         metrics=metrics_of(ledger),
         stop_reason=job.reason,
-        skipped=list(list_skipped(manifest)),
+        skipped=list(list_skipped(location(job.dir), manifest)),
         model_path=for_users(folder / MODEL_FILE),
         best_path=for_users(folders.folder(folder, best)) if (best := ledger.hooks.best) else None,
     )

@@ -15,13 +15,14 @@ from torch.utils.data import DataLoader
 
 from shoal.checkpoint import kept
 from shoal.data.dataset import Dataset
+from shoal.data.stream.stream import Stream
 from shoal.errors import ShoalError, real_number, whole_number
 from shoal.files import given_location
 from shoal.job.agenda import SAVED, kept_name
 from shoal.lane.payload import COMPRESSIONS
 from shoal.process.settings import resolved
 from shoal.proto import master_pb2
-from shoal.trainer.batches.sources import source_of
+from shoal.trainer.batches.sources import StreamSource, source_of
 from shoal.trainer.hooks.callback import Callback
 from shoal.trainer.hooks.callbacks import Callbacks
 from shoal.trainer.hooks.job_view import JobView
@@ -64,7 +65,7 @@ class Trainer:
         scheduler: One of torch.optim.lr_scheduler's, or a list. The Trainer steps it.
         scheduler_interval: "epoch" or "step".
         scheduler_monitor: The metric that ReduceLROnPlateau follows.
-        metrics: torchmetrics objects for validation, by name.
+        metrics: torchmetrics objects for validation, by name. A Stream reports them as it trains too.
         gradient_clip_val: The largest norm of the gradients.
         gradient_clip_scope: "batch" clips each batch's gradients, and "step" their mean in a step.
         averaging: A ModelAverage, which validation then uses.
@@ -168,7 +169,7 @@ class Trainer:
 
     def fit(
         self,
-        data: Data,
+        data: Data | Stream,
         *,
         max_epochs: int | None = None,
         max_steps: int | None = None,
@@ -179,6 +180,8 @@ class Trainer:
         ckpt_path: str | os.PathLike[str] | None = None,
     ) -> Result:
         """Train until the job's totals reach either limit, or `should_stop` is set.
+
+        A Stream needs no limit. Each of its segments counts as an epoch.
 
         Args:
             validation: Data to validate on, after every `val_every_n_epochs` epochs.
@@ -197,10 +200,11 @@ class Trainer:
             callbacks,
             ckpt_path,
         )
+        run = fit.progressive.running(objective)
         with closing(batches):
             for batch in batches:
                 try:
-                    loss, _ = objective.run(self.model, batch)
+                    loss = run(self.model, batch)
                     if loss is None:
                         fit.current.skip_batch("step_fn returned None")
                     else:
@@ -215,7 +219,7 @@ class Trainer:
 
     def batches(
         self,
-        data: Data,
+        data: Data | Stream,
         *,
         max_epochs: int | None = None,
         max_steps: int | None = None,
@@ -357,8 +361,14 @@ class Trainer:
         if self.optimizer is None:
             raise ShoalError("Training needs an optimizer. Pass one to the Trainer.")
         options = self._options
-        source = source_of(data, options.seed)
-        limits = check_limits(max_epochs, max_steps, ckpt_path)
+        streams = isinstance(data, Stream)
+        if streams and needs_rehearsal(self.model):
+            raise ShoalError(
+                "A Stream may have no file yet to give the model's lazy tensors their shapes. Run "
+                "one batch through the model first."
+            )
+        source = StreamSource(data) if isinstance(data, Stream) else source_of(data, options.seed)
+        limits = check_limits(data, max_epochs, max_steps, ckpt_path)
         val_every_n_epochs = whole_number("val_every_n_epochs", val_every_n_epochs, 1)
         val_every_n_steps = (
             0
@@ -373,7 +383,7 @@ class Trainer:
         optimizers = Optimizers(self.optimizer)
         schedule = Schedule(self.scheduler, *self._scheduling, optimizers)
         hooks = HookRunner(
-            options, Callbacks(callbacks, self, self._module_hooks), schedule, validation
+            options, Callbacks(callbacks, self, self._module_hooks), schedule, validation, streams
         )
         limits.MergeFrom(
             master_pb2.Limits(agenda=hooks.agenda(val_every_n_epochs, val_every_n_steps))

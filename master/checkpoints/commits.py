@@ -82,7 +82,9 @@ class Commits:
             manifest = self._in_background(read_manifest, folder)
             at_end = self._pointer(name, manifest.ledger)
             try:
-                self._in_background(write_outputs, self._files.dir, folder, manifest)
+                self._in_background(
+                    write_outputs, location(record.job.dir), self._files.dir, folder, manifest
+                )
             except OSError:
                 # The next try must use this checkpoint, not write one more to a full disk.
                 record.write(**at_end)
@@ -135,5 +137,9 @@ class Commits:
     def _pointer(self, name: Name, ledger: Ledger) -> dict[str, Any]:
         with self._changing():
             report = self._training.report(time.monotonic())
+            saved = self._training.stream_report(ledger.hooks, ledger.steps)
         measured = report if report and report.timing.batches else None
-        return self._record.pointer(str(name), ledger, measured)
+        changes = self._record.pointer(str(name), ledger, measured)
+        changes["report"].ClearField("stream")
+        changes["report"].MergeFrom(saved)
+        return changes

@@ -21,6 +21,8 @@ def read_origin(origin: str, ours: job_pb2.Manifest) -> tuple[Location, job_pb2.
     try:
         check_same(theirs.spec, ours.spec)
         check_unchanged(theirs.files, ours.files)
+        if theirs.stream != ours.stream:
+            raise JobMismatchError("Its stream has another log of what has been trained.")
         if theirs.plan != ours.plan:
             raise JobMismatchError("Its epochs are cut into other tasks.")
     except JobMismatchError as error:

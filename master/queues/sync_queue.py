@@ -40,7 +40,7 @@ class SyncQueue(Queue):
     def report(self, trainer: str, last: Grant | None, done: int, now: float) -> None:
         self._grants.pop(trainer, None)
         self._heard[trainer] = now
-        if last is not None:
+        if last is not None and last.epoch >= self._plan.first_epoch:
             step = self._plan.step_of(BatchId(last.epoch, last.tasks[0], done))
             if self._deal and step >= self._end:
                 self._size = pace(self._end - self._first, now - self._dealt_at)
@@ -59,7 +59,7 @@ class SyncQueue(Queue):
         return None
 
     def has_applied(self, batch: BatchId) -> bool:
-        return self._plan.step_of(batch) < self.step
+        return batch.epoch < self._plan.first_epoch or self._plan.step_of(batch) < self.step
 
     def halt(self) -> None:
         super().halt()

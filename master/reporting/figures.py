@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from shoal.cluster.net.prometheus import Figure
 from shoal.cluster.view import MASTER, PSERVER, TRAINER, View
-from shoal.job.status import checkpoint_age
+from shoal.job.status import checkpoint_age, newest_age
 from shoal.job.timing import per_batch, staleness
+from shoal.proto.job_pb2 import StreamReport
 from shoal.proto.master_pb2 import StatusReply
 
 
@@ -27,6 +28,8 @@ def master_figures(view: View, status: StatusReply | None) -> Iterator[Figure]:
     yield Figure("step", "The steps that are applied.", status.step)
     yield Figure("last_step", "The step at which the job ends.", report.total_steps)
     yield Figure("epoch", "Counted from 0.", status.epoch)
+    if report.HasField("stream"):
+        yield from _stream_figures(report.stream)
     for name, value in report.metrics.items():
         yield Figure("metric", "The loss, and what is logged or validated.", value, {"name": name})
     for phase, seconds in per_batch(report.timing).items():
@@ -39,3 +42,12 @@ def master_figures(view: View, status: StatusReply | None) -> Iterator[Figure]:
     for id in status.trainers.keys() & view.members.keys():
         rate = status.trainers[id].samples_per_second
         yield Figure("trainer_samples_per_second", "Of each trainer.", rate, {"trainer": id})
+
+
+def _stream_figures(stream: StreamReport) -> Iterator[Figure]:
+    yield Figure("stream_files_trained", "Since the stream began.", stream.trained.files)
+    yield Figure("stream_backlog_files", "Ready, and not trained yet.", stream.backlog)
+    yield Figure("stream_unfinished_files", "Still being written.", stream.unfinished)
+    yield Figure("stream_set_aside_files", "Damaged, or unlike the others.", stream.set_aside)
+    if (age := newest_age(stream)) is not None:
+        yield Figure("stream_newest_age_seconds", "Of the newest trained file.", age)

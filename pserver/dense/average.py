@@ -15,8 +15,8 @@ _LEAST_WINDOW = 10_000  # Paddle's
 
 
 class Average:
-    def __init__(self, manifest: Manifest, parts: Parts, blocks: Blocks, epoch_steps: int) -> None:
-        self._options, self._epoch_steps = manifest.spec.averaging, epoch_steps
+    def __init__(self, manifest: Manifest, parts: Parts, blocks: Blocks) -> None:
+        self._options = manifest.spec.averaging
         self.counts = manifest.ledger.averaged
         self._weights = blocks.trained()
         dtypes = average_fields(self._options)
@@ -31,11 +31,11 @@ class Average:
                 parts.read(name, field, piece.start, values)
                 self.runs.append(Run(name, field, piece.start, values))
 
-    def add_step(self, step: int) -> None:
+    def add_step(self, step: int, epoch_steps: int) -> None:
         """Take in the weights after the job's `step`th step."""
         counts, exponential = self.counts, self._options.HasField("decay")
         counts.current += 1
-        turn = not exponential and counts.current >= self._window(step)
+        turn = not exponential and counts.current >= self._window(step, epoch_steps)
         for number, weights in self._weights.items():
             fields = self._fields[number]
             if exponential:
@@ -53,8 +53,8 @@ class Average:
         for number, weights in self._weights.items():
             yield number, average_of(weights, self._fields[number], self.counts)
 
-    def _window(self, step: int) -> int:
+    def _window(self, step: int, epoch_steps: int) -> int:
         """The steps that the current sum must have before it becomes the previous one."""
-        least = min(_LEAST_WINDOW, self._epoch_steps) if step > self._epoch_steps else _LEAST_WINDOW
+        least = min(_LEAST_WINDOW, epoch_steps) if step > epoch_steps else _LEAST_WINDOW
         wanted = max(least, int(step * self._options.average_window))
         return min(wanted, self._options.max_average_window)

@@ -35,6 +35,8 @@ def _rows(report: dict[str, Any]) -> Iterator[tuple[str, object]]:
     yield "step", f"{step} of {total} ({100 * step // total}%)" if total else str(step)
     yield "time left", None if left is None else _span(left)
     yield "metrics", ", ".join(_metric(name, value) for name, value in report["metrics"].items())
+    if stream := report["stream"]:
+        yield from _stream_rows(stream)
     if spent := report["batch_seconds"]:
         whole = sum(spent.values()) or 1.0
         shares = ", ".join(f"{phase} {seconds / whole:.0%}" for phase, seconds in spent.items())
@@ -66,6 +68,15 @@ def _rows(report: dict[str, Any]) -> Iterator[tuple[str, object]]:
         yield "table", f"{row['table']!r} on shard {row['shard']}: {_size([row])}"
     if trouble := report["trouble"]:
         yield "note", f"These figures are the last checkpoint's. {trouble}."
+
+
+def _stream_rows(stream: dict[str, Any]) -> Iterator[tuple[str, object]]:
+    unfinished = f", {count:,} still being written" if (count := stream["unfinished"]) else ""
+    yield "files", f"{stream['files_trained']:,} trained, {stream['backlog']:,} to do{unfinished}"
+    age = stream["newest_age"]
+    yield "newest trained", None if age is None else f"written {_span(age)} ago"
+    if count := stream["set_aside"]:
+        yield "set aside", f"{count:,}. The last: {stream['last_set_aside']}"
 
 
 def _size(tables: list[dict[str, Any]]) -> str:

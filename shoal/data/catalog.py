@@ -15,11 +15,18 @@ _ITEMS, _DRAWS = "item{} {} of the DataLoader's dataset", "draw{} {} of the Data
 class Catalog:
     def __init__(self, files: Sequence[job_pb2.DataFile], unfiled: str = _ITEMS) -> None:
         self.files, self._unfiled = files, unfiled
+        self.segment = job_pb2.Segment()  # of a stream, whose files these are
         self._starts = np.cumsum([0, *(file.records for file in files)])
 
     @classmethod
     def of(cls, data: job_pb2.Data, files: Sequence[job_pb2.DataFile]) -> "Catalog":
         return cls(files, _DRAWS if data.sampler else _ITEMS)
+
+    @classmethod
+    def of_segment(cls, segment: job_pb2.Segment) -> "Catalog":
+        catalog = cls(segment.files)
+        catalog.segment = segment
+        return catalog
 
     def locate(self, records: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """For each number in the dataset, its file's position and its number in that file."""

@@ -15,7 +15,37 @@ from shoal.proto import job_pb2
 _TYPE_NAMES = {repr(int): "int64", repr(float): "float64", repr(str): "string", repr(bool): "bool"}
 
 
-class Dataset:
+class FileData:
+    """What a Dataset and a Stream have in common."""
+
+    def __init__(
+        self,
+        batch_size: int,
+        decode: Callable[[Any], Any] | None,
+        shuffle: bool,
+        format_options: Mapping[str, Any] | None,
+        max_bad_records: int,
+    ) -> None:
+        if decode is not None and not callable(decode):
+            raise ShoalError(f"decode must be a function of a batch's records, not {decode!r}.")
+        self.batch_size = whole_number("batch_size", batch_size, 1)
+        self.max_bad_records = whole_number("max_bad_records", max_bad_records, 0)
+        self.format_options = dict(format_options or {})
+        if isinstance(types := self.format_options.get("column_types"), Mapping):
+            # A spec is JSON, so types go by name.
+            named = {name: _TYPE_NAMES.get(repr(kind), str(kind)) for name, kind in types.items()}
+            self.format_options["column_types"] = named
+        self.decode = decode
+        self.shuffle = bool(shuffle)
+
+    def _describe(self) -> job_pb2.Data:
+        options = {name: json.dumps(v, default=int) for name, v in self.format_options.items()}
+        return job_pb2.Data(
+            format_options=options, batch_size=self.batch_size, shuffle=self.shuffle
+        )
+
+
+class Dataset(FileData):
     """Records in files, cut into batches.
 
     Args:
@@ -42,19 +72,9 @@ class Dataset:
         format_options: Mapping[str, Any] | None = None,
         max_bad_records: int = 0,
     ) -> None:
-        if decode is not None and not callable(decode):
-            raise ShoalError(f"decode must be a function of a batch's records, not {decode!r}.")
-        self.batch_size = whole_number("batch_size", batch_size, 1)
-        self.max_bad_records = whole_number("max_bad_records", max_bad_records, 0)
+        super().__init__(batch_size, decode, shuffle, format_options, max_bad_records)
         self.files = find_files(files)
         self.format = guess_format(self.files) if format is None else format
-        self.format_options = dict(format_options or {})
-        if isinstance(types := self.format_options.get("column_types"), Mapping):
-            # A spec is JSON, so types go by name.
-            named = {name: _TYPE_NAMES.get(repr(kind), str(kind)) for name, kind in types.items()}
-            self.format_options["column_types"] = named
-        self.decode = decode
-        self.shuffle = bool(shuffle)
         self.drop_last = bool(drop_last)
         make_format(self.format, self.format_options)
 
@@ -72,15 +92,12 @@ class Dataset:
                     raise
                 yield batch
 
+    def _describe(self) -> job_pb2.Data:
+        data = job_pb2.Data(format=self.format, files=self.files, drop_last=self.drop_last)
+        data.MergeFrom(super()._describe())
+        return data
 
-def describe(dataset: Dataset) -> job_pb2.Data:
-    """The dataset's share of the spec."""
-    options = {name: json.dumps(v, default=int) for name, v in dataset.format_options.items()}
-    return job_pb2.Data(
-        format=dataset.format,
-        files=dataset.files,
-        format_options=options,
-        batch_size=dataset.batch_size,
-        shuffle=dataset.shuffle,
-        drop_last=dataset.drop_last,
-    )
+
+def describe(data: FileData) -> job_pb2.Data:
+    """Its share of the spec."""
+    return data._describe()

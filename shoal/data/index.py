@@ -26,7 +26,7 @@ from shoal.data.formats.registry import format_of, refuse_binary_as_text
 from shoal.data.formats.scan import Format, Notes, Scan, fingerprint
 from shoal.data.formats.text import RestartError
 from shoal.errors import JobMismatchError, ShoalError, StorageError, as_storage_error
-from shoal.files import Location, fetch, replacing
+from shoal.files import Location, fetch, remove_folder, replacing
 from shoal.process import cgroups, memory
 from shoal.proto import job_pb2
 
@@ -78,6 +78,10 @@ def index_files(
     index = partial(_index_file, data, format_, job_dir, in_place, read_before)
     with ThreadPoolExecutor(threads) as pool:  # at an error, `map` cancels what has not begun
         return list(pool.map(index, data.files))
+
+
+def remove_indexes(job_dir: Location) -> None:
+    remove_folder(job_dir / _FOLDER)
 
 
 def copy_path(job_dir: Location, name: str) -> Location:

@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from shoal import urls
@@ -23,15 +23,18 @@ _MARKER = re.compile(
 
 def find_files(sources: PathLike | Iterable[PathLike]) -> tuple[str, ...]:
     """Absolute paths and URLs, in the order given. Matches of a glob or folder are sorted by name."""
+    # A file that two globs both match is still one file.
+    return tuple(dict.fromkeys(file for source in as_list(sources) for file in _expand(source)))
+
+
+def as_list(sources: PathLike | Iterable[PathLike]) -> list[str]:
     listed = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
     if not listed:
         raise ShoalError("The dataset names no files. Pass a path, a glob or a folder.")
-    # A file that two globs both match is still one file.
-    return tuple(dict.fromkeys(file for source in listed for file in _expand(os.fspath(source))))
+    return [os.fspath(source).removeprefix("file://") for source in listed]
 
 
 def _expand(source: str) -> list[str]:
-    source = source.removeprefix("file://")
     if urls.is_url(source):
         return _expand_url(source)
     path = os.path.expanduser(source)
@@ -60,7 +63,7 @@ def _expand_url(url: str) -> list[str]:
     system.invalidate_cache()
 
     def expand() -> list[str]:
-        if (kind := _kind(system, path)) == "file":
+        if (kind := kind_of(system, path)) == "file":
             return [url]
         if kind:
             named, matches = f"{path.rstrip('/')}/", {path: {"type": kind}}
@@ -73,7 +76,7 @@ def _expand_url(url: str) -> list[str]:
         )
         # Consoles leave an object "name/" for a folder.
         files = (f for each in found for f in each if not f.endswith("/") and _is_data(f, named))
-        return sorted(_url_of(file, url) for file in files)
+        return sorted(url_of(file, url) for file in files)
 
     try:
         files = storage.retried(expand)
@@ -84,7 +87,7 @@ def _expand_url(url: str) -> list[str]:
     return files
 
 
-def _kind(system: Any, path: str) -> str:
+def kind_of(system: Any, path: str) -> str:
     """Empty if nothing is there. fsspec's own isfile() would say no to any error."""
     try:
         return str(system.info(path)["type"])
@@ -94,7 +97,7 @@ def _kind(system: Any, path: str) -> str:
         return ""
 
 
-def _url_of(file: str, listed: str) -> str:
+def url_of(file: str, listed: str) -> str:
     """Some file systems take the host out of a path. What follows "::" says where an archive is."""
     (system, path), (inner, *outer) = urls.filesystem(listed), listed.partition("::")
     host = re.fullmatch(r"(.+?://[^/]+)(.*)", inner, re.DOTALL)
@@ -121,14 +124,23 @@ def _is_data(path: str, named: str) -> bool:
     """Going by the names that Shoal has found, after the start that the user has `named`."""
     folder, _, begun = named.rpartition("/")
     names = path.removeprefix(folder).strip("/").split("/")
+    if is_marker(path, names):
+        return False
+    if hidden := any(map(is_hidden, names[bool(begun) :])):
+        log.warning("leaves out %r for its leading underscore; to use it, name it", path)
+    return not hidden
+
+
+def is_marker(path: str, names: Sequence[str]) -> bool:
+    """`names` are the last ones of `path`."""
     if _DELTA_LOG in names:
         raise ShoalError(
             f"{path.partition(_DELTA_LOG)[0]!r} is a Delta table, whose folder has the files of "
             "its old versions too. Pass the current ones: deltalake.DeltaTable(path).file_uris()."
         )
-    if any(map(_MARKER.fullmatch, names)):
-        return False
-    # As for Spark, "_a=1" is a partition and not a hidden name.
-    if hidden := any(name[:1] == "_" and "=" not in name for name in names[bool(begun) :]):
-        log.warning("leaves out %r for its leading underscore; to use it, name it", path)
-    return not hidden
+    return any(map(_MARKER.fullmatch, names))
+
+
+def is_hidden(name: str) -> bool:
+    """As for Spark, "_a=1" is a partition and not a hidden name."""
+    return name[:1] == "_" and "=" not in name

@@ -45,6 +45,7 @@ class Plan:
         self._records, self._run = sizes.records, sizes.run_records
         self._groups = np.array(sizes.groups, np.int64)
         self._shuffle, self._seed = spec.data.shuffle, spec.seed
+        self.first_epoch, self.first_step = sizes.first_epoch, sizes.first_step
 
         dropped = sizes.records % self.batch_size if spec.data.drop_last else 0
         self.epoch_records = sizes.records - dropped
@@ -64,11 +65,20 @@ class Plan:
     def step_of(self, batch: BatchId) -> int:
         """The number of steps before this batch's, when steps run in order."""
         wave = batch.task // self.width
-        return batch.epoch * self.epoch_steps + wave * self.task_batches + batch.index
+        return self.start_of(batch.epoch) + wave * self.task_batches + batch.index
+
+    def start_of(self, epoch: int) -> int:
+        """The number of steps before an epoch. A segment's plan knows nothing of earlier ones."""
+        return self.first_step + (epoch - self.first_epoch) * self.epoch_steps
+
+    def place(self, step: int) -> tuple[int, int]:
+        """The epoch that goes on after so many steps, and how many of them are its own."""
+        epochs, within = divmod(step - self.first_step, self.epoch_steps)
+        return self.first_epoch + epochs, within
 
     def batches_of(self, step: int) -> list[BatchId]:
         """The batches of a sync step, in task order."""
-        epoch, within = divmod(step, self.epoch_steps)
+        epoch, within = self.place(step)
         wave, index = divmod(within, self.task_batches)
         count = min(self.width, self.batches - within * self.width)
         return [BatchId(epoch, wave * self.width + column, index) for column in range(count)]
@@ -141,6 +151,11 @@ class Plan:
             run[whole] = permute(run[whole], runs, key)
         records: NDArray[np.int64] = run * self._run + within + key % self._records
         return records % self._records
+
+
+def current_plan(spec: job_pb2.Spec, sizes: job_pb2.Plan, hooks: job_pb2.Hooks) -> Plan:
+    """The job's own or, in a stream, that of its segment."""
+    return Plan(spec, hooks.segment.plan if hooks.segment.number else sizes)
 
 
 @lru_cache(maxsize=2)

@@ -35,6 +35,7 @@ class Reader:
     """Raises ShoalError if the files' columns do not fit together."""
 
     def __init__(self, data: job_pb2.Data, catalog: Catalog, job_dir: Location) -> None:
+        earlier = catalog.segment.columns
         self._catalog, self._format, self._dir = catalog, format_of(data), job_dir
         with as_storage_error("the dataset's index"), ThreadPoolExecutor(THREADS) as pool:
             names = [file.index for file in catalog.files]
@@ -50,7 +51,7 @@ class Reader:
         else:
             from shoal.data.formats.columns import ColumnFormat, Columns
 
-            paths: dict[str, str] = {}
+            paths = {earlier: "the stream"} if earlier else {}
             empty = not any(file.records for file in catalog.files)
             for file, header in zip(catalog.files, self.headers, strict=True):
                 if header.notes.layout and (file.records or empty):
@@ -111,7 +112,8 @@ class Reader:
         with as_storage_error("the dataset's index"):
             index, path = self._entries(described.index, header.entries), described.path
         if header.notes.copied:
-            self._check_original(position)
+            if not self._catalog.segment.number:  # which needs nothing more of an original
+                self._check_original(position)
             path = str(copy_path(self._dir, described.index))
         spans = np.searchsorted(index[:, RECORDS], numbers, side="right") - 1
         apart = (np.diff(spans) > 1) | (np.diff(index[spans, OFFSET] // _RANGE_BYTES) > 0)

@@ -41,6 +41,8 @@ def make_plan(
     spec: job_pb2.Spec, files: Sequence[job_pb2.DataFile], groups: Groups | None = None
 ) -> job_pb2.Plan:
     data = spec.data
+    if data.watched:  # it only stands in until the first segment brings its own
+        return job_pb2.Plan(records=1, task_batches=1, run_records=1)
     loader = data.format == DATA_LOADER
     records = data.length if loader else sum(file.records for file in files)
     if not records:

@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import tenacity
@@ -13,10 +13,8 @@ from shoal.urls import filesystem, is_url
 _TRIES, _FIRST_PAUSE_SECONDS = 5, 0.2
 _REFUSALS = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
 _BUSY_STATUSES = (408, 429)
-_VERSION_KEYS = (
-    *("ETag", "etag", "generation"),
-    *("LastModified", "Last-Modified", "last_modified", "updated", "mtime"),
-)
+TIME_KEYS = ("LastModified", "Last-Modified", "last_modified", "updated", "mtime")
+_VERSION_KEYS = ("ETag", "etag", "generation", *TIME_KEYS)
 _REMOTE_READ_BYTES = 8 << 20
 
 T = TypeVar("T")
@@ -65,13 +63,20 @@ def _may_pass(error: BaseException) -> bool:
 
 def version(path: str) -> Version:
     if not is_url(path):
-        stat = os.stat(path)
-        return Version(stat.st_size, str(stat.st_mtime_ns))
+        return local_version(os.stat(path))
     system, inner = filesystem(path)
     system.invalidate_cache(inner)
     info = retried(lambda: system.info(inner))
     if info.get("size") is None:
         raise _no_ranges(path, "does not tell its size")
+    return remote_version(info)
+
+
+def local_version(stat: os.stat_result) -> Version:
+    return Version(stat.st_size, str(stat.st_mtime_ns))
+
+
+def remote_version(info: Mapping[str, Any]) -> Version:
     return Version(info["size"], str(next((info[k] for k in _VERSION_KEYS if k in info), "")))
 
 

@@ -9,8 +9,9 @@ import time
 from collections.abc import Callable
 
 from shoal.cluster.store.messages import encode
-from shoal.cluster.view import ENDS, MASTER, SCRIPT_END_KEY, STOPPED, TRAINER, View
+from shoal.cluster.view import ENDS, JOB_KEY, MASTER, SCRIPT_END_KEY, STOPPED, TRAINER, View
 from shoal.cluster.watcher import Watcher
+from shoal.job.agenda import IDLE, SHOULD_STOP
 from shoal.process.exits import FAILED, FINISHED, LEFT
 from shoal.process.logs import log
 from shoal.proto.job_pb2 import Job, ScriptEnd
@@ -28,6 +29,12 @@ def run_number(job: Job) -> int:
 def cut_short(job: Job) -> bool:
     """Whether an ended job has more to do within the limits that it had."""
     return job.state == Job.FAILED or job.reason == STOPPED
+
+
+def open_ended(job: Job) -> bool:
+    """Whether a stream has finished in a way that a new run goes on from."""
+    finished = job.state == Job.FINISHED and job.report.HasField("stream")
+    return finished and job.reason in (IDLE, SHOULD_STOP)
 
 
 def outcome(job: Job) -> str:
@@ -58,6 +65,12 @@ class Run:
         view = self._watcher.view
         return self._lacks(view, TRAINER) if self.awaited else view.over
 
+    @property
+    def is_latecomer(self) -> bool:
+        """Whether this process first looked while those of an earlier start were still there."""
+        first = self._watcher.first_look
+        return bool(first and first.view.older_than(JOB_KEY))
+
     def has_ended(self, number: int) -> bool:
         """Whether the fit of that run has."""
         job = self._watcher.view.job
@@ -87,7 +100,8 @@ class Run:
             return job if job.state in ENDS else None
         if job.state == Job.FINISHED and satisfies(job):
             return job
-        return job if cut_short(job) and not launched and self._lacks(view, MASTER) else None
+        unfinished = cut_short(job) or open_ended(job)
+        return job if unfinished and not launched and self._lacks(view, MASTER) else None
 
     def exit_status(self) -> int:
         """Of a master or shard that has stopped serving."""

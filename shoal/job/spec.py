@@ -106,6 +106,8 @@ def _fixed(spec: Spec) -> Iterator[tuple[str, str]]:
     for name, value in sorted(spec.data.format_options.items()):
         yield f"format option {name}", value
     yield "the number of files", str(len(spec.data.files))
+    if spec.data.watched:
+        yield "what the Stream watches", str(list(spec.data.watched))
     for number, group in enumerate(spec.groups):
         yield f"the optimizer of group {number}", group.optimizer
         for name, option in sorted(fixed_options(group).items()):

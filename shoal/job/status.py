@@ -9,7 +9,7 @@ from shoal.cluster.peers import Peers
 from shoal.cluster.view import ENDS, PSERVER, TRAINER, View
 from shoal.job import timing
 from shoal.proto import master_pb2
-from shoal.proto.job_pb2 import Job, Member, Report
+from shoal.proto.job_pb2 import Job, Member, Report, StreamReport
 
 ASK_SECONDS = 1.0
 
@@ -33,11 +33,12 @@ def status(view: View, peers: Peers) -> dict[str, Any]:
     metrics = dict(job.report.metrics) | dict(report.metrics)
     if state != "running" and not ended:  # it has no speed, whatever it had
         live = master_pb2.StatusReply(epoch=live.epoch, step=live.step)
-    moving = state == "running" and report.steps_per_second > 0
+    moving = state == "running" and report.steps_per_second > 0 and report.total_steps
+    waiting_for = view.waiting_for("data" if report.stream.waits else "")
     left = max(0, report.total_steps - live.step)
     return {
         "state": state,
-        "waiting_for": (view.waiting_for() or None) if goes_on(view) else None,
+        "waiting_for": waiting_for if waiting_for and goes_on(view) else None,
         "reason": job.reason if ended else None,
         "stage": job.stage + 1,
         "epoch": live.epoch,
@@ -47,6 +48,7 @@ def status(view: View, peers: Peers) -> dict[str, Any]:
         **_speed(live.report),
         # JSON has no NaN.
         "metrics": {n: v if math.isfinite(v) else None for n, v in sorted(metrics.items())},
+        "stream": _stream(report.stream) if report.HasField("stream") else None,
         "generation": job.generation,
         "pservers": job.pservers,
         "dir": job.dir or None,
@@ -67,6 +69,22 @@ def goes_on(view: View) -> bool:
 
 def checkpoint_age(job: Job) -> float | None:
     return max(0.0, time.time() - job.checkpoint_time) if job.checkpoint_time else None
+
+
+def newest_age(stream: StreamReport) -> float | None:
+    """Of the newest file that has been trained."""
+    return max(0.0, time.time() - stream.trained.newest) if stream.trained.files else None
+
+
+def _stream(stream: StreamReport) -> dict[str, Any]:
+    return {
+        "files_trained": stream.trained.files,
+        "backlog": stream.backlog,
+        "unfinished": stream.unfinished,
+        "newest_age": newest_age(stream),
+        "set_aside": stream.set_aside,
+        "last_set_aside": stream.last_set_aside or None,
+    }
 
 
 def _speed(report: Report) -> dict[str, Any]:

@@ -12,7 +12,6 @@ from shoal.pserver.ledger import Ledger
 pytestmark = pytest.mark.pure
 
 APPLIED, REPEATED, REFUSED = "applied", "repeated", "refused"
-EPOCH_STEPS = 5
 
 
 def make_plan(width=0):
@@ -75,13 +74,17 @@ def test_a_skipped_batch_is_a_step_without_records_and_is_listed_once():
     )
 
 
+def journal_of(ledger, now=0):
+    return Journal(make_plan(), ledger, now, first_shard=True)
+
+
 def ask(journal, **request):
-    journal.answer(Exchange(term=1, **request), reply := Reply(), first_shard=True)
+    journal.answer(Exchange(term=1, **request), reply := Reply())
     return reply
 
 
 def test_the_means_are_of_the_last_steps_epoch():
-    journal, means = Journal(EPOCH_STEPS, job_pb2.Ledger(), now=0), []
+    journal, means = journal_of(job_pb2.Ledger()), []
     for step in range(1, 8):
         journal.add_step([push(metrics={"loss": step})], step, step, now=0)
         means.append(ask(journal).means["loss"])
@@ -89,7 +92,7 @@ def test_the_means_are_of_the_last_steps_epoch():
 
 
 def test_a_line_of_the_log_is_offered_once_it_is_whole_and_until_it_is_written():
-    journal = Journal(EPOCH_STEPS, job_pb2.Ledger(hooks=Hooks(log_every=2)), now=0)
+    journal = journal_of(job_pb2.Ledger(hooks=Hooks(log_every=2)))
     script = [
         # step, written, the lines on offer
         (1, 0, []),
@@ -103,11 +106,11 @@ def test_a_line_of_the_log_is_offered_once_it_is_whole_and_until_it_is_written()
     for step, written, lines in script:
         journal.add_step([push()], step, step, now=step)
         assert [window.step for window in ask(journal, logged=written).windows] == lines
-        journal = Journal(EPOCH_STEPS, journal.message(), now=step)
+        journal = journal_of(journal.message(), now=step)
 
 
 def test_a_request_halts_trainers_until_a_newer_state_of_the_hooks_answers_it():
-    journal = Journal(EPOCH_STEPS, job_pb2.Ledger(hooks=Hooks(serial=3)), now=0)
+    journal = journal_of(job_pb2.Ledger(hooks=Hooks(serial=3)))
     assert [ask(journal).halt, ask(journal, save=True).halt] == [False, True]
     journal.seal(Hooks(serial=3), now=0)
     assert ask(journal).halt

@@ -73,8 +73,8 @@ def share(records):
     if not sync:
         return 1.0
     per_step = sync * BATCH_SIZE
-    before = trainer.global_step % math.ceil(RECORDS / per_step) * per_step
-    return min(per_step, RECORDS - before) / len(records)
+    before = (trainer.global_step - trainer.job.epoch_start) * per_step
+    return min(per_step, trainer._state.plan.epoch_records - before) / len(records)
 
 
 def wait_once(place):
@@ -140,7 +140,8 @@ def validation_step(model, records):
     time.sleep(option("batch_seconds", 0) / 4)
     trainer.log("count", model.counts[0][records].mean())
     outputs = model.network(inputs_of(records) + rows_of(records)).squeeze(1) if sync else 0
-    return (outputs - records / RECORDS).square().mean()
+    loss = (outputs - records / RECORDS).square().mean()
+    return (loss, records) if option("metrics") else loss
 
 
 def step_fn(model, records):
@@ -166,7 +167,8 @@ def step_fn(model, records):
         inputs = inputs_of(records) + noise + rows_of(records)
         loss = loss + (model.network(inputs).squeeze(1) - records / RECORDS).square().mean()
     finite = option("sick") != "nan" and not set(option("nan_records", ())) & set(records.tolist())
-    return loss if finite else loss * math.nan
+    loss = loss if finite else loss * math.nan
+    return (loss, records) if option("metrics") else loss
 
 
 torch.manual_seed(0)
@@ -181,12 +183,11 @@ if option("tables") and sync:
     optimizers.append(torch.optim.Adagrad(model.bags.parameters(), initial_accumulator_value=0.1))
     optimizers.append(shoal.optim.RowWiseAdagrad(model.bounded["bags"].parameters()))
     optimizers.append(shoal.optim.FTRL(model.bounded["wide"].parameters(), l1=1e-4))
-data = shoal.Dataset(
-    option("data") or folder / "data",
-    batch_size=BATCH_SIZE,
-    decode=decode,
-    shuffle=option("shuffle", True),
-)
+reading = {"batch_size": BATCH_SIZE, "decode": decode, "shuffle": option("shuffle", True)}
+if stream := option("stream"):
+    data = shoal.Stream(stream, **reading, poll_interval=0.1, idle_timeout=option("idle_timeout"))
+else:
+    data = shoal.Dataset(option("data") or folder / "data", **reading)
 extras, history = {}, History()
 if option("hooks") and sync:
     extras = {
@@ -196,6 +197,10 @@ if option("hooks") and sync:
         ],
         "averaging": shoal.ModelAverage(0.5, 7),
     }
+if option("metrics"):
+    import torchmetrics
+
+    extras["metrics"] = {"sum": torchmetrics.SumMetric(), "most": torchmetrics.MaxMetric()}
 trainer = shoal.Trainer(
     model,
     optimizers,
@@ -208,7 +213,7 @@ trainer = shoal.Trainer(
     skip_nonfinite=option("skip_nonfinite", False),
     **extras,
 )
-limits = {"max_epochs": option("epochs", 2), "max_steps": option("steps")}
+limits = {"max_epochs": option("epochs", None if stream else 2), "max_steps": option("steps")}
 limits["ckpt_path"] = option("ckpt_path")
 if (folder / "bad-set-up").exists():
     raise ConnectionError("a download timed out")

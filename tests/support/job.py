@@ -24,6 +24,7 @@ from shoal.cluster.store.interface import StoreError
 from shoal.cluster.view import View
 from shoal.cluster.watcher import Watcher
 from shoal.errors import ShoalError
+from shoal.files import location, names_if_any
 from shoal.job.status import status
 from shoal.job.stores import find_store
 from shoal.process.settings import Settings
@@ -33,6 +34,7 @@ from tests.support.waiting import wait_until
 SCRIPT = ROOT / "tests/scripts/train.py"
 FILE_SIZES = (0, 1, 10, 100, 1001)
 RECORDS = sum(FILE_SIZES)
+DAYS = (300, 2, 410, 64, 336)  # the same records, as a stream gets them
 _MARK = "TEST_JOB"
 
 
@@ -60,6 +62,37 @@ class Job:
             self.dir, self.environment = s3.new_prefix(), self.environment | s3.environment
             s3.system.put(f"{self.data}/", f"{self.dir}-data/", recursive=True)
             self.options["data"] = f"{self.dir}-data"
+
+    def watch(self):
+        """Make its data a stream, to which `deliver` adds."""
+        self.arriving = location(f"{self.dir}-arriving")
+        self.arriving.mkdir()
+        self.options["stream"] = str(self.arriving)
+        return self
+
+    def deliver(self, day):
+        first, folder = sum(DAYS[:day]), self.arriving / f"day-{day}"
+        folder.mkdir()
+        lines = "".join(f"{n}\n" for n in range(first, first + DAYS[day]))
+        (folder / "_temporary").write_bytes(b"")
+        (folder / "part-0").write_bytes(lines.encode())
+        (folder / "_SUCCESS").write_bytes(b"")
+        (folder / "_temporary").unlink(missing_ok=False)
+
+    def wait_logged(self, segments):
+        streams = location(str(self.dir)) / "streams"
+
+        def logged():
+            folders = (streams / name / "segments" for name in names_if_any(streams))
+            return any(f"{segments:08d}.json" in names_if_any(folder) for folder in folders)
+
+        wait_until(logged, f"segment {segments} in the log")
+
+    def wait_trained(self, files):
+        return self.wait_status(
+            f"{files} trained files",
+            lambda s: s["stream"] and s["stream"]["files_trained"] == files,
+        )
 
     def where(self):
         return ["--etcd", self.etcd.url, "--job", self.name] if self.etcd else ["--dir", self.dir]

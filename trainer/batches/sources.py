@@ -1,4 +1,4 @@
-"""The two kinds of data that a trainer takes, behind one interface."""
+"""The kinds of data that a trainer takes, behind one interface."""
 
 from collections.abc import Iterator
 from typing import Any, Protocol
@@ -8,9 +8,11 @@ from numpy.typing import NDArray
 from torch.utils.data import DataLoader
 
 from shoal.data.catalog import Catalog
-from shoal.data.dataset import Dataset, describe
+from shoal.data.dataset import Dataset, FileData, describe
 from shoal.data.reader import Reader
 from shoal.data.sizes import Groups
+from shoal.data.stream.segments import SegmentReader
+from shoal.data.stream.stream import Stream
 from shoal.errors import ShoalError
 from shoal.files import Location
 from shoal.proto import job_pb2
@@ -42,7 +44,9 @@ class Source(Protocol):
 
 
 class FileSource:
-    def __init__(self, dataset: Dataset) -> None:
+    _reader: Reader | SegmentReader
+
+    def __init__(self, dataset: FileData) -> None:
         self.described, self.max_bad_records = describe(dataset), dataset.max_bad_records
         self._decode = dataset.decode
 
@@ -50,8 +54,8 @@ class FileSource:
         return True  # the index has a checksum of each file
 
     def open(self, catalog: Catalog, job_dir: Location) -> Groups | None:
-        self._reader = Reader(self.described, catalog, job_dir)
-        return self._reader.groups
+        self._reader = reader = Reader(self.described, catalog, job_dir)
+        return reader.groups
 
     def read(self, epoch: int, numbers: NDArray[np.int64]) -> Task:
         return Task.even(numbers, self._reader.read(numbers), self.described.batch_size)
@@ -67,7 +71,18 @@ class FileSource:
         pass
 
 
+class StreamSource(FileSource):
+    """It is opened anew for each segment."""
+
+    def open(self, catalog: Catalog, job_dir: Location) -> Groups | None:
+        self._reader = SegmentReader(self.described, catalog.segment, job_dir)
+        return None
+
+
 def source_of(data: object, seed: int) -> Source:
+    """Of data that has an end."""
+    if isinstance(data, Stream):
+        raise ShoalError("A Stream has no end, so it can only be trained on. Pass a Dataset here.")
     if isinstance(data, Dataset):
         return FileSource(data)
     if isinstance(data, DataLoader):

@@ -15,7 +15,7 @@ from shoal.trainer.trainer import Trainer
 
 log = logging.getLogger("shoal")
 
-_LOSS, _VALIDATION = range(2)
+_LOSS, _VALIDATION, _SEGMENTS = range(3)
 
 
 class Logger(Callback):
@@ -25,6 +25,7 @@ class Logger(Callback):
         every_n_steps: How many of an epoch's steps each line is about.
         loss_file: Gets those lines. A relative path is in the job's folder; None writes no file.
         validation_file: Gets a line for each validation.
+        segment_file: Gets a line for each segment of a Stream.
     """
 
     runs_last = True
@@ -35,12 +36,15 @@ class Logger(Callback):
         *,
         loss_file: str | os.PathLike[str] | None = "loss.log",
         validation_file: str | os.PathLike[str] | None = "validation.log",
+        segment_file: str | os.PathLike[str] | None = "segments.log",
     ) -> None:
         self._every = whole_number("every_n_steps", every_n_steps, 1)
-        given = (loss_file, validation_file)
+        given = (loss_file, validation_file, segment_file)
         self._files = [None if file is None else Path(file).expanduser() for file in given]
         if self._files[_LOSS] and self._files[_LOSS] == self._files[_VALIDATION]:
             raise ShoalError(f"loss_file and validation_file are both {loss_file!r}. Name two.")
+        if self._files[_SEGMENTS] in self._files[:_SEGMENTS]:
+            self._files[_SEGMENTS] = None  # a file has one line for each step
         self._warned = False
 
     @property
@@ -51,13 +55,13 @@ class Logger(Callback):
         self._write(trainer, _LOSS, line)
 
     def on_validation_end(self, trainer: Trainer) -> None:
-        ours = {n: value for n, value in trainer.callback_metrics.items() if n.startswith("val_")}
-        line = {"epoch": trainer.current_epoch, "step": trainer.global_step, "metrics": ours}
-        self._write(trainer, _VALIDATION, line)
+        self._write(trainer, _VALIDATION, _line_of(trainer, "val_"))
 
     def on_train_epoch_end(self, trainer: Trainer) -> None:
         epoch, seconds = trainer.current_epoch, trainer.job.epoch_seconds
-        if steps := trainer.global_step - epoch * trainer.job.steps_per_epoch:
+        if trainer.job.is_stream:
+            self._write(trainer, _SEGMENTS, _line_of(trainer, "train_"))
+        if steps := trainer.global_step - trainer.job.epoch_start:
             each = 1000 * seconds / steps
             log.info("epoch %d trained for %.3f s, %.2f ms/step", epoch, seconds, each)
 
@@ -73,6 +77,11 @@ class Logger(Callback):
         fields = [f"{name} {value}" for name, value in line.items() if name != "metrics"]
         fields += [f"{_plain(name)} {value:.6g}" for name, value in line["metrics"].items()]
         log.info("%s", "  ".join(fields))
+
+
+def _line_of(trainer: Trainer, prefix: str) -> dict[str, Any]:
+    ours = {n: value for n, value in trainer.callback_metrics.items() if n.startswith(prefix)}
+    return {"epoch": trainer.current_epoch, "step": trainer.global_step, "metrics": ours}
 
 
 def _plain(name: str) -> str:

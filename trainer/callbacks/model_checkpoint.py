@@ -81,6 +81,8 @@ class ModelCheckpoint(Callback):
             return False
         if self._keep_last or self._monitor:
             return step in self._listed()
+        if self._epochs and trainer.job.is_stream:  # nothing says where earlier segments ended
+            return True
         intervals = self._steps, self._epochs * trainer.job.steps_per_epoch
         return any(interval and step % interval == 0 for interval in intervals)
 

@@ -17,7 +17,7 @@ from shoal.errors import JobFailedError, JobMismatchError, ShoalError
 from shoal.files import Location, location
 from shoal.job.agenda import Agenda
 from shoal.job.folder import MODEL_FILE, stage_folder
-from shoal.job.run import Run, run_number
+from shoal.job.run import Run, open_ended, run_number
 from shoal.job.spec import NEW_JOB, changes, check_same, listed
 from shoal.process.logs import log
 from shoal.process.waiting import wait_out
@@ -77,7 +77,7 @@ class Ending:
     def _leave_last(self) -> bool:
         """Close the fit before, unless it has done all that this one asks for."""
         assert self._last
-        if self._last.stage == self._join.stage and self._is_complete(self._last):
+        if self._last.stage == self._join.stage and self._is_complete(self._last, rejoined=False):
             log.warning("this fit has nothing to train: %s", _TOTALS)
             return True
         fits.close(self._last)
@@ -90,7 +90,11 @@ class Ending:
         left = stage_folder(job_dir, join.stage + 1).exists()
         while (end := fits.closed_record(job_dir, join.fit)) and end.stage == join.stage:
             manifest = read_manifest(fits.final_checkpoint(end))
-            if self._has_done_all(end, manifest, breaks=True):
+            if self._has_done_all(
+                end, manifest, breaks=True, rejoined=left or not self._is_new_run()
+            ):
+                if left and open_ended(end) and self._is_new_run():
+                    log.warning("a later stage has begun, so this stream trains no new files")
                 if differences := changes(manifest.spec, join.spec):
                     log.warning(
                         "this fit has finished, and is not run again: %s", listed(differences)
@@ -126,14 +130,16 @@ class Ending:
 
     def _satisfies(self, job: Job) -> bool:
         if self._satisfied is None:
-            self._satisfied = self._on_disk(lambda: self._is_complete(job))
+            self._satisfied = self._on_disk(
+                lambda: self._is_complete(job, rejoined=self.run.is_latecomer)
+            )
         return self._satisfied
 
-    def _is_complete(self, end: Job) -> bool:
+    def _is_complete(self, end: Job, *, rejoined: bool) -> bool:
         """Of a fit that the job could still take further."""
         try:
             manifest = read_manifest(checkpoint := fits.final_checkpoint(end))
-            done = self._has_done_all(end, manifest, breaks=False)
+            done = self._has_done_all(end, manifest, breaks=False, rejoined=rejoined)
             if done:
                 Weights(checkpoint, manifest)  # which checks its files
         except DamagedError:
@@ -145,12 +151,21 @@ class Ending:
             )
         return done and (stage_folder(end.dir, end.stage) / MODEL_FILE).exists()
 
-    def _has_done_all(self, end: Job, manifest: Manifest, *, breaks: bool) -> bool:
-        """With `breaks`, a fit that its script has left early has done all that it set out to."""
+    def _is_new_run(self) -> bool:
+        first = self._handle.membership.first_look
+        return bool(first and first.view.over) and not self.run.is_latecomer
+
+    def _has_done_all(self, end: Job, manifest: Manifest, *, breaks: bool, rejoined: bool) -> bool:
+        """With `breaks`, a fit that its script has left early has done all that it set out to.
+
+        A stream that has run dry has done so only for a trainer that has `rejoined` its run.
+        """
         spec, limits, ledger = self._join.spec, self._join.limits, manifest.ledger
         check_same(manifest.spec, spec)
         check_unchanged(manifest.files, index_files(spec, location(end.dir), like=manifest.files))
-        agenda = Agenda.of(limits, Plan(manifest.spec, manifest.plan).epoch_steps)
+        epoch_steps = 0 if manifest.stream else Plan(manifest.spec, manifest.plan).epoch_steps
+        agenda = Agenda.of(limits, epoch_steps)
         left = breaks and end.reason == STOPPED and agenda.goal[0] <= end.goal.step
+        left |= rejoined and open_ended(end)
         resumed = limits.origin in ("", str(stage_folder(end.dir, end.stage)), manifest.origin)
         return resumed and (left or agenda.done(ledger.hooks, ledger.steps))

@@ -13,7 +13,7 @@ from shoal.proto.master_pb2 import Call, NextReply
 
 
 class Planned(NamedTuple):
-    """The job has taken this trainer in. This comes once, and first."""
+    """The job has taken this trainer in. This comes first, and again for each segment of a stream."""
 
     plan: Plan
     catalog: Catalog

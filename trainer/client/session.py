@@ -57,6 +57,7 @@ class Session:
         self._shards = ShardLink(handle, peers, join.spec, compression, self.stopwatch)
         self._join, self._ending = join, Ending(handle, join, last)
         self._plan: Plan | None = None
+        self._segment = 0  # of a stream: the number of the one that the plan is for
         self._trouble = ""  # what the last call has left it waiting for
         self._grant = Grant()  # the last one
         self._fresh = False  # the weights are those of this trainer's own last push
@@ -232,7 +233,8 @@ class Session:
             if (joined := self.wait_out(master.join)) and not self._plan:
                 self._plan = Plan(self._spec, joined.plan)
                 catalog = Catalog.of(self._spec.data, joined.files)
-                yield Planned(self._plan, catalog, location(joined.dir))
+                self._dir = location(joined.dir)
+                yield Planned(self._plan, catalog, self._dir)
         elif shards.connected and view.serves(shards.generation):
             return (yield from self._ask(fresh))
         else:
@@ -261,6 +263,8 @@ class Session:
         if progressed:
             self._outage.end()
         self._trouble = ""
+        if reply.HasField("hooks") and reply.hooks.segment.number != self._segment:
+            yield self._follow(reply.hooks.segment)
         yield reply
         if master.failure:
             return None
@@ -271,6 +275,10 @@ class Session:
         self._membership.stop_waiting()
         self._fresh = fresh and reply.HasField("grant") and not reply.grant.waited
         return reply.grant if reply.HasField("grant") else reply.call
+
+    def _follow(self, segment: job_pb2.Segment) -> Planned:
+        self._plan, self._segment = Plan(self._spec, segment.plan), segment.number
+        return Planned(self._plan, Catalog.of_segment(segment), self._dir)
 
     def _tell_master(self, *, leave: bool = False) -> NextReply:
         report, shards = self._master.report, self._shards

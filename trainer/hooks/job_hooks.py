@@ -22,6 +22,7 @@ from shoal.proto.master_pb2 import Answer, Call, Validated
 from shoal.trainer.batches.seeds import seed_all
 from shoal.trainer.hooks.callbacks import Callbacks
 from shoal.trainer.hooks.job_view import JobView
+from shoal.trainer.hooks.progressive import Progressive
 from shoal.trainer.hooks.state import State
 from shoal.trainer.hooks.validation import Validation, evaluating
 from shoal.trainer.optim.schedule import Schedule
@@ -39,15 +40,17 @@ class JobHooks:
         callbacks: Callbacks,
         schedule: Schedule,
         validation: Validation | None,
+        progressive: Progressive,
     ) -> None:
         self._state, self._options, self._callbacks = state, options, callbacks
-        self._schedule, self._validation = schedule, validation
+        self._schedule, self._validation, self._progressive = schedule, validation, progressive
 
     def answer(self, call: Call) -> Answer:
         """The model must have the call's weights. Raises Failure or ShoalError."""
         state = self._state
         outside = call.hook in _OUTSIDE_EPOCH
-        state.epoch = call.step // state.epoch_steps if outside else state.hooks.epoch
+        assert state.plan
+        state.epoch = state.plan.place(call.step)[0] if outside else state.hooks.epoch
         state.step, state.epoch_seconds = call.step, call.ledger.seconds
         self._schedule.move_to(state.epoch, state.step)
         state.averaged = call.hook in VALIDATION_HOOKS
@@ -107,6 +110,8 @@ class JobHooks:
             hooks.logged = call.step
         if call.hook == job_pb2.FIT_START and hooks.best not in kept.steps(state.dir):
             hooks.best = ""  # it is in another job's folder, or the user has deleted it
+        if call.hook == job_pb2.TRAIN_EPOCH_END:
+            _set_metrics(hooks, self._progressive.merge(call.ledger.scores), call.step)
         # At the start too, so that bad data is found before an epoch has been spent.
         if validation and call.hook in (job_pb2.FIT_START, *VALIDATION_HOOKS):
             hooks.validation_tasks = validation.open(state.job_dir, state.step)

@@ -30,7 +30,17 @@ class JobView:
 
     @property
     def steps_per_epoch(self) -> int:
+        """In a stream, those of the current segment."""
         return self._state.epoch_steps
+
+    @property
+    def epoch_start(self) -> int:
+        """The steps before the current epoch."""
+        return self._state.epoch_start
+
+    @property
+    def is_stream(self) -> bool:
+        return self._state.streams
 
     @property
     def epoch_seconds(self) -> float:
@@ -40,7 +50,7 @@ class JobView:
     @property
     def epoch_cut_short(self) -> bool:
         """At an epoch's end: whether some of its steps were not taken."""
-        return self._state.step < (self._state.epoch + 1) * self._state.epoch_steps
+        return self._state.step < self._state.epoch_start + self._state.epoch_steps
 
     @property
     def between_epoch_ends(self) -> bool:

@@ -12,6 +12,7 @@ from shoal.trainer.batches.feed import Decoded
 from shoal.trainer.client.events import Update
 from shoal.trainer.hooks.callbacks import Callbacks
 from shoal.trainer.hooks.job_hooks import JobHooks
+from shoal.trainer.hooks.progressive import Progressive
 from shoal.trainer.hooks.state import State
 from shoal.trainer.hooks.validation import Validation
 from shoal.trainer.optim.schedule import Schedule
@@ -27,10 +28,14 @@ class HookRunner:
         callbacks: Callbacks,
         schedule: Schedule,
         validation: Validation | None,
+        streams: bool,
     ) -> None:
-        self.state = State(validates=validation is not None)
+        self.state = State(validates=validation is not None, streams=streams)
+        self.progressive = Progressive(options.metrics, streams)
         self.callbacks, self.schedule, self._validation = callbacks, schedule, validation
-        self.job_hooks = JobHooks(self.state, options, callbacks, schedule, validation)
+        self.job_hooks = JobHooks(
+            self.state, options, callbacks, schedule, validation, self.progressive
+        )
         self._starts_batches = callbacks.has("on_train_batch_start")
         self.ends_batches = callbacks.has("on_train_batch_end")
         # The step at which should_stop was set. After a rollback the job stops there again.
@@ -39,7 +44,9 @@ class HookRunner:
     def agenda(self, val_every_n_epochs: int, val_every_n_steps: int) -> master_pb2.Agenda | None:
         """None if the job needs no barriers for hooks."""
         validation, self.state.val_every_n_steps = self._validation, val_every_n_steps
-        if not (self.callbacks.all or validation or self.schedule.monitor):
+        if not (
+            self.callbacks.all or validation or self.schedule.monitor or self.progressive.wanted
+        ):
             return None
         return master_pb2.Agenda(
             every_n_steps=self.callbacks.step_intervals,
@@ -59,7 +66,7 @@ class HookRunner:
         if reply.HasField("hooks"):
             self._take_hooks(reply.hooks)
         if reply.HasField("grant") or reply.HasField("call"):
-            state.stopped = 0 < reply.total_steps <= state.hooks.stopped_short_of
+            state.stopped = reply.stopped
             state.logged = max(state.logged, state.hooks.logged)
 
     @property
@@ -77,6 +84,7 @@ class HookRunner:
     def start_batch(self, batch: Decoded, plan: Plan) -> None:
         number = plan.number(batch.id)
         self.state.values, self.state.batch_number = {}, number
+        self.progressive.begin_batch()
         if self._starts_batches:
             self.callbacks.call("on_train_batch_start", batch=batch.value, batch_idx=number)
 

@@ -4,17 +4,19 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+from shoal.data.plan import Plan
 from shoal.files import Location
 from shoal.proto import job_pb2
 
 
 class State:
-    def __init__(self, *, validates: bool = False) -> None:
-        self.validates = validates
+    def __init__(self, *, validates: bool = False, streams: bool = False) -> None:
+        self.validates, self.streams = validates, streams
         self.job_dir: Location = Path()
         self.dir: Location = Path()  # the stage's
         self.generation = "", 0  # with the job's id, since a new store may count anew
-        self.epoch = self.step = self.epoch_steps = 0
+        self.plan: Plan | None = None
+        self.epoch = self.step = 0
         self.val_every_n_steps = 0
         self.batch_number, self.batch_weight = 0, 0.0  # of the batch in hand
         self.validating = False  # that batch
@@ -30,6 +32,15 @@ class State:
         self.stop = self.save = False  # asked for here
         self.values: dict[str, float] | None = None  # where log() writes now
         self.shown: dict[str, float] = {}  # by the job hook that is running
+
+    @property
+    def epoch_steps(self) -> int:
+        return self.plan.epoch_steps if self.plan else 0
+
+    @property
+    def epoch_start(self) -> int:
+        """The steps before the current epoch."""
+        return self.plan.start_of(self.epoch) if self.plan else 0
 
     @property
     def metrics(self) -> dict[str, float]:

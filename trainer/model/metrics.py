@@ -1,5 +1,6 @@
 """torchmetrics objects, whose states are made in many trainers and merged in one."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -18,6 +19,7 @@ from shoal.trainer.private_apis import mark_updated, reduction_of
 _METRIC = "torchmetrics.metric"
 _MOST_VALUES = 1000  # of one metric
 _MERGES_ONLY_TWO = "NormalizedRootMeanSquaredError"
+_FOLDS = {"dim_zero_sum": "sum:", "dim_zero_max": "max:", "dim_zero_min": "min:"}
 _TO_PROBABILITIES = {
     functional.binary_cross_entropy_with_logits: torch.sigmoid,
     functional.cross_entropy: lambda logits: logits.softmax(min(1, logits.dim() - 1)),
@@ -65,6 +67,10 @@ class Metrics:
                 )
             metric.to(device)
 
+    @property
+    def given(self) -> bool:
+        return bool(self._named)
+
     def carry(self, model: nn.Module) -> None:
         """Merge the states of the model's own metrics too. Its steps update them."""
         self.carried = self._parts_of(model)
@@ -97,8 +103,8 @@ class Metrics:
             else:
                 metric.update(*arguments)
 
-    def pack(self) -> bytes:
-        """The states, keyed by part, name and, in a list, position."""
+    def pack(self, *, for_shard: bool = False) -> bytes:
+        """The states, keyed by part, name and, in a list, position. A shard needs to know more."""
         for collection in self._collections:
             list(collection.items())  # a MetricCollection shares its states only when it is read
         tensors = {}
@@ -110,7 +116,10 @@ class Metrics:
                             f"The state {name!r} of {type(part).__name__} holds a "
                             f"{type(item).__name__}, but only tensors can be merged. Use another metric."
                         )
-                    tensors[f"{number}:{name}:{at}"] = item.detach().cpu().contiguous().clone()
+                    fold = for_shard and at == "" and _fold_of(part, name)
+                    kept = item.float() if for_shard and item.dtype == torch.bfloat16 else item
+                    key = f"{fold or ''}{number}:{name}:{at}"
+                    tensors[key] = kept.detach().cpu().contiguous().clone()
         return safetensors.torch.save(tensors) if tensors else b""
 
     def merge(self, packed: Sequence[bytes], logged: Mapping[str, int]) -> dict[str, float]:
@@ -119,7 +128,7 @@ class Metrics:
         found: dict[tuple[int, str], list[torch.Tensor]] = defaultdict(list)
         for tensors in map(safetensors.torch.load, filter(None, packed)):
             for key in sorted(tensors, key=lambda key: int(key.rpartition(":")[2] or 0)):
-                number, name = key.rpartition(":")[0].split(":", 1)
+                number, name = re.sub("^[a-z]+:", "", key).rpartition(":")[0].split(":", 1)
                 found[int(number), name].append(tensors[key])
         parts = self._parts()
         for (place, name), items in found.items():
@@ -138,7 +147,9 @@ class Metrics:
                     f"The metric {name!r} got no data in validation. Have step_fn return "
                     "(loss, predictions, targets), or update the metric itself."
                 )
-            if type(metric).__name__ == _MERGES_ONLY_TWO and sum(map(bool, packed)) > 2:
+            if type(metric).__name__ == _MERGES_ONLY_TWO and any(
+                len(items) > 2 for (place, _), items in found.items() if parts[place] is metric
+            ):
                 raise ShoalError(
                     f"torchmetrics cannot merge the metric {name!r} from more than two tasks. Use "
                     "MeanSquaredError(squared=False), and divide by the targets' mean or range."
@@ -159,6 +170,10 @@ class Metrics:
 
 def _classifies(metric: Any) -> bool:
     return comes_from(metric, "torchmetrics.classification")
+
+
+def _fold_of(part: Any, state: str) -> str | None:
+    return _FOLDS.get(getattr(reduction_of(part, state), "__name__", ""))
 
 
 def _reduced(states: list[torch.Tensor], reduction: Any) -> torch.Tensor:

@@ -67,7 +67,7 @@ class Fit:
         hooks: HookRunner,
     ) -> None:
         self._options, self._source, self._optimizers = options, source, optimizers
-        self._hooks, self._state = hooks, hooks.state
+        self._hooks, self._state, self.progressive = hooks, hooks.state, hooks.progressive
         spec = job_pb2.Spec(
             data=source.described,
             batches_per_step=options.batches_per_step,
@@ -289,7 +289,7 @@ class Fit:
             self._hooks.finish(job, manifest)
         except Failure as failure:
             raise JobFailedError(failure.headline) from failure.error
-        self.result = result_of(job, manifest)
+        self.result = session.wait_out(lambda: result_of(job, manifest))
         self._count(job, stopped=stopped)
         if zero:
             self._announce(job, self.result)

@@ -97,6 +97,7 @@ class BatchLoop:
                 values.setdefault("train_loss", loss.item())
             push = Push(*decoded.id, decoded.records, gradients.present, values, b"", decoded.skips)
             push.weight = self._state.batch_weight if options.batch_weight else 0.0
+            push.scores = self._hooks.progressive.of_batch()
             self._end_batch(decoded, push, gradients, loss)
 
     def skip_batch(self, reason: str) -> None:
@@ -240,13 +241,16 @@ class BatchLoop:
 
     def _open(self, planned: Planned) -> None:
         (plan, catalog, job_dir), folder = planned, self._options.dir
-        if folder and folder != job_dir:
+        if folder and folder != job_dir and not self.progress:
             log.warning("the job's folder is %r, not the script's %r", str(job_dir), str(folder))
+        self.close()
         self._session.wait_out(lambda: self._source.open(catalog, job_dir))
         self._plan, self._feed = plan, Feed(self._source, plan, catalog, self._options.device)
-        self.progress = Progress(plan, lines=not self._hooks.callbacks.log_interval)
+        self.progress = Progress(
+            plan, catalog.segment.number, lines=not self._hooks.callbacks.log_interval
+        )
         self._state.job_dir, self._state.dir = job_dir, stage_folder(job_dir, self._session.stage)
-        self._state.epoch_steps = plan.epoch_steps
+        self._state.plan = plan
 
     def _connect(self, connected: Connected) -> None:
         self._replica.bind(connected.memory)
@@ -273,7 +277,7 @@ class BatchLoop:
             self._grants_last_index = reply.grant.stop - 1
         if reply.global_zero:
             self._cautions.as_global_zero()
-        if reply.global_zero and self.progress and reply.total_steps:
+        if reply.global_zero and self.progress:
             self.progress.show(reply.step, reply.total_steps, self._state.means.get("train_loss"))
 
     def _answer(self, call: Call) -> None:

@@ -18,32 +18,35 @@ _RATE_SECONDS = 10.0
 
 
 class Progress:
-    def __init__(self, plan: Plan, *, lines: bool = True) -> None:
-        self._plan, self._lines = plan, lines
+    def __init__(self, plan: Plan, segment: int = 0, *, lines: bool = True) -> None:
+        """A stream has one for each `segment`, which it counts from 1."""
+        self._plan, self._segment, self._lines = plan, segment, lines
         self._seen: deque[tuple[float, int]] = deque()  # (when, step), for the rate
         self._total = self._printed_step = 0
         self._printed_at = 0.0
         self._bar: rich.progress.Progress | None = None
 
     def show(self, step: int, total: int, loss: float | None) -> None:
-        now, seen = time.monotonic(), self._seen
+        now, seen, plan = time.monotonic(), self._seen, self._plan
+        if not (total := plan.start_of(self._segment) if self._segment else total):
+            return
         if not seen or step < seen[-1][1]:  # the start, or a rollback
             seen.clear()
             self._printed_at, self._printed_step = now, step
         seen.append((now, step))
         while len(seen) > 2 and seen[1][0] < now - _RATE_SECONDS:
             seen.popleft()
-        self._total, per_epoch = total, self._plan.epoch_steps
+        self._total = total
         if sys.stderr.isatty() and not logs.is_json():
             self._draw(step, loss)
-        elif step < total and (
-            step // per_epoch > self._printed_step // per_epoch
+        elif (step < total or self._segment) and (
+            plan.place(step)[0] > plan.place(self._printed_step)[0]
             or (now > self._printed_at + _LINE_SECONDS and step > self._printed_step)
         ):
             self._print(step, loss)
 
     def finish(self, step: int, loss: float | None) -> None:
-        if self._seen:
+        if self._seen and (self._bar or not self._segment or step > self._printed_step):
             self._seen.append((time.monotonic(), step))
             self._total = step
             (self._draw if self._bar else self._print)(step, loss)
@@ -76,12 +79,14 @@ class Progress:
         self._bar.update(
             self._bar.task_ids[0],
             description=self._epoch(step),
-            completed=step,
-            total=self._total,
+            completed=step - self._plan.first_step,
+            total=self._total - self._plan.first_step,
             rest=self._rest(step, loss),
         )
 
     def _epoch(self, step: int) -> str:
+        if self._segment:
+            return f"segment {self._segment}"
         per_epoch = self._plan.epoch_steps
         return f"epoch {max(1, ceil_div(step, per_epoch))}/{ceil_div(self._total, per_epoch)}"
 

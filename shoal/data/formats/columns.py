@@ -121,6 +121,17 @@ class Columns:
             (name, declared.get(at) or _common_type(name, layouts)) for at, name in enumerate(names)
         )
 
+    def as_layout(self, earlier: str = "") -> str:
+        """For a stream's later files to fit. A type that the `earlier` layout has stays as it is."""
+        settled = self._layouts[earlier].columns if earlier else []
+        types = {field.name: field.type for field in self.schema}
+        types |= {c.name: c.type for c in settled if not pa.types.is_null(c.type)}
+        # Any column of a text file can be read as text.
+        columns = [
+            Column(n, t, style="" if pa.types.is_string(t) else None) for n, t in types.items()
+        ]
+        return layout_text(pa.schema([]), columns)
+
     def gather(self, runs: Iterable[Run], order: Numbers) -> pa.RecordBatch:
         """A run is a layout, spans or a table, and the records wanted. `order` says where each goes."""
         parts, places, done = defaultdict(list), defaultdict(list), 0

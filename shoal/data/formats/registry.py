@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from shoal.data.formats import recordio, tfrecord
 from shoal.data.formats.scan import Format, Scan, by_magic
-from shoal.errors import ShoalError
+from shoal.errors import ShoalError, StorageError
 from shoal.proto import job_pb2
 
 # Stands in a spec for data that is not files.
@@ -86,6 +86,6 @@ def _by_bytes(file: str) -> str:
     try:
         head = Scan(file).head
     except OSError as error:
-        raise ShoalError(f"Cannot read {file!r}: {error}. Check its rights.") from None
+        raise StorageError(f"Cannot read {file!r}: {error}. Check its rights.") from None
     tested = (name for name, entry in _FORMATS.items() if entry.is_start and entry.is_start(head))
     return by_magic(head, _MAGICS) or next(tested, "lines" if head else "")

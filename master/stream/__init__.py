@@ -1,0 +1,1 @@
+"""A stream's segments, on their way from the storage to the job."""
