@@ -997,7 +997,7 @@ Global___Ledger: _TypeAlias = Ledger  # noqa: Y015
 
 @_typing.final
 class Scores(_message.Message):
-    """The states of a stream's metrics over the current segment: see pserver/scores.py."""
+    """The states of a stream's metrics over the current segment: see shoal/job/scores.py."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

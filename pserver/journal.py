@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 from shoal.data.plan import Plan
 from shoal.job.means import add_to_means, add_to_sums
+from shoal.job.scores import Scores
 from shoal.lane.headers import Exchange, Push, Reply
 from shoal.proto import job_pb2
-from shoal.pserver.scores import Scores
 
 
 class Journal:

@@ -19,7 +19,6 @@ TOO_MANY_RESULT_BYTES = (
     f"The metrics' states for one validation are over {MOST_RESULT_BYTES >> 20} MiB. Use metrics of "
     "a fixed size, such as AUROC(thresholds=10_000), or fewer records."
 )
-MOST_SCORE_BYTES = 8 << 20  # of the metrics' states for one segment, which the ledger has
 VALIDATION_HOOKS = (job_pb2.VALIDATION_START, job_pb2.VALIDATION_END)
 CALL_FIELDS = ("generation", "serial", "hook", "step")  # what an answer repeats of its call
 _IN_EPOCH = (job_pb2.TRAIN_EPOCH_START, job_pb2.STEP_END)

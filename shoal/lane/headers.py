@@ -55,7 +55,7 @@ class Push(_Header):
     save: bool = False
     weight: _Size = 0.0  # in its step and in means. If 0, its records
     clip: _Size = 0.0  # sync: the largest norm of the step's gradient, or 0 for any
-    scores: bytes = b""  # a stream's metrics on this batch: see pserver/scores.py
+    scores: bytes = b""  # a stream's metrics on this batch: see shoal/job/scores.py
 
 
 class Exchange(_Header):

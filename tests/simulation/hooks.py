@@ -56,15 +56,15 @@ def with_wrong_rows(state):
     return [(hook, step) for hook, step, *_, rows_right in history(state) if not rows_right]
 
 
-def expected_hooks(steps, epoch_steps):
+def expected_hooks(steps, epoch_ends):
     """As one plain process would run them."""
     hooks = [(job_pb2.FIT_START, 0)]
     for step in range(1, steps + 1):
-        if (step - 1) % epoch_steps == 0:
+        if step == 1 or step - 1 in epoch_ends:
             hooks.append((job_pb2.TRAIN_EPOCH_START, step - 1))
         if step % EVERY == 0:
             hooks.append((job_pb2.STEP_END, step))
-        if step % epoch_steps == 0 or step == steps:
+        if step in epoch_ends or step == steps:
             ending = (job_pb2.VALIDATION_START, job_pb2.VALIDATION_END, job_pb2.TRAIN_EPOCH_END)
             hooks += [(hook, step) for hook in ending]
     return [*hooks, (job_pb2.FIT_END, steps)]

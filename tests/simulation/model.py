@@ -11,6 +11,7 @@ from shoal.checkpoint.tables.files import write_rows
 from shoal.checkpoint.tables.layers import ALL_BUCKETS
 from shoal.data.formats.registry import DATA_LOADER
 from shoal.data.plan import BatchId
+from shoal.data.stream.segments import SegmentReader
 from shoal.errors import ShoalError
 from shoal.lane.headers import Push
 from shoal.proto import job_pb2
@@ -41,8 +42,8 @@ def make_spec(records, batch_size, batches_per_step):
 
 
 def expected_counts(plan, ledger, records):
-    """How often each record has been applied, according to a ledger."""
-    counts = np.full(records, ledger.epoch)
+    """How often each of the plan's records has been applied, according to a ledger."""
+    counts = np.full(records, ledger.epoch - plan.first_epoch)
     for task in range(plan.tasks):
         batches = plan.size(task) if task < ledger.watermark else ledger.open.get(task, 0)
         counts[plan.task_records(ledger.epoch, task)[: batches * plan.batch_size]] += 1
@@ -50,14 +51,15 @@ def expected_counts(plan, ledger, records):
 
 
 class Model:
-    def __init__(self, spec, stop=None, work=lambda: None, mix=0, clipped=False):
+    def __init__(self, spec, counts_of, stop=None, work=lambda: None, mix=0, clipped=False):
         """`stop` is who ends the job early, "hook" or "push". `work` takes the time of a call.
 
-        `mix` is the first value of Adam's tensors.
+        `counts_of(plan, ledger)` is what the counts should be, and `mix` Adam's tensors' first value.
         """
-        self._spec, self._stop, self._work = spec, stop, work
+        self._spec, self._counts_of, self._stop, self._work = spec, counts_of, stop, work
+        self._size, self._reader = spec.tensors[0].shape[0], None
         self._clip = 1e9 if clipped and spec.batches_per_step else 0.0  # so the counts stay whole
-        self._weights = np.zeros((2 * COPIES, spec.data.length), np.float32)
+        self._weights = np.zeros((2 * COPIES, self._size), np.float32)
         self._weights[COPIES:] = mix
 
     def write_initial(self, folder):
@@ -80,24 +82,29 @@ class Model:
                     yield event
                 case Planned():
                     self._plan = event.plan
+                    if (segment := event.catalog.segment).number:
+                        self._reader = SegmentReader(self._spec.data, segment, event.dir)
                 case Connected():
                     rows = np.frombuffer(event.memory, np.float32).reshape(2, 2 * COPIES, -1)
-                    self._weights, self._gradients = rows[:, :, : self._spec.data.length]
+                    self._weights, self._gradients = rows[:, :, : self._size]
                 case NextReply() if event.HasField("hooks"):
                     self._hooks = event.hooks
                 case Call():
                     self._answer(session, event)
 
     def look_up(self, session, batch):
-        return self._look_up(session, self._plan.batch_records(batch))
+        """Raises StorageError if a stream's records cannot be read."""
+        self._records = numbers = self._plan.batch_records(batch)
+        if self._reader:
+            self._records = np.array(self._reader.read(numbers).pick(range(numbers.size)), np.int64)
+        return self._look_up(session, self._records)
 
     def gradients(self, batch, rows):
         """The arguments of the session's `push`."""
-        plan = self._plan
-        records = plan.batch_records(batch)
+        plan, records = self._plan, self._records
         share = 1.0
         if plan.sync:  # undo the step's weighted mean
-            first = plan.step_of(batch) % plan.epoch_steps * plan.width * plan.batch_size
+            first = plan.place(plan.step_of(batch))[1] * plan.width * plan.batch_size
             share = min(plan.width * plan.batch_size, plan.epoch_records - first) / records.size
         looked_up = sum(each.values.sum() for each in rows)
         self._gradients[:COPIES] = 0
@@ -121,14 +128,13 @@ class Model:
 
     def _answer(self, session, call):
         self._work()
-        records = self._spec.data.length
         try:
-            rows = self._look_up(session, np.arange(records))
+            rows = self._look_up(session, np.arange(self._size))
         except ShoalError:  # the shards were lost, and the call is made again
             return
         rows_right = True
         if not call.HasField("task"):
-            counts = expected_counts(self._plan, call.ledger, records)
+            counts = self._counts_of(self._plan, call.ledger)
             assert np.abs(self._weights[:COPIES] - counts).max() < 1e-3, "P1: a hook's weights"
             rows_right = all(table.holds(each.ids, each.values, counts) for each in rows[:1])
         seen = hooks.Seen(self._weights, b"".join(r.values.tobytes() for r in rows), rows_right)

@@ -7,6 +7,8 @@ import numpy as np
 
 from shoal.checkpoint import folders, pruning
 from shoal.checkpoint.tables.metadata import Metadata
+from shoal.data.stream.log import Log
+from shoal.data.stream.taken import TakenFiles
 from shoal.errors import StorageError
 from shoal.job.record import JobRecord
 from shoal.master import decisions
@@ -149,6 +151,15 @@ def spare_named_files():
     return patch.object(pruning, "_borrowed", lambda folder, there: set())
 
 
+def remember_taken_files():
+    def catch_up(original, log, least):
+        new = not log.last.number
+        original(log, least)
+        log.taken = TakenFiles() if new else log.taken
+
+    return _wrap(Log, "catch_up", catch_up)
+
+
 SABOTAGE = {
     rule.__name__: rule
     for rule in (
@@ -167,5 +178,6 @@ SABOTAGE = {
         spare_named_files,
         honour_floors,
         restore_counts,
+        remember_taken_files,
     )
 }

@@ -123,6 +123,8 @@ class InlineExecutor(nullcontext):
         result = work(*args)
         return SimpleNamespace(result=lambda: result)
 
+    map = staticmethod(map)
+
 
 class Executor:
     """One worker. Nobody may wait for a result, and an error fails the seed."""

@@ -113,7 +113,15 @@ class Bucket:
 
     def info(self, key):
         self._call()
-        return {"type": "file" if key in self._objects or not self._under(key) else "directory"}
+        if key in self._objects or not self._under(key):
+            return {"type": "file", "size": len(self._objects[key])}
+        return {"type": "directory"}
+
+    def cat_ranges(self, keys, starts, stops):
+        return [self.cat_file(key)[a:b] for key, a, b in zip(keys, starts, stops, strict=True)]
+
+    def invalidate_cache(self, key):
+        pass
 
     def _call(self):
         if not self._checking:

@@ -14,6 +14,7 @@ FAULTS += [
     "write a delta",
     "merge deltas",
     "write a new base",
+    "a stream of several segments",
 ]
 # Only to save time: where a search from 0 last found its failure.
 FIRST_SEEDS = {

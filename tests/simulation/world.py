@@ -28,7 +28,10 @@ from shoal.cluster.net import rpc
 from shoal.cluster.net.access import Access
 from shoal.cluster.store.messages import decode, encode
 from shoal.cluster.view import JOB_KEY, MASTER, PSERVER, SCALE_KEY, TRAINER, View
-from shoal.data.plan import Plan
+from shoal.data import index, reader
+from shoal.data import storage as data_storage
+from shoal.data.plan import current_plan
+from shoal.data.stream.set_aside import read_set_aside
 from shoal.errors import DismissedError, ShoalError, StorageError
 from shoal.job.claims import claim_folder
 from shoal.job.folder import prepare_folder, stage_folder
@@ -51,7 +54,7 @@ from shoal.pserver.tables.snapshot import TableSnapshot
 from shoal.trainer.client.fits import Fits
 from shoal.trainer.client.handle import JobHandle
 from shoal.trainer.client.session import Session
-from tests.simulation import hooks, store, table
+from tests.simulation import hooks, store, stream, table
 from tests.simulation.model import COPIES, Model, expected_counts, make_spec
 from tests.simulation.network import Network
 from tests.simulation.scheduler import InlineExecutor, Process, Scheduler
@@ -76,6 +79,8 @@ class Work:
     table: bool = False
     stages: bool = False  # the script trains a first stage in two fits, and then a second
     clipped: bool = False
+    stream: bool = False  # the last fit's data
+    segments: tuple = ()  # the files of each, for a calm run to be given in the same way
 
 
 class CheckedShard(Shard):
@@ -136,6 +141,8 @@ class World:
             stages=seed % 11 < 4,
             clipped=seed % 4 < 2,
         )
+        if not work and seed % 17 >= 12:
+            self.work = replace(self.work, stream=True, stop=None)
         # A theme leaves out the faults under which its own promise need not hold.
         self.theme = None if self.calm else {5: "sickness", 6: "drains"}.get(seed % 7)
         self.fired, self.most_applied, self._norms = Counter(), Counter(), {}
@@ -173,12 +180,16 @@ class World:
                 self.storage = Bucket(self.scheduler, self._request)
                 self.fired["job in a bucket"] += 1
             self.dir = self.storage.dir
+            if self.work.stream:
+                self.files = stream.Files(Path(folder.name, "data"), self.work.records)
             self._simulate_surroundings(stack)
             stack.callback(self.scheduler.close)
             with self.storage.seen():
                 prepare_folder(self.dir)
             self._start_all()
             last_fault = 0.0 if self.calm else self._plan_faults()
+            if self.work.stream:
+                self._plan_arrivals(last_fault / 2)
             self.scheduler.run(self._all_exited, last_fault + _CALM_SECONDS)
             self.storage.end()
             with self.storage.seen():
@@ -239,10 +250,16 @@ class World:
         try:
             for call, join in enumerate(self._script()):
                 fits.number(join, None)
-                model = Model(join.spec, self.work.stop, work_in_call, mix, self.work.clipped)
+                model = Model(
+                    join.spec, self._counts_of, self.work.stop, work_in_call, mix, self.work.clipped
+                )
                 session = Session(handle, join, model.write_initial, last=fits.last)
                 for batch in model.batches(session):
-                    rows = model.look_up(session, batch)
+                    try:
+                        rows = model.look_up(session, batch)
+                    except StorageError as error:
+                        session.fail(batch, str(error), Failure.STORAGE)
+                        continue
                     work()
                     if process.terminated:
                         return session.leave()
@@ -274,6 +291,11 @@ class World:
             join = master_pb2.JoinRequest(spec=self.spec, limits=self.limits, in_script=True)
             if steps:
                 join.spec.seed, join.limits.max_steps = 1, steps
+            elif self.work.stream:
+                data = join.spec.data
+                data.format, data.length, data.watched[:] = "lines", 0, [str(self.files.folder)]
+                join.limits.ClearField("max_steps")
+                join.limits.poll_interval, join.limits.idle_timeout = 0.5, self._idle_timeout
             yield join
 
     def _fails(self, process, session, batch):
@@ -292,6 +314,22 @@ class World:
 
     def _all_exited(self):
         return not any(process.alive for process in self.processes)
+
+    def _plan_arrivals(self, span):
+        self._idle_timeout = span + 3
+        if self.calm:
+            self._deliver_in_turn(0)
+            return
+        for number in range(stream.FILES):
+            self.scheduler.at(self.random.random() * span, partial(self.files.deliver, number))
+        self.scheduler.at(span, self.files.deliver_damaged)
+
+    def _deliver_in_turn(self, delivered):
+        if delivered == len(list(self.dir.glob("streams/*/segments/*.json"))):
+            self.files.deliver(*self.work.segments[delivered], marked=True)
+            delivered += 1
+        if delivered < len(self.work.segments):
+            self.scheduler.at(0.2, partial(self._deliver_in_turn, delivered))
 
     # Faults.
 
@@ -454,21 +492,31 @@ class World:
         with self.storage.seen():
             return self._checked_weights(folder)
 
+    def _counts_of(self, plan, ledger):
+        counts, last = np.zeros(self.work.records, int), ledger.hooks.segment
+        if not last.number:
+            return expected_counts(plan, ledger, counts.size)
+        with self.storage.seen():
+            *earlier, logged = stream.segments_through(self.dir, last)
+        assert logged == last, "P1: a segment is not the log's"
+        for segment in earlier:
+            counts[self.files.records_of(segment)] += 1
+        counts[self.files.records_of(last)] += expected_counts(plan, ledger, last.plan.records)
+        return counts
+
     def _checked_weights(self, folder):
         """P1 and P5: a checkpoint opens, and holds each record as often as its ledger says."""
         try:
             stored = manifest.read_manifest(folder)
-            saved, plan = Weights(folder, stored), Plan(stored.spec, stored.plan)
+            saved, plan = Weights(folder, stored), _plan_of(stored)
         except (manifest.DamagedError, StorageError) as error:
             raise AssertionError(f"P5: {error}") from None
         weights = np.array([saved.parts.tensor(tensor) for tensor in stored.spec.tensors])
-        counts = expected_counts(plan, stored.ledger, self.work.records)
+        counts = self._counts_of(plan, stored.ledger)
         assert np.abs(weights[:COPIES] - counts).max() < 1e-3, f"P1: {folder.name} is wrong"
         batches = sum(plan.size(task) for task in range(stored.ledger.watermark))
         batches += sum(stored.ledger.open.values())
-        assert stored.ledger.steps == stored.ledger.epoch * plan.epoch_steps - (
-            -batches // plan.width
-        )
+        assert stored.ledger.steps == plan.start_of(stored.ledger.epoch) - (-batches // plan.width)
         wrong = hooks.with_wrong_rows(stored.ledger.hooks)
         assert not wrong, f"P1: the hooks {wrong} saw other rows than those of their step"
         rows = table.check_stored(saved, stored, counts, folder.name) if self.work.table else b""
@@ -482,6 +530,10 @@ class World:
                 f"job: {state} t{after.term} g{after.generation} {after.checkpoint} {after.reason}"
             )
             again = before.state == Job.FINISHED and after.fit == before.fit
+            if again and after.report.HasField("stream"):  # roles that came too late are a new run
+                again = False
+                for _ in range(after.pservers):
+                    self.start(PSERVER, 0)
             assert not again and after.fit >= before.fit, "P4: a finished fit was taken up again"
             assert after.state != Job.FAILED, f"the job failed: {after.reason}"
             if after.checkpoint not in ("", before.checkpoint) and after.state != Job.RECOVERING:
@@ -494,8 +546,12 @@ class World:
         assert self.job().state == Job.FINISHED, "P4: all have exited, but the job is not finished"
         steps, weights = final = self._weights(final_checkpoint(self.job()))
         stored = manifest.read_manifest(final_checkpoint(self.job()))
-        epoch_steps = Plan(stored.spec, stored.plan).epoch_steps
-        assert steps in self._last_steps(epoch_steps), f"P1: the job took {steps} steps"
+        epoch_steps = _plan_of(stored).epoch_steps
+        if self.work.stream:
+            epoch_ends = self._check_stream(stored)
+        else:
+            epoch_ends = range(0, steps + 1, epoch_steps)
+            assert steps in self._last_steps(epoch_steps), f"P1: the job took {steps} steps"
         assert self.job().stage == self.work.stages, "P1: a stage was left out"
         assert self.results[max(self.results)][0] == final, "P1: trainers got other weights"
         assert all(len(set(each)) == 1 for each in self.results.values()), (
@@ -508,11 +564,22 @@ class World:
                 self._weights(folders.folder(folder, name))
         if self.work.hooks:
             ran = [(hook, step) for hook, step, *_ in hooks.history(stored.ledger.hooks)]
-            assert ran == hooks.expected_hooks(steps, epoch_steps), f"P1: the hooks were {ran}"
+            assert ran == hooks.expected_hooks(steps, epoch_ends), f"P1: the hooks were {ran}"
             assert kept.steps(folder).keys() == hooks.expected_kept(steps), "P5: others are kept"
             for name, step in kept.steps(folder).items():
                 assert self._weights(folders.folder(folder, name))[0] == step, f"P5: {name}"
         return weights, stored.ledger.hooks.callbacks, self._norms
+
+    def _check_stream(self, stored):
+        """Return the last step of each segment."""
+        counts = self._counts_of(_plan_of(stored), stored.ledger)
+        assert (counts == 1).all(), f"P1: the stream's records have counted {counts}"
+        segments = stream.segments_through(self.dir, stored.ledger.hooks.segment)
+        self.work = replace(self.work, segments=tuple(map(stream.numbers_of, segments)))
+        aside = [Path(path).name for path in read_set_aside(self.dir / stored.stream)]
+        assert aside == [stream.DAMAGED] * (not self.calm), f"P1: {aside} were set aside"
+        self.fired["a stream of several segments"] += len(segments) > 1
+        return [segment.last_step for segment in segments]
 
     def _last_steps(self, epoch_steps):
         work = self.work
@@ -537,7 +604,8 @@ class World:
             *self.scheduler.stand_ins(),
             (rpc.open_channel, self.network.open_channel),
             (claim_folder, lambda *_: nullcontext()),  # a simulated death closes no file
-            (urls.filesystem, lambda *_, **__: (self.storage, "bucket")),
+            (urls.filesystem, lambda url, **_: (self.storage, url.partition("://")[2])),
+            (data_storage.retried, lambda action: action()),
         ]
         stand_ins = {id(real): stand_in for real, stand_in in pairs}
         for module in [m for name, m in sys.modules.items() if name.startswith("shoal.")]:
@@ -550,7 +618,8 @@ class World:
         ):
             swap(owner, method, self._slowly(getattr(owner, method)))
         self._shrink_limits(swap)
-        swap(row_files, "ThreadPoolExecutor", InlineExecutor)
+        for module in (row_files, index, reader):
+            swap(module, "ThreadPoolExecutor", InlineExecutor)
         swap(ShardState, "apply_staged", self._check_norm(ShardState.apply_staged))
         swap(manifest, "decode", lambda text, kind: copy(_decoded(text, kind)))
         swap(os, "fsync", self._disk)
@@ -572,6 +641,10 @@ class World:
 
     def _note_log(self, record):
         self.note(f"{self.scheduler.current().name}: {record.getMessage()}")
+
+
+def _plan_of(stored):
+    return current_plan(stored.spec, stored.plan, stored.ledger.hooks)
 
 
 @cache

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from shoal.job.agenda import MOST_SCORE_BYTES
+from shoal.job.scores import MOST_SCORE_BYTES
 from shoal.process.logs import log
 from shoal.proto import job_pb2
 from shoal.trainer.failures import summary

@@ -10,9 +10,9 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from shoal.job.agenda import MOST_SCORE_BYTES
 from shoal.proto import job_pb2
 
+MOST_SCORE_BYTES = 8 << 20  # for one segment. The ledger has them
 _FOLDS = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 _BYTES_A_NAME = 100
 
