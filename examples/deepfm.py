@@ -95,10 +95,17 @@ def read_options():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
     add("--data", help="the rows to train on: a file, or with --test a folder, glob or URL too")
+    add("--watch", help="instead: a folder, glob or URL whose files are trained as they arrive")
+    add(
+        "--idle-timeout",
+        type=float,
+        help="with --watch, end after so many seconds with no new file",
+    )
+    add("--poll-interval", type=float, default=1, help="with --watch, the seconds between looks")
     add("--format", choices=DECODERS, default="text", help="of both")
     add("--test", help="the rows to test on; by default the last fifth of the data")
     add("--out", type=Path, help="the job's folder under plain python; on a cluster, --dir decides")
-    add("--epochs", type=int, default=2, help="the job's total")
+    add("--epochs", type=int, default=2, help="the job's total, with --data")
     add("--batch-size", type=int, default=128, help="rows")
     add("--batches-per-step", type=int, help="train in sync mode, with steps of this many batches")
     add("--dim", type=int, default=8, help="of a category's vector")
@@ -120,9 +127,9 @@ def read_options():
     add("--prefix", default="deepfm", help="of the checkpoints' names")
     add("--keep", type=int, default=3, help="how many of the last checkpoints")
     args = parse(parser)
-    if not args.data:
-        parser.error("give --data")
-    if not args.test:
+    if bool(args.data) == bool(args.watch):
+        parser.error("give --data or --watch")
+    if args.data and not args.test:
         if args.format != "text":
             parser.error(f"--format {args.format} needs --test")
         args.data = Path(args.data)
@@ -132,12 +139,14 @@ def read_options():
 
 def datasets(args):
     """With --test, files of any size are read as they are needed. Without, the data is split in memory."""
-    if args.test:
-        how = {"format": args.format.replace("text", "lines"), "decode": DECODERS[args.format]}
-        return (
-            shoal.Dataset(args.data, batch_size=args.batch_size, shuffle=True, **how),
-            shoal.Dataset(args.test, batch_size=1024, **how),
-        )
+    how = {"format": args.format.replace("text", "lines"), "decode": DECODERS[args.format]}
+    test = shoal.Dataset(args.test, batch_size=1024, **how) if args.test else None
+    how |= {"batch_size": args.batch_size, "shuffle": True}
+    if args.watch:
+        times = {"poll_interval": args.poll_interval, "idle_timeout": args.idle_timeout}
+        return shoal.Stream(args.watch, **how, **times), test
+    if test:
+        return shoal.Dataset(args.data, **how), test
     try:
         text = args.data.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
@@ -177,7 +186,8 @@ def main():
         model,
         optimizers(args, model),
         step_fn=step_fn,
-        metrics={"auc": BinaryAUROC()},
+        # The exact AUC keeps every score, which is too much for a stream's segments.
+        metrics={"auc": BinaryAUROC(thresholds=500 if args.watch else None)},
         mode="sync" if args.batches_per_step else "async",
         batches_per_step=args.batches_per_step,
         dir=args.out,
@@ -189,14 +199,14 @@ def main():
             every_n_train_steps=args.save_every, prefix=args.prefix, keep_last=args.keep
         ),
     ]
-    if args.auc:
+    validation = test if args.auc else None
+    if validation is not None:
         callbacks.append(
             best := shoal.ModelCheckpoint(monitor="val_auc", mode="max", prefix="best")
         )
-    result = trainer.fit(
-        training, validation=test if args.auc else None, max_epochs=args.epochs, callbacks=callbacks
-    )
-    if trainer.is_global_zero and args.auc and result.best_path:
+    epochs = None if args.watch else args.epochs
+    result = trainer.fit(training, validation=validation, max_epochs=epochs, callbacks=callbacks)
+    if trainer.is_global_zero and validation is not None and result.best_path:
         print(f"best test AUC {best.best_model_score:.4f}, at {result.best_path}")
 
 

@@ -10,7 +10,7 @@ from shoal.cluster.net.rpc import POLL_SECONDS
 from shoal.errors import DismissedError, JobMismatchError
 from shoal.master.reading.state import Reading
 from shoal.master.roster import Roster
-from shoal.master.training import Training
+from shoal.master.training import Assignment, Training
 from shoal.proto import master_pb2 as pb
 from shoal.proto import master_pb2_grpc
 
@@ -90,9 +90,7 @@ class MasterService(master_pb2_grpc.MasterServicer):
                 return self._state.status(time.monotonic())
             return pb.StatusReply() if self._roster else None
 
-    def _wait_for_work(
-        self, training: Training, request: pb.NextRequest
-    ) -> pb.Grant | pb.Call | None:
+    def _wait_for_work(self, training: Training, request: pb.NextRequest) -> Assignment | None:
         deadline, work = time.monotonic() + POLL_SECONDS, None
         while not work and training.knows(request.trainer) and self._wait(training, deadline):
             work = training.take(request, time.monotonic())

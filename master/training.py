@@ -35,6 +35,8 @@ from shoal.proto import master_pb2 as pb
 from shoal.proto.job_pb2 import NO_HOOK, Goal, Hook, Hooks, Job, Ledger, Manifest, Report, Segment
 from shoal.proto.pserver_pb2 import LedgerReply
 
+Assignment = pb.Grant | pb.Call | Segment  # the last is a draft to vet
+
 _RETURNED = "its tasks go back to the queue"
 
 
@@ -121,6 +123,8 @@ class Training:
             if current and request.done == last.stop and request.HasField("schedule"):
                 self._manifest.schedule.CopyFrom(request.schedule)
         self._bad_records_reported |= request.bad_records
+        if request.verdicts:
+            self.supply.hear(request.verdicts)
         self._blame.hear(request, calls.held_by(trainer) if calls else None, self.position, now)
         if calls:
             calls.report(trainer, request.answer if request.HasField("answer") else None, now)
@@ -135,12 +139,12 @@ class Training:
     def is_routine(self, request: pb.NextRequest) -> bool:
         """Whether a report that leaves its trainer no work leaves none to anyone else either."""
         loaded = self._loaded
-        news = request.halt or request.bad_records or request.HasField("answer")
+        news = request.halt or request.bad_records or request.HasField("answer") or request.verdicts
         if not loaded or news or self._max_staleness is not None:
             return False
         return request.generation == loaded.generation and bool(loaded.queue.busy)
 
-    def take(self, request: pb.NextRequest, now: float) -> pb.Grant | pb.Call | None:
+    def take(self, request: pb.NextRequest, now: float) -> Assignment | None:
         """Work for a trainer that has nothing in hand."""
         trainer, loaded = request.trainer, self._loaded
         if not loaded or request.generation != loaded.generation:
@@ -155,6 +159,8 @@ class Training:
             zero = trainer == self.roster.global_zero()
             agrees = hooks_wanted(limits) == self._agenda.wanted
             return calls.take(trainer, zero, now) if agrees else None
+        if self._starves():
+            return self.supply.hand_out(trainer, now, self._patience, self.roster.is_in)
         queue, step = loaded.queue, loaded.queue.step
         limit = step if self._keep_due() else self._agenda.limit(loaded.hooks, step)
         queue.bound(limit, self._max_staleness)
@@ -166,10 +172,14 @@ class Training:
             self._blame.add_doubts(grant, trainer, now)
         return grant
 
-    def reply(self, request: pb.NextRequest, work: pb.Grant | pb.Call | None) -> pb.NextReply:
+    def reply(self, request: pb.NextRequest, work: Assignment | None) -> pb.NextReply:
         zero = request.trainer == self.roster.global_zero()
         reply = pb.NextReply(step=self.step, total_steps=self._total_steps, global_zero=zero)
-        if work and (loaded := self._loaded):
+        if self._starves() and (loaded := self._loaded):
+            reply.waits = self.supply.report_at(loaded.hooks.segment, self.step).waits
+        if isinstance(work, Segment):
+            reply.draft.CopyFrom(work)
+        elif work and (loaded := self._loaded):
             work.generation, work.term, work.barrier = loaded.generation, self._term, loaded.barrier
             carrier: Message = reply.call if isinstance(work, pb.Call) else reply.grant
             carrier.CopyFrom(work)

@@ -561,6 +561,7 @@ class NextRequest(_message.Message):
     METRICS_FIELD_NUMBER: _builtins.int
     NOT_FINITE_FIELD_NUMBER: _builtins.int
     SCHEDULE_FIELD_NUMBER: _builtins.int
+    VERDICTS_FIELD_NUMBER: _builtins.int
     master: _builtins.str
     trainer: _builtins.str
     generation: _builtins.int
@@ -592,6 +593,10 @@ class NextRequest(_message.Message):
 
     @_builtins.property
     def schedule(self) -> _job_pb2.ScheduleState: ...
+    @_builtins.property
+    def verdicts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Verdict]:
+        """on the last reply's draft"""
+
     def __init__(
         self,
         *,
@@ -610,16 +615,45 @@ class NextRequest(_message.Message):
         metrics: _abc.Mapping[_builtins.str, _job_pb2.Mean] | None = ...,
         not_finite: _abc.Iterable[_job_pb2.Batch] | None = ...,
         schedule: _job_pb2.ScheduleState | None = ...,
+        verdicts: _abc.Iterable[Global___Verdict] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_serial", b"_serial", "answer", b"answer", "failure", b"failure", "last", b"last", "schedule", b"schedule", "serial", b"serial", "timing", b"timing"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_serial", b"_serial", "answer", b"answer", "bad_records", b"bad_records", "done", b"done", "failure", b"failure", "generation", b"generation", "halt", b"halt", "last", b"last", "leave", b"leave", "master", b"master", "metrics", b"metrics", "not_finite", b"not_finite", "schedule", b"schedule", "serial", b"serial", "timing", b"timing", "trainer", b"trainer"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_serial", b"_serial", "answer", b"answer", "bad_records", b"bad_records", "done", b"done", "failure", b"failure", "generation", b"generation", "halt", b"halt", "last", b"last", "leave", b"leave", "master", b"master", "metrics", b"metrics", "not_finite", b"not_finite", "schedule", b"schedule", "serial", b"serial", "timing", b"timing", "trainer", b"trainer", "verdicts", b"verdicts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__serial: _TypeAlias = _typing.Literal["serial"]  # noqa: Y015
     _WhichOneofArgType__serial: _TypeAlias = _typing.Literal["_serial", b"_serial"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__serial) -> _WhichOneofReturnType__serial | None: ...
 
 Global___NextRequest: _TypeAlias = NextRequest  # noqa: Y015
+
+@_typing.final
+class Verdict(_message.Message):
+    """Whether a new file of a stream can be decoded."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    REFUSAL_FIELD_NUMBER: _builtins.int
+    path: _builtins.str
+    version: _builtins.int
+    refusal: _builtins.str
+    """why not"""
+    def __init__(
+        self,
+        *,
+        path: _builtins.str = ...,
+        version: _builtins.int = ...,
+        refusal: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["path", b"path", "refusal", b"refusal", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Verdict: _TypeAlias = Verdict  # noqa: Y015
 
 @_typing.final
 class NextReply(_message.Message):
@@ -635,6 +669,8 @@ class NextReply(_message.Message):
     SCHEDULE_FIELD_NUMBER: _builtins.int
     FROZEN_FIELD_NUMBER: _builtins.int
     STOPPED_FIELD_NUMBER: _builtins.int
+    DRAFT_FIELD_NUMBER: _builtins.int
+    WAITS_FIELD_NUMBER: _builtins.int
     join: _builtins.bool
     """this master does not know the trainer"""
     step: _builtins.int
@@ -642,6 +678,8 @@ class NextReply(_message.Message):
     global_zero: _builtins.bool
     stopped: _builtins.bool
     """the job has taken in some trainer's should_stop"""
+    waits: _builtins.bool
+    """for a stream's data"""
     @_builtins.property
     def grant(self) -> Global___Grant: ...
     @_builtins.property
@@ -656,6 +694,10 @@ class NextReply(_message.Message):
     def frozen(self) -> _job_pb2.Part:
         """with work"""
 
+    @_builtins.property
+    def draft(self) -> _job_pb2.Segment:
+        """in place of work: it is logged once a trainer has tried its files"""
+
     def __init__(
         self,
         *,
@@ -669,10 +711,12 @@ class NextReply(_message.Message):
         schedule: _job_pb2.ScheduleState | None = ...,
         frozen: _job_pb2.Part | None = ...,
         stopped: _builtins.bool = ...,
+        draft: _job_pb2.Segment | None = ...,
+        waits: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "frozen", b"frozen", "grant", b"grant", "hooks", b"hooks", "schedule", b"schedule"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "draft", b"draft", "frozen", b"frozen", "grant", b"grant", "hooks", b"hooks", "schedule", b"schedule"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "frozen", b"frozen", "global_zero", b"global_zero", "grant", b"grant", "hooks", b"hooks", "join", b"join", "schedule", b"schedule", "step", b"step", "stopped", b"stopped", "total_steps", b"total_steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "draft", b"draft", "frozen", b"frozen", "global_zero", b"global_zero", "grant", b"grant", "hooks", b"hooks", "join", b"join", "schedule", b"schedule", "step", b"step", "stopped", b"stopped", "total_steps", b"total_steps", "waits", b"waits"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -142,6 +142,8 @@ def _index_file(
             _store(job_dir, name, header, b"")
         elif not header:
             refuse_binary_as_text(data.format, file := Scan(path))
+            # A stream must get through a segment whatever becomes of its files.
+            file.notes.copied |= bool(data.watched)
             header = _scan(file, version, format_, job_dir, name)
     except OSError as error:
         kind = ShoalError if storage.is_refusal(error) and not read_before else StorageError
@@ -177,10 +179,11 @@ def _scan(
 ) -> Header:
     with ExitStack() as whole:
         open_copy = cache(lambda: whole.enter_context(_writing(copy_path(job_dir, name))))
+        copied = file.notes.copied
         try:
             entries = _cut_into_spans(file, format_, open_copy)
         except RestartError:
-            file.notes = Notes(facts=file.notes.facts)
+            file.notes = Notes(copied, facts=file.notes.facts)
             entries = _cut_into_spans(file, format_, open_copy)
         notes, (records, length, crc) = file.notes, entries[-1].tolist()
         # Spans that are read in place cover all that the fingerprint does.

@@ -112,7 +112,7 @@ class Reader:
         with as_storage_error("the dataset's index"):
             index, path = self._entries(described.index, header.entries), described.path
         if header.notes.copied:
-            if not self._catalog.segment.number:  # which needs nothing more of an original
+            if not self._catalog.segment.number:  # a stream needs only its copies
                 self._check_original(position)
             path = str(copy_path(self._dir, described.index))
         spans = np.searchsorted(index[:, RECORDS], numbers, side="right") - 1

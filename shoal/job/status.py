@@ -31,7 +31,9 @@ def status(view: View, peers: Peers) -> dict[str, Any]:
     job, state, (live, trouble) = view.job, _state(view), ask_master(view, peers)
     ended, report = job.state in ENDS, live.report
     metrics = dict(job.report.metrics) | dict(report.metrics)
-    if state != "running" and not ended:  # it has no speed, whatever it had
+    if (
+        state != "running" or report.stream.waits
+    ) and not ended:  # it has no speed, whatever it had
         live = master_pb2.StatusReply(epoch=live.epoch, step=live.step)
     moving = state == "running" and report.steps_per_second > 0 and report.total_steps
     waiting_for = view.waiting_for("data" if report.stream.waits else "")

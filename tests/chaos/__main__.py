@@ -1,4 +1,4 @@
-"""Runs jobs of real processes under random faults. Even seeds are sync; half are in a bucket."""
+"""Runs real jobs under random faults. Half are sync, half in a bucket, and a third streams."""
 
 import argparse
 import os
@@ -18,10 +18,12 @@ from tests.support.s3 import S3, pointed_at
 
 
 @cache
-def calm(folder, **options):
+def calm(folder, streams, **options):
     """The model's bytes and the job's story, from a run with no fault."""
     with closing(Job(folder / "-".join(["calm", *map(str, options.values())]))) as job:
         job.options = options
+        if streams:
+            job.watch().deliver_all()
         job.start(1, 1)
         return job.finish(), job.story() if options["hooks"] else None
 
@@ -30,8 +32,10 @@ def check(run, folder):
     """What went wrong, or None."""
     try:
         model = run.play()
-        assert run.job.counts() == {EPOCHS}, f"records counted {run.job.counts()} times"
-        calm_model, calm_story = calm(folder, **run.options)
+        assert run.job.counts() == {1 if run.streams else EPOCHS}, (
+            f"records counted {run.job.counts()} times"
+        )
+        calm_model, calm_story = calm(folder, run.streams, **run.options)
         assert not run.sync or model == calm_model, "the bytes differ from the calm run's"
         if run.options["hooks"]:
             story = run.job.story()

@@ -10,7 +10,7 @@ import psutil
 from shoal.process.exits import CRASHED, LEFT
 from tests.chaos.hosts import HUB
 from tests.support.faults import away
-from tests.support.job import Job
+from tests.support.job import DAYS, Job
 from tests.support.waiting import wait_until
 
 ROLES = ("master", "pserver", "trainer")
@@ -34,7 +34,12 @@ class Run:
         # The job cannot end before the last fault: its trainers wait some steps short of the end.
         self._gate = 130 if self.sync else 520
         job = self.job = Job(folder, etcd, s3=None if (seed + seed // 8 + seed // 2) % 2 else s3)
-        job.options |= self.options | {"gates": [self._gate], "batch_seconds": 0.06}
+        self.streams = seed % 3 == 2
+        if self.streams:
+            self.options["epochs"], self._gate = len(DAYS), 19 if self.sync else 66
+            job.watch().deliver_all()
+        seconds = 0.3 if self.streams else 0.06
+        job.options |= self.options | {"gates": [self._gate], "batch_seconds": seconds}
         job.environment |= {"SHOAL_CHECKPOINT_INTERVAL": 0.5, "SHOAL_TASK_TIMEOUT": 5}
         job.environment["SHOAL_GRACE_PERIOD"] = 6
 

@@ -11,6 +11,7 @@ from tests.support.waiting import wait_until
 FULL = {"sync": 4, "tables": True, "hooks": True}
 
 
+@pytest.mark.slow
 def test_five_nights_give_the_bytes_of_one_run_in_which_every_role_dies(new_job, etcd):
     nightly = new_job(idle_timeout=0, **FULL).watch()
     for day in range(len(DAYS)):
@@ -26,7 +27,6 @@ def test_five_nights_give_the_bytes_of_one_run_in_which_every_role_dies(new_job,
     job.deliver(0)
     job.wait_gate(3)
     job.deliver(1)
-    job.wait_logged(2)
     master.kill()
     job.master(3)
     job.open_gate(3)
@@ -58,11 +58,11 @@ def test_an_async_stream_in_a_bucket_counts_each_record_and_its_metrics_once(new
     master, shards, trainers = job.start(2, 2, "--checkpoint-interval", 0.2)
     job.wait_gate(10)
     job.deliver(1)
-    job.wait_logged(2)
     trainers[0].kill()
     shards[0].kill()
     job.pserver()
     job.open_gate(10)
+    job.wait_logged(2)
     job.deliver(2)
     job.wait_gate(30)
     master.kill()
@@ -82,9 +82,9 @@ def test_the_status_and_prometheus_tell_how_far_it_has_got(new_job):
     job = new_job(gates=[25]).watch()
     job.deliver(0)
     (job.arriving / "day-0" / "cut.gz").write_bytes(b"\x1f\x8b\x08\x00 and no more")
-    master = job.master(1, "--metrics", "127.0.0.1:0")
+    job.master(1, "--metrics", "127.0.0.1:0")
     job.pserver()
-    job.trainer()
+    trainer = job.trainer()
     job.wait_status("the bad file", lambda s: s["stream"] and s["stream"]["set_aside"])
     job.wait_trained(1)
     job.deliver(2)
@@ -102,7 +102,7 @@ def test_the_status_and_prometheus_tell_how_far_it_has_got(new_job):
     assert figures["shoal_stream_newest_age_seconds"] >= status["stream"]["newest_age"]
     job.open_gate(25)
     job.wait_trained(3)
-    wait_until(lambda: "waiting for data in" in master.output, "the master to say that it waits")
+    wait_until(lambda: "waiting for data" in trainer.output, "it to say that it waits")
     job.command("stop")
     job.finish()
     assert job.status()["stream"]["files_trained"] == 3

@@ -14,8 +14,9 @@ from shoal.data.plan import BatchId
 from shoal.data.stream.segments import SegmentReader
 from shoal.errors import ShoalError
 from shoal.lane.headers import Push
+from shoal.master.stream.supply import keys_of
 from shoal.proto import job_pb2
-from shoal.proto.master_pb2 import Call, NextReply
+from shoal.proto.master_pb2 import Call, NextReply, Verdict
 from shoal.trainer.client.events import Connected, Planned
 from tests.simulation import hooks, table
 
@@ -89,6 +90,10 @@ class Model:
                     self._weights, self._gradients = rows[:, :, : self._size]
                 case NextReply() if event.HasField("hooks"):
                     self._hooks = event.hooks
+                case NextReply() if event.HasField("draft"):
+                    self._work()
+                    keys = keys_of(event.draft)
+                    session.tell_verdicts([Verdict(path=path, version=v) for path, v in keys])
                 case Call():
                     self._answer(session, event)
 

@@ -63,6 +63,7 @@ from tests.simulation.storage import Bucket, Storage
 _MEMORY_DISK = "/dev/shm" if os.path.isdir("/dev/shm") else None
 _decoded = lru_cache(16)(decode)  # every role reads the same manifests, and JSON is slow
 _LEASE = 2.0
+_ARRIVAL_GAP = 4.0  # the longest, between two files of a stream
 _CALM_SECONDS = 500.0  # a job that has not ended this long after its last fault hangs
 
 
@@ -170,6 +171,7 @@ class World:
         self.disk_seconds = random.choice([0.02, 0.02, 0.6])
         self.in_bucket = not self.calm and seed % 13 < 5
         self.processes, self.results = [], defaultdict(list)
+        self._arriving = False
 
     def run(self):
         """Return the final weights. Raises AssertionError if a promise is broken."""
@@ -188,8 +190,6 @@ class World:
                 prepare_folder(self.dir)
             self._start_all()
             last_fault = 0.0 if self.calm else self._plan_faults()
-            if self.work.stream:
-                self._plan_arrivals(last_fault / 2)
             self.scheduler.run(self._all_exited, last_fault + _CALM_SECONDS)
             self.storage.end()
             with self.storage.seen():
@@ -295,7 +295,8 @@ class World:
                 data = join.spec.data
                 data.format, data.length, data.watched[:] = "lines", 0, [str(self.files.folder)]
                 join.limits.ClearField("max_steps")
-                join.limits.poll_interval, join.limits.idle_timeout = 0.5, self._idle_timeout
+                join.limits.poll_interval, join.limits.idle_timeout = 0.5, _ARRIVAL_GAP + 1
+                self._plan_arrivals()
             yield join
 
     def _fails(self, process, session, batch):
@@ -315,14 +316,16 @@ class World:
     def _all_exited(self):
         return not any(process.alive for process in self.processes)
 
-    def _plan_arrivals(self, span):
-        self._idle_timeout = span + 3
-        if self.calm:
+    def _plan_arrivals(self):
+        """From when the first trainer comes to the stream."""
+        begun, self._arriving, at = self._arriving, True, 0.0
+        if self.calm and not begun:
             self._deliver_in_turn(0)
-            return
-        for number in range(stream.FILES):
-            self.scheduler.at(self.random.random() * span, partial(self.files.deliver, number))
-        self.scheduler.at(span, self.files.deliver_damaged)
+        elif not begun:
+            for number in range(stream.FILES):
+                at += self.random.random() * _ARRIVAL_GAP
+                self.scheduler.at(at, partial(self.files.deliver, number))
+            self.scheduler.at(at, self.files.deliver_damaged)
 
     def _deliver_in_turn(self, delivered):
         if delivered == len(list(self.dir.glob("streams/*/segments/*.json"))):

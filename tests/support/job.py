@@ -6,6 +6,7 @@ import os
 import secrets
 import signal
 import sys
+import threading
 from contextlib import closing, suppress
 from io import BytesIO
 from pathlib import Path
@@ -57,7 +58,7 @@ class Job:
         self.dir, self.data = self.folder / "job", write_numbers(self.folder / "data")
         self.options = {}  # for train.py
         self.environment = {_MARK: secrets.token_hex(8), "SHOAL_TOKEN": secrets.token_hex(16)}
-        self.processes, self.s3 = [], s3
+        self.processes, self.s3, self._closed = [], s3, threading.Event()
         if s3:
             self.dir, self.environment = s3.new_prefix(), self.environment | s3.environment
             s3.system.put(f"{self.data}/", f"{self.dir}-data/", recursive=True)
@@ -74,19 +75,29 @@ class Job:
         first, folder = sum(DAYS[:day]), self.arriving / f"day-{day}"
         folder.mkdir()
         lines = "".join(f"{n}\n" for n in range(first, first + DAYS[day]))
-        (folder / "_temporary").write_bytes(b"")
-        (folder / "part-0").write_bytes(lines.encode())
-        (folder / "_SUCCESS").write_bytes(b"")
-        (folder / "_temporary").unlink(missing_ok=False)
+        for name, text in {"_temporary": "", "part-00000": lines, "_SUCCESS": ""}.items():
+            (folder / name).write_bytes(text.encode())
 
-    def wait_logged(self, segments):
+    def has_logged(self, segment):
         streams = location(str(self.dir)) / "streams"
+        folders = (streams / name / "segments" for name in names_if_any(streams))
+        return any(f"{segment:08d}.json" in names_if_any(folder) for folder in folders)
 
-        def logged():
-            folders = (streams / name / "segments" for name in names_if_any(streams))
-            return any(f"{segments:08d}.json" in names_if_any(folder) for folder in folders)
+    def wait_logged(self, segment):
+        wait_until(lambda: self.has_logged(segment), f"segment {segment} in the log")
 
-        wait_until(logged, f"segment {segments} in the log")
+    def deliver_all(self):
+        """On a thread, and each day as a segment of its own, whatever happens to the job."""
+
+        def run():
+            for day in range(len(DAYS)):
+                while not self._closed.wait(0.1):
+                    with suppress(OSError):  # its bucket is away
+                        if not day or self.has_logged(day):
+                            self.deliver(day)
+                            break
+
+        threading.Thread(target=run, daemon=True).start()
 
     def wait_trained(self, files):
         return self.wait_status(
@@ -265,6 +276,7 @@ class Job:
         return "".join(f"--- {p.log.name}\n{p.output[-3000:]}" for p in self.processes)
 
     def close(self):
+        self._closed.set()
         self.kill_all()
         for process in self.descendants():
             with suppress(psutil.Error):

@@ -55,7 +55,7 @@ def _check_is_the_records(error: Exception, outer: BaseException | None) -> None
     """Other errors say nothing of a record, so they must never cause a skip."""
     if any(map(_is_the_storages, _causes(error, outer))):
         raise UnreadableError from error
-    if any(map(_is_the_machines, _causes(error, outer))):
+    if any(map(is_the_machines, _causes(error, outer))):
         raise error
 
 
@@ -64,7 +64,7 @@ def _is_the_storages(error: BaseException) -> bool:
     return network or (isinstance(error, OSError) and error.errno in PASSING_ERRNOS)
 
 
-def _is_the_machines(error: BaseException) -> bool:
+def is_the_machines(error: BaseException) -> bool:
     return (
         isinstance(error, MemoryError | torch.cuda.OutOfMemoryError)
         or (isinstance(error, OSError) and error.errno in _MACHINES_ERRNOS)
@@ -186,7 +186,7 @@ class Feed:
                 good.append(at)
             except Exception as error:
                 _check_is_the_records(error, outer)
-                if not self._source.max_bad_records:
+                if not (self._source.max_bad_records or self.catalog.segment.number):
                     text = f" ({shown})" if (shown := records.show(at)) else ""
                     raise BadRecordError(self.catalog.name(numbers[at : at + 1]) + text) from error
                 skips.append(

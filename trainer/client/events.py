@@ -38,5 +38,5 @@ class Update(Struct):
 
 
 # A BatchId gets one `push` or one `fail`. A Call, which is a job hook or a task of validation, gets
-# one `answer` or one `fail`. A NextReply has the master's news, and needs no response.
+# one `answer` or one `fail`. A NextReply has the master's news. Only a draft in it needs a response.
 Event = BatchId | Update | NextReply | Call | Connected | Planned

@@ -23,7 +23,7 @@ from shoal.process.logs import log
 from shoal.process.outages import Outage, waiting_for_storage
 from shoal.process.waiting import wait_out
 from shoal.proto import job_pb2
-from shoal.proto.master_pb2 import Answer, Call, Failure, Grant, JoinRequest, NextReply
+from shoal.proto.master_pb2 import Answer, Call, Failure, Grant, JoinRequest, NextReply, Verdict
 from shoal.tensors.rows import Rows
 from shoal.trainer.client.ending import Ending
 from shoal.trainer.client.events import Event, Planned, Update
@@ -172,6 +172,9 @@ class Session:
             self._master.report.not_finite.append(batch.message())
         return doubted or self._grant.alone
 
+    def tell_verdicts(self, verdicts: Sequence[Verdict]) -> None:
+        self._master.report.verdicts.extend(verdicts)
+
     def tell_schedule(self, state: job_pb2.ScheduleState | None) -> None:
         if state:
             self._master.report.schedule.CopyFrom(state)
@@ -262,7 +265,7 @@ class Session:
             return None
         if progressed:
             self._outage.end()
-        self._trouble = ""
+        self._trouble = "data" if reply.waits and reply.global_zero else ""
         if reply.HasField("hooks") and reply.hooks.segment.number != self._segment:
             yield self._follow(reply.hooks.segment)
         yield reply

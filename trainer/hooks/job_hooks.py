@@ -111,6 +111,8 @@ class JobHooks:
         if call.hook == job_pb2.FIT_START and hooks.best not in kept.steps(state.dir):
             hooks.best = ""  # it is in another job's folder, or the user has deleted it
         if call.hook == job_pb2.TRAIN_EPOCH_END:
+            for name in filter(self._progressive.reports, list(hooks.metrics)):
+                del hooks.metrics[name], hooks.metric_steps[name]  # this segment may have none
             _set_metrics(hooks, self._progressive.merge(call.ledger.scores), call.step)
         # At the start too, so that bad data is found before an epoch has been spent.
         if validation and call.hook in (job_pb2.FIT_START, *VALIDATION_HOOKS):

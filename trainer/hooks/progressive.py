@@ -18,7 +18,7 @@ class Progressive:
     """A batch's states travel with its gradients, so each counts exactly as often as those."""
 
     def __init__(self, metrics: Metrics, streams: bool) -> None:
-        self._metrics, self.wanted = metrics, streams and metrics.given
+        self._metrics, self.wanted = metrics, streams and bool(metrics.names)
 
     def running(self, objective: Objective) -> Callable[[nn.Module, Any], torch.Tensor | None]:
         """From a model and a batch to the loss."""
@@ -42,6 +42,11 @@ class Progressive:
 
     def of_batch(self) -> bytes:
         return self._metrics.pack(for_shard=True) if self.wanted else b""
+
+    def reports(self, name: str) -> bool:
+        """A metric with several values gives each a suffix."""
+        ours = tuple(f"train_{each}_" for each in self._metrics.names)
+        return self.wanted and f"{name}_".startswith(ours)
 
     def merge(self, scores: job_pb2.Scores) -> dict[str, float]:
         """Over a segment. One that is too small or too large for a metric does not end the job."""

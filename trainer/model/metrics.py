@@ -68,8 +68,8 @@ class Metrics:
             metric.to(device)
 
     @property
-    def given(self) -> bool:
-        return bool(self._named)
+    def names(self) -> list[str]:
+        return list(self._named)
 
     def carry(self, model: nn.Module) -> None:
         """Merge the states of the model's own metrics too. Its steps update them."""

@@ -2,9 +2,12 @@
 
 from collections.abc import Iterable
 
+import numpy as np
 from torch import nn
 
+from shoal.data.catalog import Catalog
 from shoal.process.logs import log
+from shoal.proto.job_pb2 import Skip
 from shoal.trainer.hooks.state import State
 from shoal.trainer.model.tensors import comes_from
 from shoal.trainer.optim.schedule import Schedule
@@ -21,10 +24,19 @@ class Cautions:
         self._model, self._schedule, self._state = model, schedule, state
         self._mode_checked = self._rate_warned = False
         self._resting_since: int | None = None
+        self._skipped_in: int | None = None
 
     def as_global_zero(self) -> None:
         while self._known:
             log.warning("%s", self._known.pop(0))
+
+    def of_bad_record(self, catalog: Catalog, skip: Skip) -> None:
+        """Once a segment, since a stream may never come to the end at which skips are listed."""
+        if self._skipped_in != skip.batch.epoch:
+            self._skipped_in, name = skip.batch.epoch, catalog.name(np.array([skip.record]))
+            log.warning(
+                "leaves out %s, and any other that cannot be decoded: %s", name, skip.reason
+            )
 
     def after_batch(self) -> None:
         """Not before it, since a loop may call model.train() itself."""

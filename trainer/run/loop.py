@@ -15,6 +15,7 @@ from shoal.proto.job_pb2 import Skip
 from shoal.proto.master_pb2 import Call, NextReply
 from shoal.trainer.batches.feed import Decoded, Feed
 from shoal.trainer.batches.sources import Source
+from shoal.trainer.batches.vetting import vet
 from shoal.trainer.client.events import Connected, Planned, Update
 from shoal.trainer.client.session import Session
 from shoal.trainer.failures import (
@@ -141,6 +142,8 @@ class BatchLoop:
             stopwatch.computed()
             decoded = self._feed.get(batch)
             stopwatch.decoded()
+            if decoded.skips and self._state.streams:
+                self._cautions.of_bad_record(self._feed.catalog, decoded.skips[0])
             self._state.batch_weight = self._options.weight_of(decoded)
             if self._state.batch_weight:
                 self._replica.begin_batch()
@@ -266,6 +269,9 @@ class BatchLoop:
     def _hear(self, reply: NextReply) -> None:
         try:
             self._hooks.hear(reply)
+            if reply.HasField("draft"):
+                with blamed("decode"):
+                    self._session.tell_verdicts(vet(self._source, reply.draft, self._state.job_dir))
         except Failure as failure:
             self._report(failure, None)
         if reply.HasField("frozen"):

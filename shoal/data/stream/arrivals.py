@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 LEAST_QUIET_SECONDS = 2.0
+_OVERDUE_SECONDS = 600.0
 MOST_SEGMENT_FILES, MOST_SEGMENT_BYTES = 256, 1 << 30
 
 
@@ -27,6 +28,7 @@ class _Arrival:
     still_since: float
     changed: bool = False  # since it was found
     ready_in: int = 0
+    reported: bool = False
 
 
 class Arrivals:
@@ -74,6 +76,14 @@ class Arrivals:
         """Until it changes."""
         self.forget([file.path])
         self._passed[file.path] = file.version
+
+    def overdue(self, now: float) -> list[str]:
+        """Those that have long stood still, but lack their writer's marker. Each is given once."""
+        held = (a for a in self._waiting.values() if a.file.finished is False and not a.reported)
+        late = [arrival for arrival in held if now >= arrival.still_since + _OVERDUE_SECONDS]
+        for arrival in late:
+            arrival.reported = True
+        return [arrival.file.path for arrival in late]
 
     @property
     def ready(self) -> int:

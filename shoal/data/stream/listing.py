@@ -20,7 +20,8 @@ from shoal.errors import as_storage_error
 
 Names = tuple[str, ...]  # of a path, below the folder that is listed
 
-_SUCCESS, _TEMPORARY, _PART = "_SUCCESS", "_temporary", "part-"
+_SUCCESS, _TEMPORARY = "_SUCCESS", "_temporary"
+_PART = re.compile(r"part-([mr]-)?[0-9]{5}")  # how Spark and Hadoop begin the names of theirs
 _UNFINISHED = re.compile(r".*(\.(tmp|temp|part|partial|crdownload|inprogress|_COPYING_)|~)", re.S)
 
 
@@ -70,7 +71,7 @@ class _Markers:
             return True
         expected = not times and not self._in_use.isdisjoint(folders[:-1])
         awaited = expected or not self._writing.isdisjoint(folders)
-        return False if awaited and entry.names[-1].startswith(_PART) else None
+        return False if awaited and _PART.match(entry.names[-1]) else None
 
 
 def _is_data(entry: _Entry, pattern: Names) -> bool:
@@ -109,7 +110,7 @@ def _list_local(source: str) -> tuple[Names, list[_Entry]]:
 def _walk(root: str, names: Names, pattern: Names) -> Iterator[_Entry]:
     """What may not be opened is given as a file, so that it is set aside and reported."""
     path = os.path.join(root, *names)
-    if names and os.path.islink(path) and _is_watched(path, root, pattern):
+    if names and os.path.islink(path) and _adds_nothing(path, root, pattern):
         return
     with suppress(FileNotFoundError, NotADirectoryError):
         try:
@@ -128,13 +129,15 @@ def _walk(root: str, names: Names, pattern: Names) -> Iterator[_Entry]:
                 yield from _walk(root, (*names, name), pattern)
 
 
-def _is_watched(link: str, root: str, pattern: Names) -> bool:
-    """Whether its target is found anyway, as that of "latest" is, and so would be trained twice."""
-    target, inside = Path(os.path.realpath(link)), os.path.realpath(root)
-    if not target.is_relative_to(inside):
-        return False
-    names = target.relative_to(inside).parts
-    return _matches(names, pattern, so_far=True) and not any(name[0] in "._" for name in names)
+def _adds_nothing(link: str, root: str, pattern: Names) -> bool:
+    """Whether it is broken, or its target is found anyway, as that of "latest" is."""
+    target = Path(os.path.realpath(os.path.dirname(link)), os.readlink(link))
+    first_hop, inside = Path(os.path.realpath(target.parent), target.name), os.path.realpath(root)
+    places = (place for place in (first_hop, Path(os.path.realpath(link))) if place.name != "..")
+    return not os.path.exists(link) or any(
+        _matches(names, pattern, so_far=True) and not any(name[0] in "._" for name in names)
+        for names in (p.relative_to(inside).parts for p in places if p.is_relative_to(inside))
+    )
 
 
 def _list_remote(url: str) -> tuple[Names, list[_Entry]]:

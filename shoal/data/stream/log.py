@@ -64,15 +64,19 @@ class Log:
         """Where the next segment's files are indexed, within the job's folder."""
         return f"{self._name}/{_INDEXES}/{self.last.number + 1}"
 
-    def append(self, segment: Segment) -> None:
-        """Afterwards `last` is this one, or the one that another master has put first."""
+    def append(self, segment: Segment) -> bool:
+        """False if another master has put its own there first, which is then `last`."""
         create(_entry(self.folder, segment.number), encode(segment))
         self._take_in(self.read(segment.number))
         if self.last.number >= self._summarized + _SUMMARY_EVERY:
-            packed, number = self.taken.packed(), self.last.number
-            with replacing(self.folder / _SUMMARY) as file:
-                file.write(_SUMMARY_HEADER.pack(number, zlib.crc32(packed, number)) + packed)
-            self._summarized = number
+            self.summarize()
+        return self.last == segment
+
+    def summarize(self) -> None:
+        packed, number = self.taken.packed(), self.last.number
+        with replacing(self.folder / _SUMMARY) as file:
+            file.write(_SUMMARY_HEADER.pack(number, zlib.crc32(packed, number)) + packed)
+        self._summarized = number
 
     def prune(self, through: int) -> None:
         """Remove the indexes and copies of the first segments. A replay would make them again."""

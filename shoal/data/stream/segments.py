@@ -93,9 +93,11 @@ class Examination:
         formats: dict[str, str] = {}
         self._check_each(lambda path: formats.setdefault(path, guess_format([path])))
         segment = self._segment
-        segment.format = segment.format or max(
-            counts := Counter(formats.values()), key=counts.__getitem__, default=""
-        )
+        # Any text passes for lines, and so they lose a tie.
+        votes = [
+            (count, name != "lines", name) for name, count in Counter(formats.values()).items()
+        ]
+        segment.format = segment.format or max(votes, default=(0, False, ""))[2]
         for path, name in formats.items():
             if name != segment.format:
                 self.unusable[self._candidates.pop(path)] = (
@@ -136,7 +138,11 @@ class Examination:
 
     def _admit(self, file: DataFile) -> None:
         reader = self._reader([file])
-        reader.check_bad(self._max_bad_records)
+        if reader.bad_count > (most := self._max_bad_records):
+            raise ShoalError(
+                f"{file.path!r} has more than max_bad_records={most} bad records. The first is at "
+                f"{next(reader.bad_records())[1]}"
+            )
         if reader.columns:
             self._segment.columns = reader.columns.as_layout(self._segment.columns)
         self._segment.files.append(file)
@@ -148,7 +154,7 @@ class Examination:
         newest = max(last.after.newest, *(file.time or time.time() for file in found))
         segment.after.CopyFrom(Taken(files=last.after.files + len(found), newest=newest))
         spec = copy(self._spec)
-        spec.data.CopyFrom(self._data())
+        spec.data.ClearField("watched")  # it is planned like a Dataset
         segment.plan.CopyFrom(make_plan(spec, segment.files, self._reader(segment.files).groups))
         segment.plan.first_epoch, segment.plan.first_step = last.number, last.last_step
         segment.last_step = Plan(spec, segment.plan).start_of(segment.number)
@@ -195,8 +201,6 @@ class SegmentReader:
 
 
 def _data_of(stream: Data, segment: Segment, paths: Sequence[str]) -> Data:
-    """As if these files were a Dataset."""
     data = copy(stream)
     data.format, data.files[:] = segment.format, paths
-    data.ClearField("watched")
     return data

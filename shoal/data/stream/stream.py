@@ -24,7 +24,7 @@ class Stream(FileData):
         decode: Turns a batch's records, a list or a RecordBatch, into what the loop gets.
         shuffle: Whether the records of each segment are shuffled.
         format_options: As for a Dataset.
-        max_bad_records: How many records of each file may be left out because they are bad.
+        max_bad_records: A file that shows more bad records than this is set aside.
         poll_interval: The seconds between two looks for new files.
         idle_timeout: End after so many seconds with nothing to train. None waits for `shoal stop`.
     """

@@ -51,23 +51,30 @@ def test_patterns(root, pattern, names):
 
 @pytest.mark.parametrize("pattern", ["", "/*/**/part-*"])
 def test_the_markers_of_spark_say_which_parts_are_finished(root, pattern):
-    write(root, "1/part-0", "1/_temporary/0/part-1")
-    assert found(root, pattern) == {"1/part-0": False}
-    write(root, "1/_SUCCESS", "2/h=0/part-0")
-    assert found(root, pattern) == {"1/part-0": True, "2/h=0/part-0": False}
+    write(root, "1/part-00000", "1/_temporary/0/part-00001")
+    assert found(root, pattern) == {"1/part-00000": False}
+    write(root, "1/_SUCCESS", "2/h=0/part-00000")
+    assert found(root, pattern) == {"1/part-00000": True, "2/h=0/part-00000": False}
     write(root, "2/_SUCCESS")
-    assert found(root, pattern) == {"1/part-0": True, "2/h=0/part-0": True}
+    assert found(root, pattern) == {"1/part-00000": True, "2/h=0/part-00000": True}
 
 
 def test_a_marker_says_nothing_of_a_file_that_is_newer(tmp_path):
-    write(tmp_path, "1/_SUCCESS", "1/part-0", "2/plain")
+    write(tmp_path, "1/_SUCCESS", "1/part-00000", "2/part-0.parquet")
     os.utime("1/_SUCCESS", (0, 0))
-    assert found(tmp_path) == {"1/part-0": None, "2/plain": None}
+    assert found(tmp_path) == {"1/part-00000": None, "2/part-0.parquet": None}
 
 
 def test_a_link_to_what_is_watched_anyway_is_not_followed(tmp_path):
     write(tmp_path, "in/1/a", "out/b")
-    for name, target in {"latest": "1", "loop": ".", "2": "../out", "broken": "no"}.items():
+    for name, target in {
+        "first": "1",
+        "last": "2",
+        "here": ".",
+        "2": "../out",
+        "broken": "no",
+        "loop": "loop",
+    }.items():
         Path("in", name).symlink_to(target)
     assert found(tmp_path / "in").keys() == {"1/a", "2/b"}
 

@@ -18,8 +18,7 @@ def untaken(stream, names):
 def test_of_two_masters_the_first_to_write_counts(tmp_path):
     name = log.begin_stream(tmp_path)
     first, second = log.Log(tmp_path, name), log.Log(tmp_path, name)
-    first.append(segment(1, "a"))
-    second.append(segment(1, "b"))
+    assert first.append(segment(1, "a")) and not second.append(segment(1, "b"))
     assert second.last == first.last and untaken(second, "ab") == ["b"]
 
 

@@ -32,7 +32,8 @@ def stream(files="data", **options):
 
 
 def column(batch):
-    return torch.tensor(batch["x"].to_pylist(), dtype=torch.float32)
+    rows = batch if isinstance(batch, list) else batch.to_pylist()
+    return torch.tensor([row["x"] for row in rows], dtype=torch.float32)
 
 
 def night(data=None, callbacks=(), **limits):
@@ -58,11 +59,11 @@ def test_each_night_trains_only_what_is_new():
 
 
 def test_a_file_that_changes_after_it_was_taken_is_named_and_not_trained_again():
-    arrive("1.txt", "1\n")
-    night()
-    arrive("1.txt", "1\n2\n")
-    assert night()[0] == 1
-    assert "data/1.txt' changed after being taken" in masters_log()
+    arrive("1.txt", "1\n2\n4\n")
+    night(max_steps=1)
+    arrive("1.txt", "100\n")
+    assert night()[0] == night()[0] == 7
+    assert masters_log().count("data/1.txt' changed after being taken") == 1
 
 
 def parquet(**columns):
@@ -73,6 +74,7 @@ def parquet(**columns):
 @pytest.mark.parametrize(
     ("kind", "good", "bad"),
     [
+        ("jsonl", '{"x": 1}\n', {"other.jsonl": ('{"y": 100}\n', "raised KeyError")}),
         (
             "csv",
             "x,y\n1,a\n",
@@ -108,9 +110,11 @@ def test_a_bad_file_is_set_aside_until_it_is_mended(kind, good, bad):
     assert len(Path("job/skipped.jsonl").read_text().splitlines()) == len(bad)
 
     arrive(mended := next(name for name in reversed(bad) if name.endswith(kind)), good)
+    if (deleted := next(iter(bad))) != mended:
+        Path("data", deleted).unlink()
     weight, result = night(stream(decode=column))
-    assert weight == 3
-    assert {Path(skip.records[0][0]).name for skip in result.skipped} == bad.keys() - {mended}
+    listed = {Path(skip.records[0][0]).name for skip in result.skipped}
+    assert weight == 3 and listed == bad.keys() - {mended, deleted}
 
 
 def test_later_files_get_the_columns_and_types_of_the_first():
@@ -123,7 +127,7 @@ def test_later_files_get_the_columns_and_types_of_the_first():
     for day, text in enumerate(["x,id,z\n1,a7,\n", "z,ID,x\n5,007,2\n", "x,id,z\n4,8,\n"]):
         arrive(f"{day}.csv", text)
         weight, _ = night(stream(decode=note))
-    assert weight == 7 and seen[1:] == [(["x", "id", "z"], ["int64", "string", "int64"])] * 2
+    assert weight == 7 and seen[-4:] == [(["x", "id", "z"], ["int64", "string", "int64"])] * 4
 
 
 def test_a_stray_file_among_the_first_does_not_set_the_columns():
@@ -144,10 +148,25 @@ def test_bad_records_count_for_each_file_and_are_named_after_their_file_is_gone(
     weight, result = night(stream(max_bad_records=1))
     places = [(s.epoch, Path(s.records[0][0]).name, s.records[0][1]) for s in result.skipped]
     assert weight == 15 and sorted(places) == [(0, "1.txt", 2), (0, "2.txt", 1), (1, "3.txt", 3)]
-    arrive("4.txt", "v\nw\n16\n")
-    with pytest.raises(shoal.JobFailedError, match=r"more than max_bad_records=1.*4\.txt"):
-        night(stream(max_bad_records=1))
-    assert night(stream(max_bad_records=2))[0] == 31
+
+
+def test_a_file_that_decode_refuses_is_set_aside_and_taken_once_the_script_allows_it():
+    arrive("1.txt", "1\n")
+    night()
+    arrive("2.txt", "v\nw\n2\n")
+    arrive("3.txt", "4\n")
+    weight, result = night(stream(max_bad_records=1))
+    (skip,) = result.skipped
+    assert weight == 5 and "Decoding record 1 of" in skip.reason and skip.records[0][1] == 0
+    assert night(stream(max_bad_records=2))[0] == 7
+
+
+def test_a_bad_record_that_the_sample_has_missed_is_left_out_and_listed(caplog):
+    arrive("1.txt", "1\n" * 10_000 + "x\n" + "1\n" * 190_000)
+    with caplog.at_level(logging.WARNING, "shoal"):
+        weight, result = night(stream(batch_size=4096))
+    assert weight == 200_000 and [skip.records[0][1] for skip in result.skipped] == [10_001]
+    assert "leaves out record 10001 of" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -284,14 +303,20 @@ def test_metrics_are_those_of_each_batch_before_it_was_trained(mode):
 
 
 def test_metrics_that_outgrow_the_ledger_are_left_out_with_a_warning(caplog):
-    arrive("1.txt", "1\n2\n3\n")
-    trainer = adding(
-        step_fn=lambda model, batch: (model[0] * 0, torch.zeros(800_000)),
-        metrics={"all": torchmetrics.CatMetric()},
-    )
-    with caplog.at_level(logging.WARNING, "shoal"):
-        result = trainer.fit(stream(batch_size=1))
-    assert result.metrics.keys() == {"train_loss"} and "over 8 MiB" in caplog.text
+    class Total(torchmetrics.CatMetric):
+        def compute(self):
+            return super().compute().sum()
+
+    def step_fn(model, batch):
+        return model[0] * 0, torch.ones(800_000)
+
+    found = []
+    for day, text in enumerate(["1\n", "1\n2\n3\n"]):
+        arrive(f"{day}.txt", text)
+        trainer = adding(step_fn=step_fn, metrics={"all": Total()}, dir="job")
+        with caplog.at_level(logging.WARNING, "shoal"):
+            found.append(trainer.fit(stream(batch_size=1)).metrics.get("train_all"))
+    assert found == [800_000, None] and "over 8 MiB" in caplog.text
 
 
 def test_it_is_refused_where_data_must_have_an_end():
