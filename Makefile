@@ -7,7 +7,7 @@ FETCH := $(if $(CI),,-)tests/install-deploy-tools.sh
 
 export PATH := $(PATH):/usr/sbin:/sbin:$(CURDIR)/.tools/bin
 
-.PHONY: demo test test-pure test-slow test-oldest test-image lint proto proto-check bench bench-footprint bench-recovery bench-table bench-bounded bench-churn bench-parquet bench-data bench-quality bench-links bench-scale peers sim chaos etcd tools kernels
+.PHONY: demo test test-pure test-slow test-oldest test-image lint proto proto-check bench bench-footprint bench-recovery bench-table bench-bounded bench-churn bench-streams bench-parquet bench-data bench-quality bench-links bench-scale peers sim chaos etcd tools kernels
 
 demo: $(READY)
 	$(BIN)/shoal run --trainers 2 --pservers 2 examples/digits.py
@@ -77,6 +77,9 @@ bench-bounded: $(READY)
 
 bench-churn: $(READY)
 	$(BIN)/python -m benchmarks.churn $(ARGS)
+
+bench-streams: $(READY) etcd
+	$(BIN)/python -m benchmarks.streams $(ARGS)
 
 bench-parquet: $(READY) tools
 	$(BIN)/python -m benchmarks.parquet $(ARGS)

@@ -87,13 +87,15 @@ class Output:
 
 
 def _alike(theirs: pa.Table, ours: pa.Table) -> bool:
-    """Floats may differ by rounding. Other columns may differ more, as a time of day would."""
+    """Floats may differ by rounding. Integers and text may differ more, as a time of day would."""
     same_form = theirs.column_names == ours.column_names and len(theirs) == len(ours)
     if not same_form or theirs.schema.metadata != ours.schema.metadata:
         return False
     for old, new in zip(theirs.columns, ours.columns, strict=True):
         while pa.types.is_fixed_size_list(new.type) and pa.types.is_fixed_size_list(old.type):
             old, new = old.combine_chunks().flatten(), new.combine_chunks().flatten()
+        if pa.types.is_boolean(new.type) and old.to_pylist() != new.to_pylist():
+            return False
         if pa.types.is_floating(new.type) and not (
             (old.type, len(old)) == (new.type, len(new))
             and np.allclose(old, new, rtol=1e-3, atol=1e-5, equal_nan=True)
