@@ -15,6 +15,7 @@ from benchmarks import stream_jobs
 from benchmarks import workloads as w
 from benchmarks.support.cluster import job_on_etcd, read_trace, wait_for
 from benchmarks.support.tables import print_table
+from tests.support.processes import SHOAL
 
 ROWS, FILL, CHANGED = 5_000_000, 250_000, 25_000
 FILES, RESTARTS = 20, 5
@@ -22,8 +23,8 @@ REQUEST_ROWS, REQUEST_GAP_SECONDS = 32, 0.002
 
 
 def start(job, *arguments, flags=()):
-    master, _ = job.master(1, *flags), job.pserver()
-    job.spawn("trainer", ["trainer", *job.where(), stream_jobs.__file__, *arguments])
+    master, _ = job.master(1, *flags, command=SHOAL), job.pserver(command=SHOAL)
+    job.spawn("trainer", ["trainer", *job.where(), stream_jobs.__file__, *arguments], command=SHOAL)
     return master
 
 

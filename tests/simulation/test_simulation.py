@@ -23,6 +23,7 @@ FIRST_SEEDS = {
     "roll_back_rows": 30,
     "wait_for_checkpoints": 50,
     "copy_rows_aside": 45,
+    "remember_taken_files": 12,
 }
 
 
