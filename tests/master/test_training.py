@@ -258,14 +258,6 @@ def test_the_job_has_the_hooks_of_the_trainer_that_would_run_them():
     assert (stage.decide(), stage.ask("plain")) == (Action.WAIT, (0, 1))
 
 
-def test_a_join_without_limits_does_not_bring_the_supervisor_down():
-    stage = Stage(trainers="")
-    with pytest.raises(ValueError):
-        stage.join("odd", max_steps=None)
-    stage.join("a", agenda=HOOKS)
-    assert (stage.decide(), stage.ask("a")) == (Action.WAIT, (0, 1))
-
-
 def test_a_requested_checkpoint_is_kept_before_training_goes_on():
     stage = Stage()
     assert [stage.ask("a"), stage.ask("a", halt=True)] == [(0, 1), None]

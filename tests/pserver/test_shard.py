@@ -35,7 +35,7 @@ class Rig:
 
     def __init__(self, width=0, slots=1, spec=None):
         spec = spec or make_spec(records=6, batch_size=1, batches_per_step=width)
-        self.manifest = Model(spec).write_initial(Path.cwd())
+        self.manifest = Model(spec, counts_of=None).write_initial(Path.cwd())
         plan = job_pb2.Plan(records=6, task_batches=2, run_records=1)
         self.manifest.MergeFrom(job_pb2.Manifest(spec=spec, plan=plan))
         write_manifest(Path.cwd(), self.manifest)
