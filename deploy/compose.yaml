@@ -44,6 +44,7 @@ x-server: &server
   environment:
     <<: *settings
     SHOAL_LISTEN: 0.0.0.0:7070
+    SHOAL_TCP_PORT: 7071
     SHOAL_METRICS: 0.0.0.0:9090
   healthcheck:
     test: [CMD, shoal, health]

@@ -108,6 +108,11 @@ def read_options():
     add("--epochs", type=int, default=2, help="the job's total, with --data")
     add("--batch-size", type=int, default=128, help="rows")
     add("--batches-per-step", type=int, help="train in sync mode, with steps of this many batches")
+    add(
+        "--scale-by-staleness",
+        action=argparse.BooleanOptionalAction,
+        help="for many async trainers",
+    )
     add("--dim", type=int, default=8, help="of a category's vector")
     add("--widths", type=int, nargs="+", default=[128, 64], help="of the deep network's layers")
     add("--rate", type=float, default=1e-3, help="Adam's, for all but the table")
@@ -190,6 +195,7 @@ def main():
         metrics={"auc": BinaryAUROC(thresholds=500 if args.watch else None)},
         mode="sync" if args.batches_per_step else "async",
         batches_per_step=args.batches_per_step,
+        scale_by_staleness=bool(args.scale_by_staleness),
         dir=args.out,
         seed=args.seed,
     )

@@ -131,6 +131,8 @@ def read_options():
     add("--decoder-depth", type=int, default=3, help="layers")
     add("--width", type=int, default=512, help="of each layer")
     add("--rate", type=float, default=1e-4, help="Adam's")
+    add("--batches-per-step", type=int, help="train in sync mode, with steps of this many batches")
+    add("--local-steps", type=int, help="in sync mode, each of those is a round of this many")
     add("--held-out", type=int, default=1000, help="how many of the last poems validate")
     add("--device", default="auto", help="cpu, cuda or auto")
     add("--write", metavar="LINE", help="afterwards, write a poem that begins with this line")
@@ -160,6 +162,9 @@ def main():
         step_fn=step_fn,
         metrics={"perplexity": Perplexity()},
         averaging=shoal.ModelAverage(0.5, 2500),
+        mode="sync" if args.batches_per_step else "async",
+        batches_per_step=args.batches_per_step,
+        local_steps=args.local_steps,
         device=args.device,
         dir=args.out,
     )

@@ -181,6 +181,7 @@ class Term:
             "pservers": job.pservers or self._settings.shards,
             "pservers_flag": self._settings.shards,
             "grpc_only": self._settings.transport == "grpc",
+            "tcp_only": self._settings.transport == "tcp",
             "provisional": bool(stored and not stored.settled),
             "reason": "",
         }

@@ -117,7 +117,8 @@ class Training:
             # A report from another generation tells of work that has been rolled back.
             current = (last.generation, last.term) == (loaded.generation, self._term)
             loaded.queue.report(trainer, last if current else None, request.done, now)
-            self._monitor.hear(trainer, request.timing, request.metrics if current else {}, now)
+            metrics = request.metrics if current else {}
+            self._monitor.hear(trainer, request.timing, metrics, now, request.lane)
             if request.halt and current and last.barrier == loaded.barrier:
                 loaded.halt()
             if current and request.done == last.stop and request.HasField("schedule"):

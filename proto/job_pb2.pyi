@@ -65,6 +65,7 @@ class Spec(_message.Message):
     TABLES_FIELD_NUMBER: _builtins.int
     RECORD_EPOCHS_FIELD_NUMBER: _builtins.int
     COMPRESSION_FIELD_NUMBER: _builtins.int
+    LOCAL_STEPS_FIELD_NUMBER: _builtins.int
     batches_per_step: _builtins.int
     """0 in async mode"""
     seed: _builtins.int
@@ -74,6 +75,8 @@ class Spec(_message.Message):
     """above 0 in a job that only deals records, to MasterClients"""
     compression: _builtins.str
     """empty in async mode, where trainers may differ in it"""
+    local_steps: _builtins.int
+    """above 0, trainers run the optimizers through rounds of so many batches"""
     @_builtins.property
     def data(self) -> Global___Data: ...
     @_builtins.property
@@ -97,10 +100,11 @@ class Spec(_message.Message):
         tables: _abc.Iterable[Global___Table] | None = ...,
         record_epochs: _builtins.int = ...,
         compression: _builtins.str = ...,
+        local_steps: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["averaging", b"averaging", "data", b"data"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["averaging", b"averaging", "batches_per_step", b"batches_per_step", "compression", b"compression", "data", b"data", "groups", b"groups", "record_epochs", b"record_epochs", "seed", b"seed", "tables", b"tables", "tensors", b"tensors", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["averaging", b"averaging", "batches_per_step", b"batches_per_step", "compression", b"compression", "data", b"data", "groups", b"groups", "local_steps", b"local_steps", "record_epochs", b"record_epochs", "seed", b"seed", "tables", b"tables", "tensors", b"tensors", "threads", b"threads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -273,6 +277,7 @@ class Tensor(_message.Message):
     BUFFER_FIELD_NUMBER: _builtins.int
     GROUP_FIELD_NUMBER: _builtins.int
     UNIT_FIELD_NUMBER: _builtins.int
+    STATE_OF_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     dtype: _builtins.str
     """torch's name"""
@@ -281,6 +286,8 @@ class Tensor(_message.Message):
     """absent for a buffer, and for a frozen weight, which no shard holds"""
     unit: _builtins.int
     """above 0, one shard holds it whole, and with it all others of this unit"""
+    state_of: _builtins.str
+    """with local steps, a buffer that has some of this parameter's optimizer state"""
     @_builtins.property
     def aliases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """the other names of a tied weight"""
@@ -297,10 +304,11 @@ class Tensor(_message.Message):
         buffer: _builtins.bool = ...,
         group: _builtins.int | None = ...,
         unit: _builtins.int = ...,
+        state_of: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_group", b"_group", "group", b"group"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_group", b"_group", "aliases", b"aliases", "buffer", b"buffer", "dtype", b"dtype", "group", b"group", "name", b"name", "shape", b"shape", "unit", b"unit"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_group", b"_group", "aliases", b"aliases", "buffer", b"buffer", "dtype", b"dtype", "group", b"group", "name", b"name", "shape", b"shape", "state_of", b"state_of", "unit", b"unit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__group: _TypeAlias = _typing.Literal["group"]  # noqa: Y015
     _WhichOneofArgType__group: _TypeAlias = _typing.Literal["_group", b"_group"]  # noqa: Y015
@@ -1362,9 +1370,12 @@ class Report(_message.Message):
     METRICS_FIELD_NUMBER: _builtins.int
     TIMING_FIELD_NUMBER: _builtins.int
     STREAM_FIELD_NUMBER: _builtins.int
+    LANE_FIELD_NUMBER: _builtins.int
     total_steps: _builtins.int
     steps_per_second: _builtins.float
     samples_per_second: _builtins.float
+    lane: _builtins.str
+    """of one trainer"""
     @_builtins.property
     def metrics(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
     @_builtins.property
@@ -1382,10 +1393,11 @@ class Report(_message.Message):
         metrics: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         timing: Global___Timing | None = ...,
         stream: Global___StreamReport | None = ...,
+        lane: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["stream", b"stream", "timing", b"timing"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["metrics", b"metrics", "samples_per_second", b"samples_per_second", "steps_per_second", b"steps_per_second", "stream", b"stream", "timing", b"timing", "total_steps", b"total_steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lane", b"lane", "metrics", b"metrics", "samples_per_second", b"samples_per_second", "steps_per_second", b"steps_per_second", "stream", b"stream", "timing", b"timing", "total_steps", b"total_steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1530,6 +1542,7 @@ class Job(_message.Message):
     STAGE_FIELD_NUMBER: _builtins.int
     AWAITS_SCRIPT_FIELD_NUMBER: _builtins.int
     CHECKPOINT_INTERVAL_FIELD_NUMBER: _builtins.int
+    TCP_ONLY_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     dir: _builtins.str
     state: Global___Job.State.ValueType
@@ -1564,6 +1577,8 @@ class Job(_message.Message):
     """the fit has finished, but the script may begin another"""
     checkpoint_interval: _builtins.float
     """in force"""
+    tcp_only: _builtins.bool
+    """as grpc_only"""
     @_builtins.property
     def shards(self) -> _containers.RepeatedCompositeFieldContainer[Global___Member]:
         """the generation's processes, by slot"""
@@ -1608,10 +1623,11 @@ class Job(_message.Message):
         stage: _builtins.int = ...,
         awaits_script: _builtins.bool = ...,
         checkpoint_interval: _builtins.float = ...,
+        tcp_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["goal", b"goal", "report", b"report"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaits_script", b"awaits_script", "checkpoint", b"checkpoint", "checkpoint_interval", b"checkpoint_interval", "checkpoint_time", b"checkpoint_time", "dir", b"dir", "epoch", b"epoch", "fit", b"fit", "generation", b"generation", "global_zero", b"global_zero", "goal", b"goal", "grpc_only", b"grpc_only", "id", b"id", "provisional", b"provisional", "pservers", b"pservers", "pservers_flag", b"pservers_flag", "reason", b"reason", "records_only", b"records_only", "recoveries", b"recoveries", "report", b"report", "run", b"run", "shards", b"shards", "stage", b"stage", "state", b"state", "step", b"step", "term", b"term"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaits_script", b"awaits_script", "checkpoint", b"checkpoint", "checkpoint_interval", b"checkpoint_interval", "checkpoint_time", b"checkpoint_time", "dir", b"dir", "epoch", b"epoch", "fit", b"fit", "generation", b"generation", "global_zero", b"global_zero", "goal", b"goal", "grpc_only", b"grpc_only", "id", b"id", "provisional", b"provisional", "pservers", b"pservers", "pservers_flag", b"pservers_flag", "reason", b"reason", "records_only", b"records_only", "recoveries", b"recoveries", "report", b"report", "run", b"run", "shards", b"shards", "stage", b"stage", "state", b"state", "step", b"step", "tcp_only", b"tcp_only", "term", b"term"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

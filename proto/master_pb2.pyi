@@ -562,6 +562,7 @@ class NextRequest(_message.Message):
     NOT_FINITE_FIELD_NUMBER: _builtins.int
     SCHEDULE_FIELD_NUMBER: _builtins.int
     VERDICTS_FIELD_NUMBER: _builtins.int
+    LANE_FIELD_NUMBER: _builtins.int
     master: _builtins.str
     trainer: _builtins.str
     generation: _builtins.int
@@ -575,6 +576,8 @@ class NextRequest(_message.Message):
     """a shard has said so"""
     serial: _builtins.int
     """of the hooks' state that the trainer has"""
+    lane: _builtins.str
+    """the slowest kind that it has"""
     @_builtins.property
     def last(self) -> Global___Grant: ...
     @_builtins.property
@@ -616,10 +619,11 @@ class NextRequest(_message.Message):
         not_finite: _abc.Iterable[_job_pb2.Batch] | None = ...,
         schedule: _job_pb2.ScheduleState | None = ...,
         verdicts: _abc.Iterable[Global___Verdict] | None = ...,
+        lane: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_serial", b"_serial", "answer", b"answer", "failure", b"failure", "last", b"last", "schedule", b"schedule", "serial", b"serial", "timing", b"timing"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_serial", b"_serial", "answer", b"answer", "bad_records", b"bad_records", "done", b"done", "failure", b"failure", "generation", b"generation", "halt", b"halt", "last", b"last", "leave", b"leave", "master", b"master", "metrics", b"metrics", "not_finite", b"not_finite", "schedule", b"schedule", "serial", b"serial", "timing", b"timing", "trainer", b"trainer", "verdicts", b"verdicts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_serial", b"_serial", "answer", b"answer", "bad_records", b"bad_records", "done", b"done", "failure", b"failure", "generation", b"generation", "halt", b"halt", "lane", b"lane", "last", b"last", "leave", b"leave", "master", b"master", "metrics", b"metrics", "not_finite", b"not_finite", "schedule", b"schedule", "serial", b"serial", "timing", b"timing", "trainer", b"trainer", "verdicts", b"verdicts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__serial: _TypeAlias = _typing.Literal["serial"]  # noqa: Y015
     _WhichOneofArgType__serial: _TypeAlias = _typing.Literal["_serial", b"_serial"]  # noqa: Y015

@@ -41,7 +41,7 @@ class Fence(_message.Message):
     of the token, on the Unix socket: see shoal/cluster/net/access.py
     """
     compression: _builtins.str
-    """on gRPC"""
+    """on TCP and gRPC"""
     def __init__(
         self,
         *,
@@ -244,15 +244,24 @@ class DoorbellReply(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SOCKET_FIELD_NUMBER: _builtins.int
+    PORT_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
     socket: _builtins.str
+    """of the shared-memory lane"""
+    port: _builtins.int
+    """of the TCP lane, on the shard's host"""
+    key: _builtins.bytes
+    """which opens one connection there"""
     def __init__(
         self,
         *,
         socket: _builtins.str = ...,
+        port: _builtins.int = ...,
+        key: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["socket", b"socket"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "port", b"port", "socket", b"socket"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

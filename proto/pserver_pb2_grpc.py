@@ -110,7 +110,7 @@ class ShardServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Doorbell(self, request, context):
-        """Names the Unix socket of the shared-memory lane.
+        """Says how to open the lanes that need no gRPC.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -42,7 +42,7 @@ class ShardStub:
     """Fixes the shard's share of a checkpoint. Write then stores it, while training goes on."""
     Write: _grpc.UnaryUnaryMultiCallable[_pserver_pb2.SaveRequest, _pserver_pb2.WriteReply]
     Doorbell: _grpc.UnaryUnaryMultiCallable[_pserver_pb2.Fence, _pserver_pb2.DoorbellReply]
-    """Names the Unix socket of the shared-memory lane."""
+    """Says how to open the lanes that need no gRPC."""
     Measure: _grpc.UnaryUnaryMultiCallable[_pserver_pb2.Fence, _pserver_pb2.MeasureReply]
 
 @_typing.type_check_only
@@ -59,7 +59,7 @@ class ShardAsyncStub(ShardStub):
     """Fixes the shard's share of a checkpoint. Write then stores it, while training goes on."""
     Write: _aio.UnaryUnaryMultiCallable[_pserver_pb2.SaveRequest, _pserver_pb2.WriteReply]  # type: ignore[assignment]
     Doorbell: _aio.UnaryUnaryMultiCallable[_pserver_pb2.Fence, _pserver_pb2.DoorbellReply]  # type: ignore[assignment]
-    """Names the Unix socket of the shared-memory lane."""
+    """Says how to open the lanes that need no gRPC."""
     Measure: _aio.UnaryUnaryMultiCallable[_pserver_pb2.Fence, _pserver_pb2.MeasureReply]  # type: ignore[assignment]
 
 class ShardServicer(metaclass=_abc_1.ABCMeta):
@@ -109,7 +109,7 @@ class ShardServicer(metaclass=_abc_1.ABCMeta):
         request: _pserver_pb2.Fence,
         context: _ServicerContext,
     ) -> _typing.Union[_pserver_pb2.DoorbellReply, _abc.Awaitable[_pserver_pb2.DoorbellReply]]:
-        """Names the Unix socket of the shared-memory lane."""
+        """Says how to open the lanes that need no gRPC."""
 
     @_abc_1.abstractmethod
     def Measure(

@@ -32,8 +32,8 @@ class Journal:
             self._stop |= push.stop
             self._save |= push.save
             add_to_sums(self._sums, push.metrics, push.weight or push.records)
-            if push.scores and self._first_shard:
-                self._scores.add(push.scores)
+            for scores in push.scores if self._first_shard else ():
+                self._scores.add(scores)
         if not self._hooks.log_every:
             return
         seconds, self._since = now - self._since, now

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 LEAST_BYTES = 1 << 20  # of a shard's share; less is over before a queue could help
 PUSH, REPLY = range(2)
 _GAPS, _LONGEST_SECONDS = 1.1, 5.0  # of a turn
+_MOST_QUEUED_SECONDS = 15.0  # a connection that takes nothing for twice as long counts as dead
 
 
 class _Turn:
@@ -56,7 +57,7 @@ class Pacing:
             before, self._last[direction] = self._last[direction], turn
             rate = sum(other.rate for other in self._paces)
         if before:
-            before.begun.wait()
+            before.begun.wait(_MOST_QUEUED_SECONDS)
             before.over.wait(before.deadline - time.monotonic())
         now = time.monotonic()
         pace.since = pace.since and pace.since + now - asked

@@ -3,15 +3,18 @@
 import sys
 
 from shoal.cluster.membership import Membership
+from shoal.cluster.net import addresses
 from shoal.cluster.server import Server
 from shoal.cluster.view import ENDS, MASTER, PSERVER
 from shoal.job.run import Run
 from shoal.job.stores import open_store
+from shoal.lane import sockets
 from shoal.process import lifeline, memory
 from shoal.process.allocator import keep_freed_memory
 from shoal.process.settings import Settings
 from shoal.proto import pserver_pb2_grpc
 from shoal.pserver.lanes.stream import stream_handler
+from shoal.pserver.lanes.tcp import TcpServer
 from shoal.pserver.lanes.unix import UnixServer
 from shoal.pserver.precompile import compile_dense
 from shoal.pserver.service import ShardService
@@ -33,8 +36,7 @@ def run_pserver(settings: Settings) -> int:
         return settings.max_memory or memory.default_limit() // sharers
 
     shard = Shard(membership.id, max_memory, allowed)
-    unix = UnixServer(shard, settings.transport, server.proof)
-    pserver_pb2_grpc.add_ShardServicer_to_server(ShardService(shard, unix.name), server.grpc)
+    pserver_pb2_grpc.add_ShardServicer_to_server(_service(shard, server, settings), server.grpc)
     server.grpc.add_generic_rpc_handlers([stream_handler(shard)])
     try:
         server.start(shard.figures)
@@ -42,6 +44,16 @@ def run_pserver(settings: Settings) -> int:
         return Run(membership).exit_status()
     finally:
         server.close()
+
+
+def _service(shard: Shard, server: Server, settings: Settings) -> ShardService:
+    if settings.transport == "grpc" or not sockets.SUPPORTED:
+        return ShardService(shard)
+    unix = UnixServer(shard, server.proof).name if settings.transport == "auto" else ""
+    if server.access.certificates:  # the TCP lane has no TLS
+        return ShardService(shard, unix)
+    host = addresses.split(settings.listen)[0]
+    return ShardService(shard, unix, TcpServer(shard, host, settings.tcp_port))
 
 
 def serve(membership: Membership, shard: Shard, grace_period: float) -> None:

@@ -11,6 +11,7 @@ from shoal.cluster.net.rpc import STORAGE_FAILED
 from shoal.errors import ShoalError
 from shoal.proto import pserver_pb2 as pb
 from shoal.proto import pserver_pb2_grpc
+from shoal.pserver.lanes.tcp import TcpServer
 from shoal.pserver.refusal import RefusedError
 from shoal.pserver.shard import Shard
 from shoal.update_rules.allowed import NotOfferedError
@@ -19,8 +20,8 @@ T = TypeVar("T")
 
 
 class ShardService(pserver_pb2_grpc.ShardServicer):
-    def __init__(self, shard: Shard, unix_socket: str) -> None:
-        self._shard, self._unix_socket = shard, unix_socket
+    def __init__(self, shard: Shard, unix_socket: str = "", tcp: TcpServer | None = None) -> None:
+        self._shard, self._unix_socket, self._tcp = shard, unix_socket, tcp
 
     def Load(self, request: pb.LoadRequest, context: ServicerContext) -> pb.LedgerReply:
         return _answer(self._shard.load, request, context)
@@ -42,7 +43,10 @@ class ShardService(pserver_pb2_grpc.ShardServicer):
 
     def Doorbell(self, request: pb.Fence, context: ServicerContext) -> pb.DoorbellReply:
         _answer(self._shard.share, request, context)
-        return pb.DoorbellReply(socket=self._unix_socket)
+        reply = pb.DoorbellReply(socket=self._unix_socket)
+        if self._tcp:
+            reply.port, reply.key = self._tcp.port, self._tcp.new_key()
+        return reply
 
 
 def _answer(method: Callable[..., T], request: object, context: ServicerContext) -> T:

@@ -23,13 +23,14 @@ from shoal.pserver.journal import Journal
 from shoal.pserver.ledger import Ledger
 from shoal.pserver.norms import norm_terms
 from shoal.pserver.optim.kernels import Mask
-from shoal.pserver.optim.options import PackedOptions
+from shoal.pserver.optim.options import PackedOptions, as_applied, rate_share
 from shoal.pserver.refusal import RefusedError
 from shoal.pserver.snapshot import Snapshot
 from shoal.pserver.staging import Staging
 from shoal.pserver.tables.tables import Tables
 from shoal.tensors.rows import Rows
 from shoal.update_rules.allowed import Allowed
+from shoal.update_rules.registry import StepOptions
 from shoal.update_rules.rule import Floats, Options
 
 
@@ -38,7 +39,7 @@ class ShardState:
         self, checkpoint: Location, slot: int, slots: int, max_memory: int, allowed: Allowed
     ) -> None:
         manifest = read_manifest(checkpoint)
-        spec, parts = manifest.spec, Parts(checkpoint, manifest)
+        spec, parts = as_applied(manifest.spec), Parts(checkpoint, manifest)
         self.slot, self.slots = slot, slots
         self._spec, self._segment = spec, manifest.ledger.hooks.segment.number
         self._plan = plan = current_plan(spec, manifest.plan, manifest.ledger.hooks)
@@ -80,8 +81,10 @@ class ShardState:
     def apply_push(
         self, push: Push, gradients: Floats, rows: Sequence[Rows], buffer: WeightBuffer
     ) -> None:
-        blocks, present = self.blocks, push.present
-        self._update(blocks.mask(present), gradients, rows, 1.0, push.options, buffer)
+        blocks, present, step = self.blocks, push.present, self.ledger.steps
+        share = 1.0 if push.computed_at is None else rate_share(step - push.computed_at, step)
+        options = self._options.with_share(push.options, share)
+        self._update(blocks.mask(present), gradients, rows, 1.0, options, buffer)
         if blocks.has_buffers and (buffers := blocks.buffer_changes(present, gradients)):
             blocks.merge_buffers([(push.records, buffers)])
         self._end_step((push,))
@@ -103,7 +106,7 @@ class ShardState:
             divisor = float(sum(push.weight or push.records for push in pushes))
             if staging.clip and norm is not None:  # as clip_grad_norm_
                 divisor *= max(1.0, (norm / divisor + 1e-6) / staging.clip)
-            rows, options = self._staged_rows(), pushes[0].options
+            rows, options = self._staged_rows(), self._options.of(pushes[0].options)
             self._update(staging.begun, staging.total, rows, divisor, options, buffer)
             self.blocks.merge_buffers([(batch.push.records, batch.buffers) for batch in arrived])
         self._end_step([batch.push for batch in arrived])
@@ -165,10 +168,10 @@ class ShardState:
         gradients: Floats,
         rows: Sequence[Rows],
         divisor: float,
-        packed: bytes,
+        step_options: StepOptions,
         buffer: WeightBuffer,
     ) -> None:
-        options, arguments = self._options.of(packed)
+        options, arguments = step_options
         self.blocks.update(present, gradients, divisor, options, buffer)
         if rows:
             self._update_rows(rows, divisor, options)

@@ -15,11 +15,15 @@ from shoal.lane.headers import Merge
 from shoal.process.settings import resolved
 from shoal.proto import job_pb2, master_pb2
 from shoal.trainer.batches.feed import Decoded
+from shoal.trainer.model.local_replica import LocalReplica
 from shoal.trainer.model.metrics import Metrics
 from shoal.trainer.model.objective import Objective
+from shoal.trainer.model.replica import Replica
+from shoal.trainer.optim.optimizers import Optimizers
 
 _MOST_STEPS = 2**62
-_MOST_WEIGHT = 1e30
+_MOST_LOCAL_STEPS = 100_000
+MOST_WEIGHT = 1e30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +33,9 @@ class Options:
     objective: Objective
     metrics: Metrics
     batches_per_step: int  # 0 in async mode
+    local_steps: int  # 0 for none
     max_staleness: int | None
+    scale_by_staleness: bool
     gradient_clip_val: float  # 0 for none
     clips_steps: bool  # the shards clip the mean of a step's gradients, and not the trainer each
     batch_weight: Callable[[Any], float | torch.Tensor] | None
@@ -40,12 +46,16 @@ class Options:
     dir: Location | None
     seed: int
 
+    def replica(self, optimizers: Optimizers) -> Replica:
+        kind = LocalReplica if self.local_steps else Replica
+        return kind(self.model, optimizers, self.buffer_merge, self.batches_per_step)
+
     def weight_of(self, batch: Decoded) -> float:
         if not (self.batch_weight and batch.records):
             return batch.records
         weight = self.batch_weight(batch.value)
         number = weight.item() if torch.is_tensor(weight) and weight.numel() == 1 else weight
-        return real_number("What batch_weight returns", number, 0, _MOST_WEIGHT)
+        return real_number("What batch_weight returns", number, 0, MOST_WEIGHT)
 
 
 def check_limits(
@@ -66,6 +76,14 @@ def check_limits(
     if ckpt_path is not None:
         limits.origin = str(resolved(ckpt_path))
     return limits
+
+
+def check_local_steps(local_steps: int | None, sync: bool) -> int:
+    if local_steps is not None and not sync:
+        raise ShoalError("local_steps is for mode='sync'. Set that, or leave it out.")
+    return (
+        0 if local_steps is None else whole_number("local_steps", local_steps, 1, _MOST_LOCAL_STEPS)
+    )
 
 
 def check_mode(

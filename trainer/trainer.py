@@ -35,11 +35,10 @@ from shoal.trainer.model.buffers import check_buffer_merge
 from shoal.trainer.model.devices import choose_device
 from shoal.trainer.model.metrics import Metrics
 from shoal.trainer.model.objective import Loss, Objective, StepFn
-from shoal.trainer.model.replica import Replica
 from shoal.trainer.model.tensors import named_tables, unwrapped
 from shoal.trainer.optim.optimizers import Optimizers
 from shoal.trainer.optim.schedule import Schedule
-from shoal.trainer.options import Options, check_limits, check_mode
+from shoal.trainer.options import Options, check_limits, check_local_steps, check_mode
 from shoal.trainer.result import Result
 from shoal.trainer.run import joining
 from shoal.trainer.run.fit import Fit
@@ -61,7 +60,10 @@ class Trainer:
             the loss and then the arguments of the metrics.
         mode: "async" applies each batch as it comes. "sync" gives the same bits on any cluster.
         batches_per_step: In sync mode, how many batches make one step.
+        local_steps: In sync mode, a trainer runs the optimizer itself through rounds of so many
+            batches. A step is then the mean of `batches_per_step` rounds.
         max_staleness: In async mode, how many batches a trainer may be ahead of the slowest.
+        scale_by_staleness: In async mode, lower the rate of a gradient from older weights.
         scheduler: One of torch.optim.lr_scheduler's, or a list. The Trainer steps it.
         scheduler_interval: "epoch" or "step".
         scheduler_monitor: The metric that ReduceLROnPlateau follows.
@@ -89,7 +91,9 @@ class Trainer:
         step_fn: StepFn | None = None,
         mode: str = "async",
         batches_per_step: int | None = None,
+        local_steps: int | None = None,
         max_staleness: int | None = None,
+        scale_by_staleness: bool = False,
         scheduler: LRScheduler | Sequence[LRScheduler] | None = None,
         scheduler_interval: str = "epoch",
         scheduler_monitor: str = "val_loss",
@@ -107,6 +111,11 @@ class Trainer:
     ) -> None:
         self.model, self.optimizer, self.scheduler = model, optimizer, scheduler
         batches_per_step, max_staleness = check_mode(mode, batches_per_step, max_staleness)
+        local_steps = check_local_steps(local_steps, sync=bool(batches_per_step))
+        if scale_by_staleness and batches_per_step:
+            raise ShoalError(
+                "scale_by_staleness is for mode='async'; sync is never stale. Leave it out."
+            )
         if compression not in (None, *COMPRESSIONS):
             raise ShoalError(f"compression must be 'bf16', 'fp16' or None, not {compression!r}.")
         if gradient_clip_scope not in ("batch", "step"):
@@ -122,9 +131,11 @@ class Trainer:
             objective=Objective(loss, step_fn),
             metrics=Metrics(metrics, self.device),
             batches_per_step=batches_per_step,
+            local_steps=local_steps,
             max_staleness=max_staleness,
+            scale_by_staleness=scale_by_staleness,
             gradient_clip_val=real_number("gradient_clip_val", gradient_clip_val or 0, 0),
-            clips_steps=gradient_clip_scope == "step" and batches_per_step > 1,
+            clips_steps=gradient_clip_scope == "step" and batches_per_step > 1 and not local_steps,
             batch_weight=batch_weight,
             buffer_merge=check_buffer_merge(buffer_merge),
             averaging=describe_averaging(averaging),
@@ -145,7 +156,7 @@ class Trainer:
         # Refuse early what a job would refuse.
         optimizers = Optimizers(optimizer)
         if not needs_rehearsal(model):
-            Replica(model, optimizers, self._checked.buffer_merge, batches_per_step)
+            self._checked.replica(optimizers)
         Schedule(scheduler, *self._scheduling, optimizers)
 
     @classmethod

@@ -23,7 +23,9 @@ RPC, RPC_TCP, DDP = "torch RPC", "torch RPC, TCP", "torch DDP"
 RAY, TENSORFLOW = "Ray", "TensorFlow"
 PADDLE, PADDLE_FRESH = "Paddle Fleet", "Paddle Fleet, an update a batch"
 FBGEMM, TORCHREC = "FBGEMM, one process", "TorchRec"
-ASYNC, GRPC, SYNC = OURS = "Shoal async", "Shoal async, gRPC", "Shoal sync"
+ASYNC, TCP, GRPC = "Shoal async", "Shoal async, TCP", "Shoal async, gRPC"
+SAVING, SYNC = "Shoal async, a checkpoint every 2 s", "Shoal sync"
+OURS = ASYNC, SAVING, TCP, GRPC, SYNC
 
 
 class System(NamedTuple):
@@ -56,6 +58,8 @@ SYSTEMS = {
     RPC_TCP: _peer("torch_rpc", PEER_TCP="1"),
     DDP: _peer("torch_ddp"),
     ASYNC: _shoal(),
+    SAVING: _shoal(SHOAL_CHECKPOINT_INTERVAL="2"),
+    TCP: _shoal(SHOAL_TRANSPORT="tcp"),
     GRPC: _shoal(SHOAL_TRANSPORT="grpc"),
     SYNC: _shoal("--sync"),
     RAY: _peer("ray_actor", venv="ray"),

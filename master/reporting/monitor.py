@@ -26,6 +26,7 @@ class Point(NamedTuple):
 class _Trainer:
     sums: list[float]  # of _FIELDS
     overdue: float  # when its silence begins to lower its rate
+    lane: str
 
 
 class Monitor:
@@ -41,7 +42,9 @@ class Monitor:
         self._newest: dict[str, Point] = {}
         self._point_step, self._point_time = step, now
 
-    def hear(self, trainer: str, timing: Timing, metrics: Mapping[str, Mean], now: float) -> None:
+    def hear(
+        self, trainer: str, timing: Timing, metrics: Mapping[str, Mean], now: float, lane: str = ""
+    ) -> None:
         values = [getattr(timing, field) for field in _FIELDS]
         if not (0 < sum(values) < math.inf and min(values) >= 0):
             return
@@ -49,7 +52,7 @@ class Monitor:
         if known:
             kept = math.exp(-seconds / _FADE_SECONDS)
             values = [old * kept + new for old, new in zip(known.sums, values, strict=True)]
-        self._trainers[trainer] = _Trainer(values, now + 2 * seconds + 1)
+        self._trainers[trainer] = _Trainer(values, now + 2 * seconds + 1, lane)
         if self._gone:
             self._gone.discard(trainer)
             self._drop_gone()
@@ -93,7 +96,10 @@ class Monitor:
         return report
 
     def trainers(self, now: float) -> dict[str, Report]:
-        return {id: _report([trainer], now, 0) for id, trainer in self._trainers.items()}
+        reports = {id: _report([trainer], now, 0) for id, trainer in self._trainers.items()}
+        for id, report in reports.items():
+            report.lane = self._trainers[id].lane
+        return reports
 
 
 def _report(trainers: list[_Trainer], now: float, steps_a_batch: float) -> Report:

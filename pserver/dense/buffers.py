@@ -16,12 +16,13 @@ class Change(NamedTuple):
 
 def merge(current: NDArray[Any], batches: Sequence[tuple[int, Change | None]]) -> None:
     """`batches` are the step's, in task order, each with its records."""
-    *earlier, last = (change for _, change in batches if change)
+    changes = [change for _, change in batches if change]
+    last = changes[-1]
     if last.merge == Merge.INCREASE and current.dtype != bool:
-        current += sum(change.values for change in (*earlier, last))
+        current += sum(change.values for change in changes)
     elif last.merge == Merge.MEAN and len(batches) > 1:
         terms = (n * (c.values if c else current).astype(np.float64) for n, c in batches if n)
         mean = sum(terms) / sum(records for records, _ in batches)
         current[:] = mean if current.dtype.kind == "f" else np.rint(mean)
     else:
-        current[:] = last.values
+        current[:] = changes[0 if last.merge == Merge.FIRST else -1].values

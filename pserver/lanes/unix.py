@@ -5,65 +5,49 @@ import secrets
 import socket
 import stat
 import struct
-import sys
-import threading
-import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 from shoal.cluster.net.access import WRONG_TOKEN, proves
-from shoal.cluster.watcher import RETRY_SECONDS
-from shoal.lane import frames, shared_memory
-from shoal.lane.headers import decode_exchange, encode
-from shoal.lane.payload import EXACT
-from shoal.proto import pserver_pb2 as pb
-from shoal.pserver.lanes.requests import OPENED, REFUSALS, answer, refusal
+from shoal.lane import frames, shared_memory, sockets
+from shoal.proto.pserver_pb2 import Fence
+from shoal.pserver.lanes.requests import replies
+from shoal.pserver.lanes.server import accept_in_background, send_all
 from shoal.pserver.refusal import RefusedError
-from shoal.pserver.shard import LaneState, Shard
+from shoal.pserver.shard import Shard
 
 
 class UnixServer:
     """Its socket is abstract, so it leaves no file behind."""
 
-    def __init__(self, shard: Shard, transport: str, proof: Callable[[], str]) -> None:
+    def __init__(self, shard: Shard, proof: Callable[[], str]) -> None:
         self._shard, self._proof = shard, proof
-        offered = transport == "auto" and sys.platform == "linux"
-        self.name = f"shoal-{secrets.token_hex(16)}" if offered else ""
-        if self.name:
-            self._listener = socket.socket(socket.AF_UNIX)
-            self._listener.bind("\0" + self.name)
-            self._listener.listen()
-            threading.Thread(target=self._accept, name="shoal-unix", daemon=True).start()
-
-    def _accept(self) -> None:
-        while True:
-            try:
-                connection, _ = self._listener.accept()
-            except OSError:  # out of descriptors, for now
-                time.sleep(RETRY_SECONDS)
-                continue
-            threading.Thread(target=self._serve, args=(connection,), daemon=True).start()
+        self.name = f"shoal-{secrets.token_hex(16)}"
+        listener = socket.socket(socket.AF_UNIX)
+        listener.bind("\0" + self.name)
+        listener.listen()
+        accept_in_background(listener, self._serve)
 
     def _serve(self, requests: socket.socket) -> None:
         """The first request brings two descriptors: the memory, and a socket for the replies."""
-        with requests, suppress(EOFError, OSError), ExitStack() as received:
-            if not _is_own_user(requests):
-                return
-            data, descriptors, _, _ = socket.recv_fds(requests, 1 << 16, 2)
+        if not _is_own_user(requests):
+            return
+        data, descriptors, _, _ = socket.recv_fds(requests, 1 << 16, 2)
+        with ExitStack() as received:
             for descriptor in descriptors:
                 received.callback(os.close, descriptor)
             if len(descriptors) != 2 or not stat.S_ISSOCK(os.fstat(descriptors[1]).st_mode):
                 return
-            reader = frames.SocketReader(requests, data)
-            with socket.fromfd(descriptors[1], socket.AF_UNIX, socket.SOCK_STREAM) as replies:
-                try:
-                    lane = self._open(pb.Fence.FromString(reader.header()), descriptors[0])
-                    received.close()
-                    self._exchange_forever(lane, reader, replies)
-                except REFUSALS as error:
-                    frames.send(replies, refusal(error), ())
 
-    def _open(self, fence: pb.Fence, descriptor: int) -> LaneState:
+            def shared(fence: Fence) -> memoryview:
+                with received:
+                    return self._map(fence, descriptors[0])
+
+            with socket.fromfd(descriptors[1], socket.AF_UNIX, socket.SOCK_STREAM) as sink:
+                sockets.widen(sink)
+                send_all(sink, replies(self._shard, frames.SocketReader(requests, data), shared))
+
+    def _map(self, fence: Fence, descriptor: int) -> memoryview:
         if not proves(fence.proof, self._proof()):
             raise RefusedError(WRONG_TOKEN)
         size = 2 * self._shard.share(fence)[0].size
@@ -71,17 +55,7 @@ class UnixServer:
             raise RefusedError("the lane's memory is not sealed")
         if os.fstat(descriptor).st_size != size:
             raise RefusedError("the lane's memory is for a model with other tensors")
-        return self._shard.open_lane(fence, shared_memory.view(descriptor, size))
-
-    def _exchange_forever(
-        self, lane: LaneState, reader: frames.SocketReader, replies: socket.socket
-    ) -> None:
-        shard, fill = self._shard, reader.fill
-        frames.widen(replies)
-        frames.send(replies, OPENED, ())
-        while True:
-            reply, rows = answer(shard, lane, decode_exchange(reader.header()), fill, EXACT, EXACT)
-            frames.send(replies, encode(reply), rows)
+        return shared_memory.view(descriptor, size)
 
 
 def _is_own_user(connection: socket.socket) -> bool:

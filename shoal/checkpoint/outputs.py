@@ -55,8 +55,8 @@ def _named(skips: Iterable[job_pb2.Skip], plan: Plan, catalog: Catalog) -> Itera
         elif skip.HasField("record"):
             records = np.array([skip.record])
         else:
-            start = batch.index * plan.batch_size
-            records = task_records(batch.epoch, batch.task)[start : start + plan.batch_size]
+            start = batch.index * plan.local_size
+            records = task_records(batch.epoch, batch.task)[start : start + plan.local_size]
         yield Skipped(batch.epoch, skip.reason, tuple(catalog.places(records)))
 
 

@@ -35,7 +35,8 @@ class Weights:
         self._folder, self.manifest, self._averaged = folder, manifest, averaged
         self.parts = Parts(folder, manifest)
         # A tied weight is there under each of its names, as load_state_dict expects.
-        self.tensors = {name: t for t in manifest.spec.tensors for name in (t.name, *t.aliases)}
+        own = (tensor for tensor in manifest.spec.tensors if not tensor.state_of)
+        self.tensors = {name: tensor for tensor in own for name in (tensor.name, *tensor.aliases)}
         self.tables = open_tables(self.parts, manifest, {} if files is None else files)
 
     def last(self, name: str) -> NDArray[Any]:
@@ -53,6 +54,12 @@ class Weights:
 
     def optimizer_state(self, tensor: job_pb2.Tensor) -> tuple[int, dict[str, NDArray[Any]]]:
         """The tensor's steps, and its state under torch's names or else as its class's was packed."""
+        if self.manifest.spec.local_steps:
+            carried = (each for each in self.manifest.spec.tensors if each.state_of == tensor.name)
+            return 0, {
+                each.name.rpartition(":")[2]: self.parts.tensor(each).reshape(-1).view(np.uint8)
+                for each in carried
+            }
         if is_class(self.manifest.spec.groups[tensor.group]):
             return 0, self.parts.fields(tensor.name, CLASS_STATE)
         names = state_names(self.manifest.spec, tensor)

@@ -25,7 +25,7 @@ _SHARD = ("max_memory", "allow_optimizer")
 
 add_command(app, roles.run, "trainers", *_MASTER, "threads", *_SHARD, *_SERVER, script=True)
 add_command(app, roles.master, *_MASTER, *_SERVER)
-add_command(app, roles.pserver, *_SHARD, *_SERVER)
+add_command(app, roles.pserver, *_SHARD, *_SERVER, "tcp_port")
 add_command(app, roles.trainer, "threads", *_ROLE, script=True)
 add_command(app, status.status, "json", "watch", *_CALLER)
 add_command(app, status.health, "listen", *_TLS)

@@ -55,6 +55,7 @@ def _rows(report: dict[str, Any]) -> Iterator[tuple[str, object]]:
     for member in report["members"]:
         facts = [f"pid {member['pid']} on {member['host']}", "standing by" * member["standby"]]
         facts += [_speed(member), member["bottleneck"] and f"mostly {member['bottleneck']}"]
+        facts.append(member["lane"] and f"over {member['lane'].replace('_', ' ')}")
         facts.append(member["metrics_address"] and f"metrics at {member['metrics_address']}")
         yield plain(member["id"]), ", ".join(filter(None, facts))
     if len(tables := report["tables"]) > _MOST_TABLE_LINES:

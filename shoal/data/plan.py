@@ -4,6 +4,9 @@ An epoch is an order of records, cut into batches. Tasks run `width` at a time (
 `batches_per_step` in sync mode) and are called a wave. A wave's batches are dealt to its tasks in
 turn, so that a sync step is `width` consecutive batches. Where row groups are shuffled, each task
 instead has one stretch of the order, so that few tasks need each group.
+
+With local steps, what the plan and the ledgers call a batch is a *round*. It is cut into *local*
+batches, which are those that the script gets. Otherwise the two are the same.
 """
 
 from functools import lru_cache
@@ -40,14 +43,15 @@ class Plan:
     def __init__(self, spec: job_pb2.Spec, sizes: job_pb2.Plan) -> None:
         self.sync = spec.batches_per_step > 0
         self.width = max(1, spec.batches_per_step)
-        self.batch_size = spec.data.batch_size
+        self.local_steps, self.local_size = max(1, spec.local_steps), spec.data.batch_size
+        self.batch_size = self.local_steps * self.local_size
         self.task_batches = sizes.task_batches
         self._records, self._run = sizes.records, sizes.run_records
         self._groups = np.array(sizes.groups, np.int64)
         self._shuffle, self._seed = spec.data.shuffle, spec.seed
         self.first_epoch, self.first_step = sizes.first_epoch, sizes.first_step
 
-        dropped = sizes.records % self.batch_size if spec.data.drop_last else 0
+        dropped = sizes.records % self.local_size if spec.data.drop_last else 0
         self.epoch_records = sizes.records - dropped
         self.batches = ceil_div(self.epoch_records, self.batch_size)
         self.epoch_steps = ceil_div(self.batches, self.width)
@@ -87,9 +91,21 @@ class Plan:
         """The batch's place in its epoch, from 0."""
         return self._first(batch.task) + self.width * batch.index
 
+    def local_batches(self, batch: BatchId) -> list[BatchId]:
+        left = ceil_div(self.epoch_records - self.number(batch) * self.batch_size, self.local_size)
+        first, count = batch.index * self.local_steps, min(self.local_steps, left)
+        return [batch._replace(index=index) for index in range(first, first + count)]
+
+    def round_of(self, local: BatchId) -> BatchId:
+        return local._replace(index=local.index // self.local_steps)
+
+    def local_number(self, local: BatchId) -> int:
+        index, within = divmod(local.index, self.local_steps)
+        return (self._first(local.task) + self.width * index) * self.local_steps + within
+
     def seeds(self, epoch: int, task: int) -> list[int]:
-        """For the random numbers of each of a task's batches."""
-        indices = np.arange(self.size(task), dtype=np.uint64)
+        """For the random numbers of each of a task's local batches."""
+        indices = np.arange(self.size(task) * self.local_steps, dtype=np.uint64)
         seeds: list[int] = scramble(indices, derive(self._seed, _BATCH, epoch, task)).tolist()
         return seeds
 
@@ -108,9 +124,9 @@ class Plan:
         keys = scramble(records.astype(np.uint64), derive(self._seed, _TASK, epoch))
         return records[np.argsort(keys)]
 
-    def batch_records(self, batch: BatchId) -> NDArray[np.int64]:
-        start = batch.index * self.batch_size
-        return self.task_records(batch.epoch, batch.task)[start : start + self.batch_size]
+    def batch_records(self, batch: BatchId, *, local: bool = False) -> NDArray[np.int64]:
+        size = self.local_size if local else self.batch_size
+        return self.task_records(batch.epoch, batch.task)[batch.index * size :][:size]
 
     def _first(self, task: int) -> int:
         wave, column = divmod(task, self.width)

@@ -55,7 +55,8 @@ def make_plan(
             f"The dataset has {records} records, so batch_size={data.batch_size} with "
             "drop_last=True leaves none. Lower batch_size, or set drop_last=False."
         )
-    batches = ceil_div(records, data.batch_size)
+    batch_size = data.batch_size * max(1, spec.local_steps)
+    batches = ceil_div(records, batch_size)
     # Without a shuffle, the tasks of a sync step take turns with each group anyway.
     if (
         groups
@@ -64,7 +65,7 @@ def make_plan(
     ):
         return _plan_of_groups(spec, groups, batches)
     wanted = ceil_div(batches, spec.batches_per_step or _TASKS)
-    most = min(_MOST_TASK_BATCHES, max(1, _MOST_TASK_RECORDS // data.batch_size))
+    most = min(_MOST_TASK_BATCHES, max(1, _MOST_TASK_RECORDS // batch_size))
     most = _MOST_TASK_RECORDS if spec.record_epochs else most
     run = 1 if loader else min(_MOST_RUN_RECORDS, max(1, records // _RUNS))
     return job_pb2.Plan(records=records, task_batches=min(wanted, most), run_records=run)

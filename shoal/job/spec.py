@@ -93,6 +93,7 @@ def _fixed(spec: Spec) -> Iterator[tuple[str, str]]:
     yield "mode", "'sync'" if spec.batches_per_step else "'async'"
     if spec.batches_per_step:
         yield "batches_per_step", str(spec.batches_per_step)
+        yield "local_steps", str(spec.local_steps or None)
         yield "threads", str(spec.threads)
         yield "compression", repr(spec.compression or None)
     yield "seed", str(spec.seed)

@@ -113,6 +113,7 @@ def _member(member: Member, view: View, live: master_pb2.StatusReply) -> dict[st
         "standby": standby,
         "address": member.address or None,
         "metrics_address": member.metrics or None,
+        "lane": live.trainers[member.id].lane or None,
         **speed,
     }
 

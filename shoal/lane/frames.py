@@ -2,7 +2,7 @@
 
 A frame is a u32 length, a header of that length, and then the tensors and rows that
 the header names, as raw bytes. On a gRPC stream it is cut into chunks. On a Unix socket the tensors
-are left out, since both ends see them in shared memory.
+are left out, since both ends see them in shared memory. On TCP, a key comes before the first frame.
 """
 
 import socket
@@ -65,10 +65,10 @@ class ChunkReader:
 
 
 class SocketReader:
-    """As ChunkReader, for a Unix socket on which `data` has arrived. Never are two frames in flight."""
+    """As ChunkReader, for a socket on which `data` has arrived. Never are two frames in flight."""
 
-    def __init__(self, unix: socket.socket, data: bytes = b"") -> None:
-        self._socket, self._rest = unix, data
+    def __init__(self, source: socket.socket, data: bytes = b"") -> None:
+        self._socket, self._rest = source, data
 
     def header(self) -> bytes:
         data = self._rest or self._socket.recv(_USUAL_BYTES)
@@ -96,18 +96,13 @@ class SocketReader:
             _advance(views, done)
 
 
-def widen(unix: socket.socket) -> None:
-    """So that a batch's rows go in few pieces. The kernel may allow less."""
-    unix.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
-
-
-def send(unix: socket.socket, header: bytes, rows: Iterable[memoryview]) -> None:
-    if not rows:
-        unix.sendall(frame(header), socket.MSG_NOSIGNAL)
+def send(sink: socket.socket, header: bytes, tensors: Iterable[memoryview]) -> None:
+    if not tensors:
+        sink.sendall(frame(header), socket.MSG_NOSIGNAL)
         return
-    views = deque([memoryview(frame(header)), *filter(None, rows)])
+    views = deque([memoryview(frame(header)), *filter(None, tensors)])
     while views:
-        _advance(views, unix.sendmsg(islice(views, _MOST_VIEWS), (), socket.MSG_NOSIGNAL))
+        _advance(views, sink.sendmsg(islice(views, _MOST_VIEWS), (), socket.MSG_NOSIGNAL))
 
 
 def _advance(views: deque[memoryview], count: int) -> None:

@@ -25,6 +25,7 @@ class Merge(IntEnum):
     MEAN = 1
     INCREASE = 2
     LAST = 3
+    FIRST = 4  # for an optimizer's counters, since only a step's later rounds can be short
 
 
 class _Header(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
@@ -55,7 +56,8 @@ class Push(_Header):
     save: bool = False
     weight: _Size = 0.0  # in its step and in means. If 0, its records
     clip: _Size = 0.0  # sync: the largest norm of the step's gradient, or 0 for any
-    scores: bytes = b""  # a stream's metrics on this batch: see shoal/job/scores.py
+    scores: tuple[bytes, ...] = ()  # a stream's metrics on this batch: see shoal/job/scores.py
+    computed_at: int | None = None  # async: its weights' step, if staleness is to lower its rate
 
 
 class Exchange(_Header):

@@ -92,6 +92,7 @@ class Spawner:
 
     def _environment(self, role: str) -> dict[str, str]:
         settings, environment = self._settings, dict(os.environ)
+        settings = replace(settings, tcp_port=0)  # shards cannot share one
         if role == PSERVER and settings.metrics:  # the port is the master's
             settings = replace(settings, metrics=settings.metrics.rpartition(":")[0] + ":0")
         if role == TRAINER:

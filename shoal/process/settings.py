@@ -30,6 +30,12 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _port(text: str) -> int:
+    if not re.fullmatch("[0-9]{1,5}", text) or int(text) > 65535:
+        raise ValueError("a port, from 0 to 65535")
+    return int(text)
+
+
 def _seconds(least: float) -> Callable[[str], float]:
     def parse(text: str) -> float:
         with suppress(ValueError):
@@ -122,9 +128,15 @@ class Settings:
         None, _count, "N", "Torch threads in each trainer. A sync job defaults to 1."
     )
     transport: str = _setting(
-        "auto", _choice("auto", "grpc"), "auto|grpc", "auto uses shared memory within a host."
+        "auto",
+        _choice("auto", "tcp", "grpc"),
+        "auto|tcp|grpc",
+        "auto uses shared memory within a host, and TCP between hosts.",
     )
     listen: str = _setting("127.0.0.1:0", _address, "HOST[:PORT]", "Where to serve.")
+    tcp_port: int = _setting(
+        0, _port, "PORT", "The port of a shard's TCP lane. Default: a free one."
+    )
     advertise: str | None = _setting(
         None, _address, "HOST[:PORT]", "Where others call this process, if not where it listens."
     )

@@ -31,5 +31,6 @@ RULE = Rule(
     update=update,
     update_row=update_row,
     row_rate=plain_rate,
+    rate_sets_weights=True,
     torch_step="absent",
 )

@@ -10,7 +10,7 @@ import numpy as np
 from shoal.errors import ShoalError
 from shoal.proto.job_pb2 import Group, Spec, Table, Tensor
 from shoal.update_rules import adagrad, adam, ftrl, rmsprop, row_wise_adagrad, sgd, sparse_adam
-from shoal.update_rules.plain_values import from_plain
+from shoal.update_rules.plain_values import from_plain, to_plain
 from shoal.update_rules.rule import COMMON_OPTIONS, Options, Rule
 
 _MODULES = sgd, adam, adagrad, rmsprop, sparse_adam, row_wise_adagrad, ftrl
@@ -37,6 +37,14 @@ def rule_of(group: Group) -> Rule:
 
 def class_options(text: str) -> dict[str, Any]:
     return dict(from_plain(json.loads(text)))
+
+
+def with_rate_share(text: str, share: float) -> str:
+    """A class's options, if they have a rate."""
+    options = class_options(text)
+    if not isinstance(rate := options.get("lr"), int | float):
+        return text
+    return json.dumps(to_plain(options | {"lr": rate * share}, lambda same: same))
 
 
 def tunable_options(group: Group) -> dict[str, Any]:

@@ -41,6 +41,7 @@ class Rule:
     # Its state is one number for each row, and `update` too takes one row at a time. A dense tensor
     # repeats the number along its row, and lies on one shard.
     row_wise: bool = False
+    rate_sets_weights: bool = False  # they are a function of it, so it must not vary by the push
     fixed: tuple[str, ...] = ()  # options that choose the update or its start: they cannot be tuned
     moves_all_rows: tuple[str, ...] = ()  # options that move rows which a batch has not touched
     # Other classes of torch.optim that it runs, and the options that each implies.

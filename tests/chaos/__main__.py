@@ -54,6 +54,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=50)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--transport", choices=["auto", "tcp", "grpc"], default="auto")
     parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if not args.isolated:
@@ -71,7 +72,8 @@ def main():
         s3 = cleanup.enter_context(closing(S3(folder / "s3", HUB).start()))
         cleanup.enter_context(pointed_at(s3.environment))
         for seed in range(args.first, args.first + args.runs):
-            run, start = Run(seed, folder / f"seed-{seed}", etcd, hosts, s3), time.monotonic()
+            run = Run(seed, folder / f"seed-{seed}", etcd, hosts, s3, args.transport)
+            start = time.monotonic()
             failure = check(run, folder)
             failures += bool(failure)
             verdict = "same bytes" if run.sync else "each record once an epoch"

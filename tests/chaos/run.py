@@ -20,7 +20,7 @@ _LEASE = 2
 
 
 class Run:
-    def __init__(self, seed, folder, etcd, hosts, s3):
+    def __init__(self, seed, folder, etcd, hosts, s3, transport):
         self._random, self._hosts = Random(seed), hosts
         self.sync = seed % 2 == 0
         self.options = {
@@ -38,10 +38,12 @@ class Run:
         if self.streams:
             self.options["epochs"], self._gate = len(DAYS), 19 if self.sync else 66
             job.watch().deliver_all()
+        elif seed % 8 == 2:
+            self.options["local_steps"], self._gate = 3, 43
         seconds = 0.3 if self.streams else 0.06
         job.options |= self.options | {"gates": [self._gate], "batch_seconds": seconds}
         job.environment |= {"SHOAL_CHECKPOINT_INTERVAL": 0.5, "SHOAL_TASK_TIMEOUT": 5}
-        job.environment["SHOAL_GRACE_PERIOD"] = 6
+        job.environment |= {"SHOAL_GRACE_PERIOD": 6, "SHOAL_TRANSPORT": transport}
 
     def play(self):
         """Returns the model's bytes."""

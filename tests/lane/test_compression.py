@@ -55,17 +55,18 @@ def test_half_the_bytes_travel_and_the_shards_keep_float32(new_job):
 
 def test_a_sync_job_has_the_same_bits_on_any_cluster(new_job):
     ends = []
-    for pservers, trainers in ((1, 1), (2, 2)):
+    for pservers, trainers, transport in ((1, 1, "grpc"), (2, 2, "auto")):
         job = new_job(sync=4, tables=True, hooks=True, compression="bf16", gates=[0])
-        job.start(pservers, trainers)
+        job.start(pservers, trainers, "--transport", transport)
         job.start_together(trainers)
         ends.append((job.finish(), job.story()))
     assert ends[0] == ends[1]
 
 
 @pytest.mark.usefixtures("forked_roles")
-def test_hooks_see_exact_weights_and_batches_rounded_ones(monkeypatch):
-    monkeypatch.setenv("SHOAL_TRANSPORT", "grpc")
+@pytest.mark.parametrize("transport", ["tcp", "grpc"])
+def test_hooks_see_exact_weights_and_batches_rounded_ones(monkeypatch, transport):
+    monkeypatch.setenv("SHOAL_TRANSPORT", transport)
     seen = []
 
     class Note(shoal.Callback):

@@ -13,22 +13,42 @@ from tests.support import faults
 from tests.support.waiting import wait_until
 
 
+def lanes(job):
+    return {member["lane"] for member in job.status()["members"]} - {None}
+
+
 def uses_shared_memory(pid):
     return any("shoal-lane" in area.path for area in psutil.Process(pid).memory_maps())
 
 
 @pytest.mark.parametrize(
-    ("trainers", "pservers", "transport"), [(2, 3, "auto"), (4, 2, "grpc"), (6, 1, "auto")]
+    ("trainers", "pservers", "transport"),
+    [(2, 3, "auto"), (4, 2, "grpc"), (3, 2, "tcp"), (6, 1, "auto")],
 )
-def test_any_shape_and_either_lane(new_job, etcd, calm, trainers, pservers, transport):
+def test_any_shape_and_any_lane(new_job, etcd, calm, trainers, pservers, transport):
     job = new_job(etcd if transport == "grpc" else None, sync=4, gates=[0, 30], batch_seconds=0.02)
     job.environment["SHOAL_TRANSPORT"] = transport
     _, shards, _ = job.start(pservers, trainers)
     job.start_together(trainers)
     job.wait_gate(30, min(trainers, 4))
     assert uses_shared_memory(shards[0].pid) == (transport == "auto")
+    assert lanes(job) == {"shared_memory" if transport == "auto" else transport}
     job.open_gate(30)
     assert job.finish() == calm(4)
+
+
+def test_a_mix_of_all_lanes(new_job, calm):
+    job = new_job(sync=4, tables=True, gates=[0, 30], batch_seconds=0.02)
+    job.master(2)
+    job.pserver(), job.pserver("--transport", "tcp")
+    for transport in ("auto", "tcp", "grpc"):
+        job.trainer("--transport", transport)
+    job.start_together(3)
+    job.wait_gate(30, 3)
+    assert lanes(job) == {"tcp", "grpc"}
+    assert sum(map(uses_shared_memory, job.pids("trainer"))) == 1
+    job.open_gate(30)
+    assert job.finish() == calm(4, tables=True)
 
 
 def test_the_bytes_depend_on_the_job(calm):
@@ -92,7 +112,7 @@ def test_everything_is_killed_twice_within_one_epoch(new_job, etcd, calm):
     assert job.finish() == calm(2, epochs=1)
 
 
-@pytest.mark.parametrize("transport", ["auto", "grpc"])
+@pytest.mark.parametrize("transport", ["auto", "tcp", "grpc"])
 def test_a_shard_is_paused_during_a_push_replaced_and_woken(new_job, etcd, calm, transport):
     job = new_job(etcd, sync=4, gates=[20])
     job.environment["SHOAL_TRANSPORT"] = transport

@@ -51,9 +51,9 @@ class Rig:
             pb.LoadRequest(fence=fence, checkpoint=".", slots=self._slots)
         ).ledger
 
-    def push(self, task, index, gradient=1.0, epoch=0, term=1, step=0, rows=()):
+    def push(self, task, index, gradient=1.0, epoch=0, term=1, step=0, rows=(), **more):
         self._gradients[0] = gradient
-        push = Push(epoch=epoch, task=task, index=index, records=1, present=b"\1\0\0\0\0\0")
+        push = Push(epoch=epoch, task=task, index=index, records=1, present=b"\1\0\0\0\0\0", **more)
         return self.shard.exchange(self._lane, Exchange(term=term, push=push, step=step), rows)[0]
 
     def pull(self, step):
@@ -77,6 +77,16 @@ def test_a_repeated_push_is_acknowledged_and_not_applied():
 def test_a_batch_out_of_order_is_refused(batch):
     with pytest.raises(RefusedError, match="out of order"):
         Rig().push(**batch)
+
+
+def test_a_stale_gradient_gets_a_share_of_the_rate_if_it_asks_for_that():
+    rig = Rig()
+    for task in range(3):
+        rig.push(task, 0, computed_at=0)
+    assert rig.weights[0] == pytest.approx(before := 1 + 2**-0.99 + 3**-0.98)
+    rig.push(0, 1)
+    rig.push(1, 1, computed_at=4)
+    assert rig.weights[0] == pytest.approx(before + 2)
 
 
 def test_only_what_changed_is_sent_back():

@@ -72,9 +72,11 @@ def share(records):
     """What undoes a sync step's weighted mean, so that each record still counts 1."""
     if not sync:
         return 1.0
-    per_step = sync * BATCH_SIZE
-    before = (trainer.global_step - trainer.job.epoch_start) * per_step
-    return min(per_step, trainer._state.plan.epoch_records - before) / len(records)
+    per_round, total = BATCH_SIZE * option("local_steps", 1), trainer._state.plan.epoch_records
+    before_step = (trainer.global_step - trainer.job.epoch_start) * sync * per_round
+    before_round = trainer._state.batch_number * BATCH_SIZE // per_round * per_round
+    own = min(per_round, total - before_round) if option("local_steps") else len(records)
+    return min(sync * per_round, total - before_step) / own
 
 
 def wait_once(place):
@@ -207,6 +209,7 @@ trainer = shoal.Trainer(
     step_fn=step_fn,
     mode="sync" if sync else "async",
     batches_per_step=sync,
+    local_steps=option("local_steps"),
     max_staleness=option("max_staleness"),
     compression=option("compression"),
     device=option("device"),

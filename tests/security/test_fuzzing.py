@@ -3,10 +3,12 @@
 import socket
 from collections import Counter
 from contextlib import closing, suppress
+from functools import partial
 from random import Random
 
 import grpc
 import numpy as np
+import psutil
 
 from shoal.checkpoint.fits import final_checkpoint
 from shoal.checkpoint.manifest import read_manifest
@@ -14,7 +16,7 @@ from shoal.cluster.net import rpc
 from shoal.cluster.net.access import PROOF, proof_for
 from shoal.data.plan import Plan
 from shoal.lane import frames
-from shoal.lane.headers import Exchange, Push, RowsHeader, decode_reply, encode
+from shoal.lane.headers import Exchange, Push, Reply, RowsHeader, decode_reply, encode
 from shoal.lane.payload import EXACT, Spans
 from shoal.proto import master_pb2
 from shoal.proto import pserver_pb2 as pb
@@ -22,8 +24,21 @@ from shoal.tensors.blocks import Layout, lazy_memory, raw
 from shoal.update_rules.registry import pack_options
 from tests.support.unix_lane import ring
 
-STEP = 5
+STEP, PATIENCE = 5, 60
+LANES = ("grpc", "tcp", "shared memory")
 EXTREMES = [-(2**31), -1, 2**31 - 1]
+
+
+def send_last(connection, data):
+    connection.sendall(data)
+    connection.shutdown(socket.SHUT_WR)
+
+
+def rest_of(connection):
+    """All that comes until the shard closes it."""
+    with connection, connection.makefile("rb") as file, suppress(ConnectionError):
+        return file.read()
+    return b""
 
 
 class Fuzzer:
@@ -40,9 +55,20 @@ class Fuzzer:
         self._fence = pb.Fence(
             shard=view.job.shards[0].id, generation=1, proof=self._proofs["Shard"]
         )
-        answer = self._call("Shard", "Doorbell", self._fence.SerializeToString())
-        self._doorbell = pb.DoorbellReply.FromString(answer).socket
         self.refusals = Counter()
+
+    def offer(self):
+        answer = self._call("Shard", "Doorbell", self._fence.SerializeToString())
+        return pb.DoorbellReply.FromString(answer)
+
+    def dial(self, data):
+        connection = socket.create_connection(("127.0.0.1", self.offer().port), PATIENCE)
+        with suppress(ConnectionError):
+            connection.sendall(data)
+        return connection
+
+    def opening(self, key, fence=None):
+        return key + frames.frame((fence or self._fence).SerializeToString())
 
     def close(self):
         for channel in self._channels.values():
@@ -145,7 +171,7 @@ class Fuzzer:
                 return self._refusal(
                     frames.ChunkReader(self._stream(fence.SerializeToString(), data))
                 )
-            return self._ring(fence, data)
+            return (self._connect if lane == "tcp" else self._ring)(fence, data)
         except (EOFError, OSError, grpc.RpcError):
             return "the lane closed"
 
@@ -161,29 +187,30 @@ class Fuzzer:
         return call(iter([frames.frame(fence), data]), metadata=[(PROOF, self._proofs["Shard"])])
 
     def _ring(self, fence, data):
-        with ring(self._doorbell, fence, 2 * self._layout.size) as (requests, replies):
+        with ring(self.offer().socket, fence, 2 * self._layout.size) as (requests, replies):
+            return self._refusal(replies, partial(send_last, requests, data))
 
-            def send():
-                requests.sendall(data)
-                requests.shutdown(socket.SHUT_WR)
-
-            return self._refusal(replies, send)
+    def _connect(self, fence, data):
+        with self.dial(self.opening(self.offer().key, fence)) as connection:
+            return self._refusal(
+                frames.SocketReader(connection), partial(send_last, connection, data)
+            )
 
     def _call(self, service, method, request, timeout=30):
         call = self._channels[service].unary_unary(f"/shoal.{service}/{method}")
         return call(request, metadata=[(PROOF, self._proofs[service])], timeout=timeout)
 
 
-def test_flawed_requests_on_both_lanes_change_nothing(new_job, calm):
+def test_flawed_requests_on_every_lane_change_nothing(new_job, calm):
     job = new_job(sync=4, tables=True, gates=[STEP, 15])
     master, (shard,), _ = job.start(1, 1)
     job.wait_gate(STEP)
     with closing(Fuzzer(job, seed=0)) as fuzzer:
         before = fuzzer.weights()
-        for lane in ("grpc", "shared memory"):
+        for lane in LANES:
             assert fuzzer.sound(lane, STEP - 1) == ""  # it is known already, so only acknowledged
             assert all(fuzzer.flawed(lane) for _ in range(150))
-        assert len(fuzzer.refusals) == 2 * 18
+        assert len(fuzzer.refusals) == 3 * 18
         for _ in range(50):
             fuzzer.call()
         assert fuzzer.weights() == before
@@ -191,10 +218,53 @@ def test_flawed_requests_on_both_lanes_change_nothing(new_job, calm):
         job.open_gate(STEP)
         while not list(job.folder.glob("at-15.*")):
             assert master.running and shard.running
-            fuzzer.flawed("grpc")
-            fuzzer.flawed("shared memory")
+            for lane in LANES:
+                fuzzer.flawed(lane)
         assert fuzzer.weights() != before
     job.open_gate(15)
     assert job.finish() == calm(4, tables=True)
     assert job.status()["generation"] == 1
     assert "Traceback" not in job.logs()
+
+
+def test_the_tcp_port_closes_on_all_but_a_fresh_key_and_a_request(new_job, calm):
+    job, random = new_job(sync=4, tables=True, gates=[STEP]), Random(0)
+    _, (shard,), _ = job.start(1, 1, "--transport", "tcp")
+    job.wait_gate(STEP)
+    opened, process = frames.frame(encode(Reply())), psutil.Process(shard.pid)
+    with closing(Fuzzer(job, seed=0)) as fuzzer:
+        memory, threads = process.memory_info().rss, process.num_threads()
+        silent = [fuzzer.dial(random.randbytes(random.randrange(32))) for _ in range(400)]
+        assert process.num_threads() < threads + 200
+
+        opening = fuzzer.opening(fuzzer.offer().key)
+        assert rest_of(fuzzer.dial(opening + b"\xff" * 4)) == opened  # a header past the limit
+        assert rest_of(fuzzer.dial(opening)) == b"", "a key was good twice"
+        assert rest_of(fuzzer.dial(fuzzer.opening(bytes(32)))) == b""
+        for _ in range(200):
+            assert rest_of(fuzzer.dial(random.randbytes(random.randrange(32, 100_000)))) == b""
+            junk = frames.frame(random.randbytes(random.randrange(1, 100)))
+            send_last(cut := fuzzer.dial(fuzzer.offer().key), junk[: random.randrange(120)])
+            assert rest_of(cut) != opened
+        assert not any(map(rest_of, silent))
+        assert process.memory_info().rss < memory + (50 << 20)
+    job.open_gate(STEP)
+    assert job.finish() == calm(4, tables=True)
+    assert job.status()["generation"] == 1 and "Traceback" not in job.logs()
+
+
+def test_a_peer_that_stops_reading_holds_up_nobody(new_job, calm):
+    job = new_job(sync=4, tables=True, gates=[STEP])
+    job.start(1, 1, "--transport", "tcp")
+    job.wait_gate(STEP)
+    ids = np.arange(4_000_000)  # whose rows no socket's buffer holds
+    lookup = Exchange(rows=[RowsHeader(table=True, number=1, count=ids.size, width=0)])
+    with (
+        closing(Fuzzer(job, seed=0)) as fuzzer,
+        fuzzer.dial(fuzzer.opening(fuzzer.offer().key)) as deaf,
+    ):
+        (reader := frames.SocketReader(deaf)).header()
+        frames.send(deaf, encode(lookup), [raw(ids)])
+        assert not decode_reply(reader.header()).refusal
+        job.open_gate(STEP)
+        assert job.finish() == calm(4, tables=True)

@@ -35,8 +35,9 @@ def test_a_job_with_mutual_tls_outlives_its_etcd_token(new_job, strict_etcd, aut
     job, etcd = new_job(strict_etcd, sync=4, gates=[5]), strict_etcd
     job.environment |= authority.variables("TLS") | authority.variables("ETCD", name="client")
     job.environment |= {"SHOAL_ETCD_USER": "trains", "SHOAL_ETCD_PASSWORD": "pass word"}
-    job.start(1, 1, "--transport", "grpc")
+    job.start(1, 1, "--transport", "tcp")
     job.wait_gate(5)
+    assert "grpc" in {member["lane"] for member in job.status()["members"]}, "TCP has no TLS"
 
     login = etcd_pb2.AuthenticateRequest(name="trains", password="pass word").SerializeToString()
     answer = etcd.call(etcd.endpoints[0], "Auth/Authenticate", login)

@@ -232,7 +232,7 @@ class World:
     def _shard(self, process, member):
         shard = CheckedShard(member.id, self)
         handler = lambda requests, _: serve_stream(shard, requests)  # noqa: E731
-        self.network.servers[process.name] = process, ShardService(shard, ""), handler
+        self.network.servers[process.name] = process, ShardService(shard), handler
         member.start()
         pserver_process.serve(member, shard, self.settings.grace_period)
         assert Run(member).over or member.leaving

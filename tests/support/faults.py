@@ -76,6 +76,13 @@ def pause_in_update(updates):
     _before(Blocks, "update", pause)
 
 
+def offer_port(port):
+    """Trainers look for the shard's TCP lane there, as behind a NAT."""
+    from shoal.pserver.lanes.tcp import TcpServer
+
+    TcpServer.port = property(lambda server: port, lambda server, own: None)
+
+
 def full_disk_while(marker):
     from shoal.checkpoint import parts, weights
 

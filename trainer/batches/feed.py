@@ -73,6 +73,8 @@ def is_the_machines(error: BaseException) -> bool:
 
 
 class Feed:
+    """Its batches are the plan's local ones."""
+
     def __init__(self, source: Source, plan: Plan, catalog: Catalog, device: torch.device) -> None:
         self._source, self.plan, self.catalog = source, plan, catalog
         self._device = None if device.type == "cpu" else device
@@ -130,7 +132,7 @@ class Feed:
         return job_pb2.Skip(batch=batch.message(), reason=reason, items=items)
 
     def name(self, batch: BatchId) -> str:
-        return self.catalog.name(self.plan.batch_records(batch))
+        return self.catalog.name(self.plan.batch_records(batch, local=True))
 
     def blame(self, batch: BatchId, error: BaseException, what: str = "batch") -> Failure:
         """Name the records that the user's code raised on."""
@@ -150,13 +152,14 @@ class Feed:
         self._source.close()
 
     def _in_order(self, grant: Grant) -> Iterator[tuple[Any, int]]:
+        each = self.plan.local_steps
         for numbers, start in ((grant.tasks, grant.start), (grant.upcoming, 0)):
             tasks = [
                 self._tasks.get((grant.epoch, n)) or self._take(grant.epoch, n) for n in numbers
             ]
-            for index in range(start, self.plan.task_batches):
+            for first in range(start * each, self.plan.task_batches * each, each):
                 for task in tasks:
-                    if index < len(task.spans):
+                    for index in range(first, min(first + each, len(task.spans))):
                         yield task.records.pick(task.spans[index]), task.seeds[index]
 
     def _take(self, epoch: int, number: int) -> Task:
@@ -182,7 +185,7 @@ class Feed:
         _check_is_the_records(whole, outer)
         for at in task.spans[batch.index]:
             try:
-                self._decode(task, batch.index, [at] * min(2, self.plan.batch_size))
+                self._decode(task, batch.index, [at] * min(2, self.plan.local_size))
                 good.append(at)
             except Exception as error:
                 _check_is_the_records(error, outer)

@@ -168,8 +168,8 @@ class Session:
 
     def confirm_non_finite(self, batch: BatchId) -> bool:
         """Whether this trainer's finding settles it. If not, `fail` has another try the batch."""
-        if doubted := batch.message() in self._grant.doubted:
-            self._master.report.not_finite.append(batch.message())
+        if doubted := (named := self._named(batch)) in self._grant.doubted:
+            self._master.report.not_finite.append(named)
         return doubted or self._grant.alone
 
     def tell_verdicts(self, verdicts: Sequence[Verdict]) -> None:
@@ -182,7 +182,7 @@ class Session:
     def fail(self, batch: BatchId | None, message: str, kind: Kind) -> None:
         """Give up the batch or call in hand. It is tried again, unless that has been done enough."""
         text = message.encode(errors="backslashreplace").decode()
-        named = batch.message() if batch else None
+        named = self._named(batch) if batch else None
         self._master.failure = Failure(batch=named, message=text, kind=kind)
 
     def leave(self) -> None:
@@ -209,6 +209,11 @@ class Session:
     def close(self) -> None:
         self._shards.drop()
         self._peers.close()
+
+    def _named(self, local: BatchId) -> job_pb2.Batch:
+        """As the master knows it."""
+        assert self._plan
+        return self._plan.round_of(local).message()
 
     def _pause(self, seconds: float) -> None:
         self._membership.wait_for(lambda: self._ending.run.has_ended(self._join.run), seconds)
@@ -287,6 +292,7 @@ class Session:
         report, shards = self._master.report, self._shards
         self.stopwatch.move_into(report)
         report.generation, report.halt, report.leave = shards.generation, shards.halt, leave
+        report.lane = shards.lane
         reply = self._master.next()
         shards.halt &= not self._master.joined
         return reply

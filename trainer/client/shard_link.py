@@ -3,6 +3,9 @@
 import os
 from collections import defaultdict
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from copy import copy
+from functools import partial
 from operator import attrgetter
 
 import grpc
@@ -16,16 +19,17 @@ from shoal.lane.headers import MALFORMED, Exchange, Reply, norm_of
 from shoal.lane.payload import EXACT, Lent, Spans, row_headers, unpack_rows, value_views
 from shoal.proto import job_pb2
 from shoal.proto.master_pb2 import Call, Grant
-from shoal.proto.pserver_pb2 import Fence
 from shoal.tensors.blocks import Layout, lazy_memory
 from shoal.tensors.rows import Rows
+from shoal.trainer.client.dialer import Dialer
 from shoal.trainer.client.events import Connected, Update
 from shoal.trainer.client.handle import JobHandle
-from shoal.trainer.client.lanes import Lane, StreamLane, UnixLane
+from shoal.trainer.client.lanes import FASTEST_FIRST, Lane, TcpLane, UnixLane
 from shoal.trainer.client.routing import Routing
 from shoal.trainer.client.stopwatch import Stopwatch
 
-_OPEN_SECONDS = 10.0
+_MOST_THREADS = 64
+_LEAST_THREADED_BYTES = 1 << 20  # of the model. Less fits in the sockets' buffers
 
 
 class ShardLink:
@@ -43,9 +47,10 @@ class ShardLink:
         stopwatch: Stopwatch,
     ) -> None:
         self._membership, self._peers, self._layout = handle.membership, peers, Layout(spec.tensors)
-        # Shared memory rounds nothing, and a sync job's bits must not depend on the lane.
-        self._may_share = handle.settings.transport == "auto" and not spec.compression
-        self._compression, self._stopwatch = compression, stopwatch
+        self._dialer, self._stopwatch = Dialer(peers, handle.settings, spec, compression), stopwatch
+        self._threads = ThreadPoolExecutor(_MOST_THREADS, "shoal-lane")
+        self._at_once = False  # each lane is used on a thread of its own
+        self.lane = ""  # the slowest kind that it has
         self._lanes: list[Lane] = []
         self._shared: int | None = None  # the descriptor of their memory
         self._forked = False
@@ -63,24 +68,23 @@ class ShardLink:
         self._shards, size = list(job.shards), self._layout.size
         pieces = self._layout.pieces(len(self._shards))
         self._routing = Routing(pieces)
-        shared = shared_memory.create(2 * size) if self._may_share and not job.grpc_only else None
+        shared = shared_memory.create(2 * size) if self._dialer.may_share(job) else None
         self._shared = shared
         try:
             memory = (
                 lazy_memory(2 * size) if shared is None else shared_memory.view(shared, 2 * size)
             )
             for shard, held in zip(self._shards, pieces, strict=True):
-                fence = Fence(shard=shard.id, generation=self.generation)
-                if shared is None or not self._open_unix_lane(shard, fence, shared):
-                    fence.compression = self._compression
-                    spans = (Spans(memory[at:], self._layout, held) for at in (0, size))
-                    self._add(StreamLane(self._peers, shard, fence, *spans))
+                weights, gradients = (Spans(memory[at:], self._layout, held) for at in (0, size))
+                self._dialer.open(job, shard, shared, (weights, gradients), self._add)
         except CallError:
             self.drop()
             raise
         self._memory, self.connected = memory, True
-        lends = all(isinstance(lane, StreamLane) for lane in self._lanes)
-        return Connected(self.generation, memory, lends)
+        kinds = {lane.name for lane in self._lanes}
+        self.lane = max(kinds, key=FASTEST_FIRST.index)
+        self._at_once = TcpLane.name in kinds and len(pieces) > 1 and size >= _LEAST_THREADED_BYTES
+        return Connected(self.generation, memory, lends=UnixLane.name not in kinds)
 
     def drop(self) -> None:
         lanes, self._lanes, self.connected = self._lanes, [], False
@@ -116,10 +120,13 @@ class ShardLink:
         self._begin_call()
         try:
             shares, slots = [*map(self._routing.split, rows)], range(len(self._lanes))
-            for slot in slots:
-                own = [share[slot] for share in shares if slot in share] if rows else ()
-                self._send(slot, request, own, lent)
-            replies = [*map(self._receive, slots)]
+            own = [[share[slot] for share in shares if slot in share] for slot in slots]
+            if self._at_once:
+                replies = [*self._threads.map(partial(self._call, request, lent), slots, own)]
+            else:
+                for slot in slots:
+                    self._send(slot, request, own[slot], lent)
+                replies = [*map(self._receive, slots)]
         except BaseException:  # an interrupt too leaves a lane in the middle of a frame
             self.drop()
             raise
@@ -166,21 +173,6 @@ class ShardLink:
             raise
         self._stopwatch.exchanged(replies)
 
-    def _open_unix_lane(self, shard: job_pb2.Member, fence: Fence, memory: int) -> bool:
-        """Trying is the test: two containers may have one host name and no memory in common."""
-        peers = self._peers
-        call = peers.call(shard, "Doorbell", fence, _OPEN_SECONDS)
-        (server,) = peers.gather([(shard, call)], lambda view: view.serves(self.generation))
-        if not server.socket:
-            return False
-        proven = Fence(proof=peers.proof(shard))
-        proven.MergeFrom(fence)
-        try:
-            self._add(UnixLane(server.socket, proven, memory))
-        except (OSError, CallError):
-            return False
-        return True
-
     def _add(self, lane: Lane) -> None:
         """Wait for the shard to accept it."""
         self._lanes.append(lane)
@@ -203,6 +195,10 @@ class ShardLink:
             self.check_not_forked()
             raise CallError("the shards, which were lost")
         self._stopwatch.computed()
+
+    def _call(self, request: Exchange, lent: Lent | None, slot: int, rows: Sequence[Rows]) -> Reply:
+        self._send(slot, copy(request), rows, lent)
+        return self._receive(slot)
 
     def _send(self, slot: int, request: Exchange, rows: Sequence[Rows], lent: Lent | None) -> None:
         request.rows = row_headers(rows) if rows else ()

@@ -40,8 +40,8 @@ class Progressive:
         if self.wanted:
             self._metrics.reset()
 
-    def of_batch(self) -> bytes:
-        return self._metrics.pack(for_shard=True) if self.wanted else b""
+    def of_batch(self) -> tuple[bytes, ...]:
+        return (self._metrics.pack(for_shard=True),) if self.wanted else ()
 
     def reports(self, name: str) -> bool:
         """A metric with several values gives each a suffix."""

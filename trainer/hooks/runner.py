@@ -82,14 +82,17 @@ class HookRunner:
         return not call.HasField("task") and self.callbacks.has_users(hook_name(call.hook))
 
     def start_batch(self, batch: Decoded, plan: Plan) -> None:
-        number = plan.number(batch.id)
+        number = plan.local_number(batch.id)
         self.state.values, self.state.batch_number = {}, number
         self.progressive.begin_batch()
         if self._starts_batches:
             self.callbacks.call("on_train_batch_start", batch=batch.value, batch_idx=number)
 
     def end_batch(self, batch: Decoded, loss: torch.Tensor | None, plan: Plan) -> None:
-        outputs, number = None if loss is None else {"loss": loss.detach()}, plan.number(batch.id)
+        outputs, number = (
+            None if loss is None else {"loss": loss.detach()},
+            plan.local_number(batch.id),
+        )
         self.callbacks.call(
             "on_train_batch_end", outputs=outputs, batch=batch.value, batch_idx=number
         )

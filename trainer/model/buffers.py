@@ -12,7 +12,7 @@ from shoal.tensors.blocks import CARRIERS
 from shoal.trainer.failures import NonFiniteError
 from shoal.trainer.model.tensors import Place, comes_from
 
-_BY_NAME = {rule.name.lower(): rule for rule in Merge}
+_BY_NAME = {rule.name.lower(): rule for rule in (Merge.MEAN, Merge.INCREASE, Merge.LAST)}
 _OF_NORMS = {
     "running_mean": Merge.MEAN,
     "running_var": Merge.MEAN,
@@ -45,7 +45,7 @@ class Buffers:
                     f"buffer_merge has {pattern!r}, which matches no buffer in the model's "
                     f"state_dict. Name one of those, such as: {names}."
                 )
-        known = {place.described.name: _rule_for(place, given) for place in places}
+        known = {place.described.name: place.merge or _rule_for(place, given) for place in places}
         self._rules = {p.described.name: known[p.described.name] or _guess(p) for p in places}
         self._guessed = {name for name, rule in known.items() if merged and not rule}
 
@@ -59,8 +59,7 @@ class Buffers:
             )
         if torch.equal(buffer, before):
             return 0
-        if buffer.is_floating_point() and (before.isfinite() & ~buffer.isfinite()).any():
-            raise NonFiniteError(f"the buffer {name!r} is not finite")
+        check_finite(place, before)
         rule = self._rules[name]
         if name in self._guessed:
             self._guessed.clear()
@@ -71,6 +70,13 @@ class Buffers:
             )
         out.copy_(buffer - before if rule == Merge.INCREASE else buffer)
         return rule
+
+
+def check_finite(place: Place, before: torch.Tensor) -> None:
+    """Where it was so before."""
+    comparable = (buffer := place.get()).is_floating_point() and buffer.shape == before.shape
+    if comparable and (before.isfinite() & ~buffer.isfinite().to(before.device)).any():
+        raise NonFiniteError(f"the buffer {place.described.name!r} is not finite")
 
 
 def _matches(place: Place, pattern: str) -> bool:

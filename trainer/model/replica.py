@@ -25,7 +25,7 @@ from shoal.trainer.model.buffers import Buffers
 from shoal.trainer.model.frozen import FrozenWeights
 from shoal.trainer.model.sparse import as_rows, takes_only_rows
 from shoal.trainer.model.tables import Tables
-from shoal.trainer.model.tensors import list_tensors, not_float32
+from shoal.trainer.model.tensors import Place, list_tensors, not_float32
 from shoal.trainer.optim.optimizers import Optimizers
 from shoal.trainer.private_apis import version_of
 
@@ -50,8 +50,7 @@ class Replica:
         batches_per_step: int,
     ) -> None:
         self._optimizers = optimizers
-        self._places = list_tensors(model, optimizers)
-        optimizers.try_classes()
+        self._places = self._list_places(model)
         self.tensors = [place.described for place in self._places]
         self.tables = Tables(model, optimizers)
         self._layout = Layout(self.tensors)
@@ -116,7 +115,8 @@ class Replica:
 
     def checksums(self) -> list[int]:
         """They differ if the script has changed any weight, or any table's rows."""
-        return [checksum(place.get()) for place in self._places] + self.tables.versions()
+        own = (place for place in self._places if not place.described.state_of)
+        return [checksum(place.get()) for place in own] + self.tables.versions()
 
     def take_weights(self, changed: Sequence[bytes]) -> None:
         for number, parameter in self._copied.items():
@@ -130,14 +130,14 @@ class Replica:
         It reads all weights, which is too slow for every batch, but a loop does the same in each.
         """
         if self._buffers:
-            self._restore_buffers()
+            self._undo_batch()
         self._batches += 1
         if self._batches == self._next_audit:
             self._next_audit *= 2
             self._mark(audited=True)
 
     def begin_call(self, *, audited: bool) -> None:
-        self._restore_buffers()
+        self._restore()
         if audited:
             self._mark(audited=True)
 
@@ -179,9 +179,8 @@ class Replica:
     def collect(self, lend: bool) -> Gradients:
         """Put the batch's gradients and changed buffers in the lanes. Raises NonFiniteError."""
         present, sparse, lent = bytearray(self.nothing.present), [], {}
-        for described, parameter in self._untrainable:
-            if parameter.grad is not None:
-                raise not_float32(described.name, described.dtype)
+        if self._untrainable:
+            self._refuse_untrainable()
         for number, parameter in self._trained:
             if (gradient := parameter.grad) is not None:
                 if gradient.is_sparse or number in self._rows_only:
@@ -214,7 +213,7 @@ class Replica:
     def release(self) -> None:
         """Give the parameters memory of their own again."""
         if self._weights:
-            self._restore_buffers()
+            self._restore()
             for number, parameter in self._trained:
                 if number not in self._copied:
                     parameter.data = parameter.data.clone()
@@ -226,9 +225,21 @@ class Replica:
         self.frozen.load(weights)
         for _, place in self._shared:
             described, tensor = place.described, place.get()
+            if described.state_of:  # it comes with its parameter
+                continue
             assign(tensor, from_array(weights.read(described.name), described.dtype))
             if described.HasField("group"):
                 self._optimizers.set_state(tensor, *weights.optimizer_state(described))
+
+    def _list_places(self, model: nn.Module) -> list[Place]:
+        places = list_tensors(model, self._optimizers)
+        self._optimizers.try_classes()
+        return places
+
+    def _refuse_untrainable(self) -> None:
+        for described, parameter in self._untrainable:
+            if parameter.grad is not None:
+                raise not_float32(described.name, described.dtype)
 
     def _group(self, number: int) -> job_pb2.Group:
         return self._optimizers.groups[self.tensors[number].group]
@@ -250,7 +261,11 @@ class Replica:
             )
         self._marks = [self._mark_of(number) if m[0] == number else m for m in self._marks]
 
-    def _restore_buffers(self) -> None:
+    def _undo_batch(self) -> None:
+        self._restore()
+
+    def _restore(self) -> None:
+        """Put back what batches change in the model."""
         for number, place in self._buffers:
             assign(place.get(), self._weights[number])
 
@@ -268,13 +283,14 @@ class Replica:
     def _initial_runs(self) -> Iterator[Run]:
         yield from self.tables.initial_runs()
         for _, place in self._shared:
-            name, fields = place.described.name, {WEIGHT: as_array(place.get())}
+            yield Run(place.described.name, WEIGHT, 0, as_array(place.get()).reshape(-1))
             if place.described.HasField("group"):
-                steps, state = self._optimizers.state_of(place.get())
-                fields |= state
-                yield Run(name, STEP, 0, np.array([steps], np.int64))
-            for field, values in fields.items():
-                yield Run(name, field, 0, values.reshape(-1))
+                yield from self._initial_state(place)
+
+    def _initial_state(self, place: Place) -> Iterator[Run]:
+        steps, state = self._optimizers.state_of(place.get())
+        for field, values in ({STEP: np.array([steps], np.int64)} | state).items():
+            yield Run(place.described.name, field, 0, values.reshape(-1))
 
     def _views(self, raw: torch.Tensor) -> list[torch.Tensor]:
         layout, views = self._layout, []

@@ -7,6 +7,7 @@ from torch import nn
 
 from shoal.checkpoint.formats.tensor_file import DTYPES
 from shoal.errors import ShoalError
+from shoal.lane.headers import Merge
 from shoal.proto import job_pb2
 from shoal.trainer.arrays import dtype_of
 from shoal.trainer.embedding.table import Table
@@ -21,6 +22,7 @@ class Place:
     module: nn.Module
     attribute: str
     described: job_pb2.Tensor
+    merge: Merge | None = None  # of a buffer that is Shoal's own
 
     def get(self) -> torch.Tensor:
         tensor: torch.Tensor = getattr(self.module, self.attribute)

@@ -25,6 +25,7 @@ from shoal.trainer.optim.classes import (
 from shoal.trainer.private_apis import has_step_hooks
 from shoal.update_rules.allowed import offer
 from shoal.update_rules.registry import (
+    CLASS_STATE,
     RULES,
     group_state,
     is_class,
@@ -55,7 +56,7 @@ class Optimizers:
                     )
                 self._homes[id(parameter)] = number, optimizer
         self._units = self._find_units()
-        self._rescheduling = False
+        self._rescheduling = self._stepping = False
         self.describe()
 
     def describe(self) -> None:
@@ -133,7 +134,7 @@ class Optimizers:
         group, optimizer = self._homes[id(parameter)]
         rule = rule_of(self.groups[group])
         # Adagrad makes its state when it is created, and the others at their first step.
-        if arrays and is_class(self.groups[group]):
+        if CLASS_STATE in arrays:
             optimizer.state[parameter] = unpack_state(arrays, parameter)
         elif arrays and (steps or rule.first_state):
             state = {name: torch.from_numpy(a).to(parameter) for name, a in arrays.items()}
@@ -144,6 +145,14 @@ class Optimizers:
             optimizer.state[parameter] = state | counted
         else:
             optimizer.state.pop(parameter, None)
+
+    def step_here(self) -> None:
+        self._stepping = True
+        try:
+            for optimizer in self.all:
+                optimizer.step()
+        finally:
+            self._stepping = False
 
     def check_unchanged(self) -> None:
         now = self._settings()
@@ -159,10 +168,11 @@ class Optimizers:
     @contextmanager
     def guarded(self) -> Iterator[None]:
         def refuse(*_: object) -> None:
-            raise ShoalError(
-                "optimizer.step() was called during a job, but the shards run the optimizer. "
-                "Replace it with trainer.step(), which steps all of the Trainer's optimizers at once."
-            )
+            if not self._stepping:
+                raise ShoalError(
+                    "optimizer.step() was called during a job, but Shoal runs the optimizer. Replace "
+                    "it with trainer.step(), which steps all of the Trainer's optimizers at once."
+                )
 
         def scheduler_step(scheduler: LRScheduler, *args: Any, **keywords: Any) -> None:
             if not self._rescheduling and self.includes(scheduler.optimizer):

@@ -71,6 +71,7 @@ class Fit:
         spec = job_pb2.Spec(
             data=source.described,
             batches_per_step=options.batches_per_step,
+            local_steps=options.local_steps,
             seed=options.seed,
             averaging=options.averaging,
             compression=options.compression if options.batches_per_step else "",
@@ -115,9 +116,7 @@ class Fit:
 
     def _describe_model(self) -> None:
         options, spec = self._options, self._join.spec
-        self._replica = Replica(
-            options.model, self._optimizers, options.buffer_merge, options.batches_per_step
-        )
+        self._replica = options.replica(self._optimizers)
         spec.tensors.extend(self._replica.tensors)
         spec.tables.extend(self._replica.tables.described)
         spec.groups.extend(self._optimizers.groups)
@@ -147,7 +146,8 @@ class Fit:
         self._number(handle)
         if not self._join.limits.origin:
             self._warn_of_surprises()
-        if offers := handle.launcher.offers if handle.launcher else lifeline.offers():
+        offers = handle.launcher.offers if handle.launcher else lifeline.offers()
+        if offers and not options.local_steps:
             self._optimizers.offer_classes(offers)
         self._session = Session(
             handle,

@@ -28,10 +28,12 @@ from shoal.trainer.failures import (
     summary,
 )
 from shoal.trainer.hooks.runner import HookRunner
+from shoal.trainer.model.local_replica import LocalReplica
 from shoal.trainer.model.replica import Gradients, Replica
 from shoal.trainer.options import Options
 from shoal.trainer.run.cautions import Cautions
 from shoal.trainer.run.progress import Progress
+from shoal.trainer.run.rounds import Round
 
 
 class BatchLoop:
@@ -56,6 +58,7 @@ class BatchLoop:
         self.failure: Failure | None = None  # the last one reported
         self.termination = Termination()
         self._in_hand: Decoded | None = None
+        self._round: Round | None = None
         self._misused = self._lends = False
         self._grants_last_index = 0
 
@@ -64,6 +67,8 @@ class BatchLoop:
         session, state = self._session, self._state
         for event in session.events():
             match event:
+                case BatchId() if self._options.local_steps:
+                    yield from self._run_round(event)
                 case BatchId():
                     step, asked = session.step, (state.stop, state.save)
                     if decoded := self._begin_batch(event):
@@ -130,6 +135,39 @@ class BatchLoop:
             self.progress.close()
             self._feed.close()
 
+    # One round of local steps.
+
+    def _run_round(self, id: BatchId) -> Iterator[Any]:
+        assert isinstance(self._replica, LocalReplica)
+        self._replica.begin_round()
+        self._round = Round(id, self._plan)
+        for batch in self._round.batches:
+            step = self._session.step
+            if decoded := self._begin_batch(batch):
+                yield decoded.value
+                self._after_batch(step)
+            if not self._round:  # a batch has failed, so all of them run again
+                return
+
+    def _add_to_round(self, push: Push) -> None:
+        assert self._round and isinstance(self._replica, LocalReplica)
+        replica, id = self._replica, self._round.id
+        replica.clear()
+        if not (whole := self._round.add(push)):
+            self._hooks.after_push(self._session.step, None)
+            return
+        self._round = None
+        try:
+            gradients = replica.end_round(self._lends) if whole.records else replica.nothing
+        except NonFiniteError:
+            records = self._feed.catalog.name(self._plan.batch_records(id))
+            raise ShoalError(
+                f"The local steps on {records} have made a weight or its optimizer state not finite. "
+                "The job's weights are unharmed. Lower the learning rate, or clip the gradients."
+            ) from None
+        whole.present = gradients.present
+        self._push(whole, gradients)
+
     # One batch.
 
     def _begin_batch(self, batch: BatchId) -> Decoded | None:
@@ -137,7 +175,7 @@ class BatchLoop:
         self.batch, hooks, stopwatch = batch, self._hooks, self._session.stopwatch
         try:
             hooks.move_to(batch.epoch, self._session.step)
-            if batch.index == self._grants_last_index:
+            if batch.index // self._plan.local_steps == self._grants_last_index:
                 self._session.tell_schedule(hooks.schedule.packed())
             stopwatch.computed()
             decoded = self._feed.get(batch)
@@ -196,13 +234,20 @@ class BatchLoop:
         self._report(Failure(finding, ShoalError(finding), NOT_FINITE), decoded.id)
 
     def _push(self, push: Push, gradients: Gradients) -> None:
-        session, hooks = self._session, self._hooks
+        if self._round:
+            self._add_to_round(push)
+            return
+        session, hooks, options = self._session, self._hooks, self._options
         self._replica.clear()
         self.termination.deferred = True
         try:
             hooks.add_requests(push, session.step)
-            if self._options.clips_steps:
-                push.clip = self._options.gradient_clip_val
+            if options.clips_steps:
+                push.clip = options.gradient_clip_val
+            elif options.local_steps:
+                push.options = b""  # the shards only take a mean
+            elif options.scale_by_staleness:
+                push.computed_at = session.step
             update = session.push(push, gradients.rows, gradients.lent, hooks.logged)
             if update:
                 self._take(update)
@@ -301,7 +346,7 @@ class BatchLoop:
             self._session.answer(call, answer)
 
     def _report(self, failure: Failure, batch: BatchId | None) -> None:
-        self._in_hand = self._state.values = None
+        self._in_hand = self._state.values = self._round = None
         self._replica.clear()
         if self._session.void:
             return

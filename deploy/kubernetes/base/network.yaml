@@ -27,6 +27,7 @@ spec:
               app.kubernetes.io/name: shoal
       ports:
         - port: 7070
+        - port: 7071
     - from:
         - namespaceSelector:
             matchLabels:

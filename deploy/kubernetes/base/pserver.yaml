@@ -34,6 +34,10 @@ spec:
       containers:
         - name: main
           args: [shoal, pserver]
+          env:
+            - {name: SHOAL_TCP_PORT, value: "7071"}
+          ports:
+            - {name: tcp-lane, containerPort: 7071}
           resources:
             # A shard reads this limit, and checkpoints before its tables outgrow it.
             requests: {cpu: 500m, memory: 2Gi}

@@ -30,6 +30,14 @@ def is_loopback(host: str) -> bool:
     return bool(found) and all(ip_address(address).is_loopback for address in found)
 
 
+def listener(host: str, port: int) -> socket.socket:
+    """As gRPC's, one on a wildcard takes both IPv4 and IPv6."""
+    if is_wildcard(host) and socket.has_dualstack_ipv6():
+        return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
+    family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    return socket.create_server(address, family=family)
+
+
 def reachable(host: str, settings: Settings) -> str:
     """For a wildcard, this host's address toward etcd: all roles have a route to that network."""
     if not is_wildcard(host):

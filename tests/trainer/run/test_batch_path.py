@@ -73,7 +73,7 @@ def test_a_gradient_that_is_not_finite_is_found_among_few_and_many(monkeypatch, 
     assert ["not finite" in skip.reason for skip in trainer._fit.result.skipped] == [True] * 3
 
 
-@pytest.mark.parametrize("transport", ["auto", "grpc"])
+@pytest.mark.parametrize("transport", ["auto", "tcp", "grpc"])
 def test_a_gradient_of_any_form_arrives_and_only_streams_borrow_it(monkeypatch, transport):
     monkeypatch.setenv("SHOAL_TRANSPORT", transport)
     monkeypatch.setenv("SHOAL_PSERVERS", "2")
@@ -100,7 +100,7 @@ def test_a_gradient_of_any_form_arrives_and_only_streams_borrow_it(monkeypatch, 
         model[0].grad = forms[number][0]()
         trainer.step()
     assert torch.equal(model[0].detach(), -len(forms) * values)
-    assert borrowed == [lends and transport == "grpc" for _, lends in forms]
+    assert borrowed == [lends and transport != "auto" for _, lends in forms]
 
 
 @pytest.mark.parametrize("mode", [{}, {"mode": "sync", "batches_per_step": 1}])
