@@ -2,12 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 OLDEST := .tools/oldest
+# A machine with a GPU often has torch already, and no network to install it from.
+INSTALLED := $(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON))
 # Outside CI, the tests that need a tool are skipped if it cannot be fetched.
 FETCH := $(if $(CI),,-)tests/install-deploy-tools.sh
 
 export PATH := $(PATH):/usr/sbin:/sbin:$(CURDIR)/.tools/bin
 
-.PHONY: demo test test-pure test-slow test-oldest test-image lint proto proto-check bench bench-footprint bench-recovery bench-table bench-bounded bench-churn bench-streams bench-parquet bench-data bench-quality bench-links bench-scale peers sim chaos etcd tools kernels
+.PHONY: demo test test-pure test-slow test-oldest test-image test-gpu lint proto proto-check bench bench-footprint bench-recovery bench-table bench-bounded bench-churn bench-streams bench-parquet bench-data bench-quality bench-staleness bench-gpu bench-links bench-scale peers sim chaos etcd tools kernels
 
 demo: $(READY)
 	$(BIN)/shoal run --trainers 2 --pservers 2 examples/digits.py
@@ -37,6 +39,12 @@ test-oldest: $(READY)
 test-image: $(READY) etcd
 	$(FETCH) --image
 	$(BIN)/python -m pytest -m image tests/deploy $(ARGS)
+
+test-gpu:
+	@$(INSTALLED) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else \
+	"There is no GPU here, so nothing was tested.")'
+	PYTHONPATH=$(CURDIR) $(INSTALLED) -m pytest -n 4 --timeout 240 $(ARGS) tests/trainer/model/test_gpu.py \
+		tests/trainer/model/test_schedules.py
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -89,6 +97,12 @@ bench-data: $(READY)
 
 bench-quality: $(READY)
 	$(BIN)/python -m benchmarks.quality $(ARGS)
+
+bench-staleness: $(READY)
+	$(BIN)/python -m benchmarks.staleness $(ARGS)
+
+bench-gpu:
+	$(INSTALLED) -m benchmarks.gpu $(ARGS)
 
 sim: $(READY)
 	$(BIN)/python -m tests.simulation $(ARGS)

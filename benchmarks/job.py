@@ -59,22 +59,26 @@ def report(workload, seconds, batches, own_batches):
 def main():
     parser = common.parser()
     parser.add_argument("--sync", action="store_true")
+    parser.add_argument("--local-steps", type=int)
     args = parser.parse_args()
-    trainer, data = build(args.workload, args.sync)
+    trainer, data = build(
+        args.workload, args.sync, local_steps=args.local_steps, device=args.device
+    )
+    batches_a_step = (1 + args.sync) * (args.local_steps or 1)
     model, loss = trainer.model, w.LOSS[args.workload]
 
     # After the timed span each trainer goes on a little, so that the other never runs alone in its.
     spans, marks, due = [common.WARMUP_S, args.seconds, 1.5], [], 0.0
     for own, (inputs, targets) in enumerate(trainer.batches(data, max_epochs=1000)):
-        loss(model(inputs), targets).backward()
-        trainer.step()
-        if (now := time.perf_counter()) >= due:
-            marks.append((now, trainer.global_step * (1 + args.sync), own))
+        if (now := time.perf_counter()) >= due and not own % (args.local_steps or 1):
+            marks.append((now, trainer.global_step * batches_a_step, own))
             if len(marks) == 3 and trainer.is_global_zero:
                 report(args.workload, *(b - a for a, b in zip(*marks[1:], strict=True)))
             if not spans:
                 break
             due = now + spans.pop(0)
+        loss(model(inputs), targets).backward()
+        trainer.step()
 
 
 if __name__ == "__main__":

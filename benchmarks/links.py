@@ -1,6 +1,7 @@
 """`dense` between hosts: 4 trainers and the shards in network namespaces, the shards on slow links.
 
 fill: how much of one shard's link is used. shards: 2 against 1. compression: each against none.
+local: 2 sync trainers with local steps against without, where every link is slow.
 """
 
 import argparse
@@ -27,8 +28,8 @@ from tests.chaos.hosts import HUB, isolated, make_hosts
 SCRIPT = Path(__file__).with_name("traced_job.py")
 TRAINERS, MOST_SHARDS, WARM_STEPS = 4, 2, 2
 PARAMETERS = sum((inputs + 1) * outputs for inputs, outputs in pairwise(WIDTHS["dense"]))
-MEASUREMENTS, COMPRESSIONS = ("fill", "shards", "compression"), ("bf16", "fp16")
-LEAST_FILL, LEAST_GAIN = 0.8, 1.7
+MEASUREMENTS, COMPRESSIONS = ("fill", "shards", "compression", "local"), ("bf16", "fp16")
+LEAST_FILL, LEAST_GAIN, LEAST_LOCAL_GAIN = 0.9, 1.7, 10
 LEAST_SHRINKING = 1.95  # half the bytes, but for headers and the error of counting them
 
 
@@ -69,7 +70,7 @@ def start(job, hosts, shards, compression):
     for host in hosts[:shards]:
         job.pserver("--listen", host.address, network=host.namespace)
     traces = [job.folder / f"trace-{number}" for number in range(TRAINERS)]
-    options = [f"compression={compression}"] if compression else []
+    options = [f'compression="{compression}"'] if compression else []
     for host, trace in zip(hosts[MOST_SHARDS:], traces, strict=True):
         arguments = ["trainer", *job.where(), SCRIPT, "dense", "async", trace, *options]
         job.spawn("trainer", arguments, network=host.namespace)
@@ -117,7 +118,26 @@ def measure(hosts, seconds, mbit, shards, compression):
     return run
 
 
-def compare(measure, args):
+def measure_sync(hosts, mbit, local_steps):
+    """Samples a second, over two steps after the first."""
+    for number in range(3):
+        shape(number, hosts[number], mbit)
+    with job_on_etcd(HUB) as job:
+        job.master(1, "--listen", HUB)
+        job.pserver("--listen", hosts[0].address, network=hosts[0].namespace)
+        script = [SCRIPT, "dense", "sync", os.devnull, f"local_steps={local_steps or 'null'}"]
+        for host in hosts[1:3]:
+            job.spawn("trainer", ["trainer", *job.where(), *script], network=host.namespace)
+        times = []
+        for step in (1, 3):
+            wait_for(job, lambda step=step: job.status()["step"] >= step, f"step {step}")
+            times.append(time.monotonic())
+    rate = 2 * 2 * (local_steps or 1) * BATCH["dense"] / (times[1] - times[0])
+    print(f"{mbit} Mbit/s, local_steps={local_steps}: {rate:.1f} samples a second", file=sys.stderr)
+    return rate
+
+
+def compare(measure, hosts, args):
     """Rows of what is held against a target."""
     if "fill" in args.only:
         run = measure(args.fast, 1, None)
@@ -131,6 +151,12 @@ def compare(measure, args):
         ours, plain = measure(args.slow, 1, kind), measure(args.slow, 1, None)
         yield f"Throughput, {kind} / none, {args.slow} Mbit/s", ours.steps / plain.steps, LEAST_GAIN
         yield f"Bytes a step, none / {kind}", plain.step_bytes / ours.step_bytes, LEAST_SHRINKING
+    if "local" in args.only:  # last, since it slows the trainers' links too
+        local, plain = (
+            measure_sync(hosts, args.slowest, steps) for steps in (args.local_steps, None)
+        )
+        name = f"Throughput, {args.local_steps} local steps / none, {args.slowest} Mbit/s"
+        yield name, local / plain, LEAST_LOCAL_GAIN
 
 
 def describe(run, mbit, shards, compression):
@@ -150,11 +176,13 @@ def read_flags():
     parser.add_argument("--compression", action="append", choices=COMPRESSIONS)
     parser.add_argument("--seconds", type=float, default=40, help="the least that a job is timed")
     parser.add_argument("--fast", type=int, default=1000, help="Mbit/s, for fill")
-    parser.add_argument("--slow", type=int, default=400, help="Mbit/s, for the others")
+    parser.add_argument("--slow", type=int, default=400, help="Mbit/s, for shards and compression")
+    parser.add_argument("--slowest", type=int, default=100, help="Mbit/s, for local")
+    parser.add_argument("--local-steps", type=int, default=64)
     parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if min(args.seconds, args.fast, args.slow) <= 0:
-        parser.error("--seconds, --fast and --slow must be above 0")
+    if min(args.seconds, args.fast, args.slow, args.slowest) <= 0:
+        parser.error("--seconds and the links' speeds must be above 0")
     args.only, args.compression = args.only or MEASUREMENTS, args.compression or COMPRESSIONS
     return args
 
@@ -179,7 +207,7 @@ def main():
             described.append(describe(run, *setting))
             return run
 
-        targets = [[name, verdict(*held)] for name, *held in compare(measure_once, args)]
+        targets = [[name, verdict(*held)] for name, *held in compare(measure_once, hosts, args)]
     head = ["Samples a second", "MB a step: in, out", "Links filled: in, out", "Cores busy"]
     print_table(["Shards' links", *head], described)
     print_table(["Between hosts", "Figure, and its target"], targets)

@@ -143,12 +143,17 @@ def main():
     parser.add_argument("--poems", help="the path of poems.txt")
     parser.add_argument("--criteo", help="the path of 80,000 rows of Criteo's data")
     parser.add_argument("--small-tables", type=int, metavar="EPOCHS", help="compare only those")
+    parser.add_argument("--local-steps", help="compare only those with plain sync, on the poems")
     args = parser.parse_args()
     if not (args.poems or args.criteo):
         parser.error("give --poems, --criteo or both")
     os.environ["OMP_NUM_THREADS"] = "1"
-    if args.poems:
-        arguments = ["--data", args.poems, *SMALL_POET.split()]
+    arguments = ["--data", args.poems, *SMALL_POET.split()]
+    if args.poems and args.local_steps:
+        for more in ([], ["--local-steps", args.local_steps]):
+            flags = [*arguments, "--batches-per-step=2", *more]
+            report(" ".join(["perplexity, sync", *more]), with_shoal, poetry, "--trainers 2", flags)
+    elif args.poems:
         report("perplexity, 2 trainers", with_shoal, poetry, "--trainers 2", arguments)
         report("perplexity, plain PyTorch", plain_poetry, arguments)
     if args.criteo and args.small_tables:

@@ -6,11 +6,11 @@ from benchmarks import workloads as w
 from benchmarks.support import common
 
 
-def build(workload):
-    model = w.dense_part(workload)
+def build(workload, device="cpu"):
+    model = w.dense_part(workload).to(device)
     optimizers = [torch.optim.Adam(model.parameters(), 1e-3, fused=True)]
     if workload == "sparse":
-        table = w.table()
+        table = w.table().to(device)
         optimizers.append(torch.optim.SparseAdam(table.parameters(), 1e-3))
         model = torch.nn.Sequential(table, model)
     return model, optimizers
@@ -29,6 +29,7 @@ def make_step(workload, model, optimizers):
 if __name__ == "__main__":
     args = common.parser().parse_args()
     torch.set_num_threads(1)
-    step = make_step(args.workload, *build(args.workload))
-    rate = w.batches_per_second(step, w.batches(args.workload, 0), args.seconds)
+    step = make_step(args.workload, *build(args.workload, args.device))
+    data = [[tensor.to(args.device) for tensor in batch] for batch in w.batches(args.workload, 0)]
+    rate = w.batches_per_second(step, data, args.seconds)
     common.report("torch-alone", args.workload, rate)

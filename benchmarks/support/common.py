@@ -21,6 +21,7 @@ def parser():
     flags = argparse.ArgumentParser()
     flags.add_argument("workload", choices=BATCH)
     flags.add_argument("--seconds", type=float, default=10)
+    flags.add_argument("--device", default="cpu", help="only Shoal and one torch process heed it")
     return flags
 
 

@@ -16,6 +16,8 @@ TARGETS = [
     (s.ASYNC, FRAMEWORKS, {"tiny": 2, "dense": 1.5, "sparse": 1.4}),
     (s.SYNC, (s.DDP,), {"tiny": 2, "dense": 1, "sparse": 2}),
     (s.GRPC, (s.RPC_TCP,), {"tiny": 1.2, "dense": 1, "sparse": 1.1}),
+    (s.TCP, (s.GRPC,), {"tiny": 3, "dense": 1.5, "sparse": 1.25}),
+    (s.TCP, (s.RPC_TCP, s.DDP, *FRAMEWORKS), {"tiny": 1, "dense": 1, "sparse": 1}),
     (s.ASYNC, (s.TORCHREC,), {"tables": 1.5}),
     (s.SYNC, (s.TORCHREC,), {"tables": 1.15}),
 ]
@@ -73,7 +75,7 @@ class Results:
                     verdict(self.ratio(ours, measured, w), targets[w]) if w in targets else ""
                     for w in self.workloads
                 ]
-            against = peers[0] if len(peers) == 1 else "best of Ray, TensorFlow, Paddle Fleet"
+            against = peers[0] if len(peers) == 1 else f"best of {'; '.join(peers)}"
             if 0 < len(measured) < len(peers):
                 against = f"best of ONLY {'; '.join(measured)}"
             rows.append([f"{ours} / {against}", *cells])
@@ -85,7 +87,9 @@ class Results:
             [
                 f"{ours} / {other}",
                 *(
-                    f"{self.ratio(ours, [other], w):{form}}" if w in self.reports[other] else ""
+                    f"{self.ratio(ours, [other], w):{form}}"
+                    if all(w in self.reports[name] for name in (ours, other))
+                    else ""
                     for w in self.workloads
                 ),
             ]

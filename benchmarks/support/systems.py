@@ -25,7 +25,8 @@ PADDLE, PADDLE_FRESH = "Paddle Fleet", "Paddle Fleet, an update a batch"
 FBGEMM, TORCHREC = "FBGEMM, one process", "TorchRec"
 ASYNC, TCP, GRPC = "Shoal async", "Shoal async, TCP", "Shoal async, gRPC"
 SAVING, SYNC = "Shoal async, a checkpoint every 2 s", "Shoal sync"
-OURS = ASYNC, SAVING, TCP, GRPC, SYNC
+LOCAL = "Shoal sync, 32 local steps"
+OURS = ASYNC, SAVING, TCP, GRPC, SYNC, LOCAL
 
 
 class System(NamedTuple):
@@ -62,6 +63,7 @@ SYSTEMS = {
     TCP: _shoal(SHOAL_TRANSPORT="tcp"),
     GRPC: _shoal(SHOAL_TRANSPORT="grpc"),
     SYNC: _shoal("--sync"),
+    LOCAL: _shoal("--sync", "--local-steps=32")._replace(workloads=["tiny", "dense"]),
     RAY: _peer("ray_actor", venv="ray"),
     TENSORFLOW: _peer("tf_strategy", venv="tensorflow"),
     PADDLE: _peer("paddle_fleet", venv="paddle"),
@@ -71,13 +73,19 @@ SYSTEMS = {
 }
 
 
-def measure(name, workload, seconds):
+def measure(name, workload, seconds, device="cpu"):
     """What the system reports. It is then killed, since its orderly end would only take time."""
     system = SYSTEMS[name]
     with tempfile.TemporaryDirectory() as folder:
         variables = {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT), "TMPDIR": folder}
         process = subprocess.Popen(
-            [system.python, *system.arguments, workload, f"--seconds={seconds}"],
+            [
+                system.python,
+                *system.arguments,
+                workload,
+                f"--seconds={seconds}",
+                f"--device={device}",
+            ],
             env=os.environ | system.variables | variables | {"SHOAL_DIR": f"{folder}/job"},
             cwd=ROOT,
             stdout=subprocess.PIPE,

@@ -25,8 +25,8 @@ DATA = DataLoader(TensorDataset(ROWS, TARGETS), 8)
 
 @pytest.mark.parametrize(
     "options",
-    [{"tables": True}, {}, {"compression": "bf16"}],
-    ids=["tables", "average", "compression"],
+    [{"tables": True}, {}, {"compression": "bf16"}, {"local_steps": 1}],
+    ids=["tables", "average", "compression", "local steps"],
 )
 def test_the_same_bytes_through_the_deaths_of_a_trainer_and_a_shard(new_job, options):
     options = options | {"device": "cuda", "sync": 4, "hooks": True}
@@ -111,6 +111,10 @@ def test_an_lstm_stays_in_one_piece_under_the_average():
     last = model(ROWS.cuda())
     assert trainer.validate(DATA)["val_loss"] == pytest.approx(result.metrics["val_loss"])
     assert torch.equal(model(ROWS.cuda()), last)
+
+
+def test_local_steps_match_plain_pytorch():
+    check_against_plain(mode="sync", batches_per_step=1, local_steps=3)
 
 
 def test_memory_that_cannot_be_pinned_is_only_slower(monkeypatch, caplog):
