@@ -31,7 +31,7 @@ class Journal:
         for push in pushes:
             self._stop |= push.stop
             self._save |= push.save
-            add_to_sums(self._sums, push.metrics, push.weight or push.records)
+            add_to_sums(self._sums, push.metrics, push.weight or push.records, push.shares)
             for scores in push.scores if self._first_shard else ():
                 self._scores.add(scores)
         if not self._hooks.log_every:
@@ -45,7 +45,7 @@ class Journal:
         window.steps += 1
         window.seconds += seconds
         for push in pushes:
-            add_to_means(window.metrics, push.metrics, push.weight or push.records)
+            add_to_means(window.metrics, push.metrics, push.weight or push.records, push.shares)
 
     def answer(self, request: Exchange, reply: Reply) -> None:
         """Take in what a trainer asks for, and fill in this part of the reply."""

@@ -79,4 +79,5 @@ class Queue(ABC):
         self._heard.pop(trainer, None)
 
     def stalled(self, now: float, patience: float) -> list[str]:
+        patience *= self._plan.local_steps  # a trainer is silent for all of a round
         return sorted(t for t in self.busy if self._heard[t] + patience <= now)

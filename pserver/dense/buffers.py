@@ -18,9 +18,11 @@ def merge(current: NDArray[Any], batches: Sequence[tuple[int, Change | None]]) -
     """`batches` are the step's, in task order, each with its records."""
     changes = [change for _, change in batches if change]
     last = changes[-1]
+    if last.merge == Merge.MEAN_OF_CHANGED:
+        batches = [(records, change) for records, change in batches if change]
     if last.merge == Merge.INCREASE and current.dtype != bool:
         current += sum(change.values for change in changes)
-    elif last.merge == Merge.MEAN and len(batches) > 1:
+    elif last.merge in (Merge.MEAN, Merge.MEAN_OF_CHANGED) and len(batches) > 1:
         terms = (n * (c.values if c else current).astype(np.float64) for n, c in batches if n)
         mean = sum(terms) / sum(records for records, _ in batches)
         current[:] = mean if current.dtype.kind == "f" else np.rint(mean)

@@ -25,7 +25,9 @@ class Merge(IntEnum):
     MEAN = 1
     INCREASE = 2
     LAST = 3
-    FIRST = 4  # for an optimizer's counters, since only a step's later rounds can be short
+    # For an optimizer's state under local steps.
+    FIRST = 4  # its counters, since only a step's later rounds can be short
+    MEAN_OF_CHANGED = 5  # a round that has not used a parameter may have no state for it
 
 
 class _Header(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
@@ -58,6 +60,7 @@ class Push(_Header):
     clip: _Size = 0.0  # sync: the largest norm of the step's gradient, or 0 for any
     scores: tuple[bytes, ...] = ()  # a stream's metrics on this batch: see shoal/job/scores.py
     computed_at: int | None = None  # async: its weights' step, if staleness is to lower its rate
+    shares: dict[str, float] = {}  # of a round's weight, for each metric
 
 
 class Exchange(_Header):

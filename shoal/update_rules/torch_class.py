@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from shoal.update_rules.rule import Floats
 
 _KEEP_IN_STATE = "Have it keep that in self.state[parameter], as tensors or plain values."
 
-_STATES_OWN = ("params", "state", "param_groups")
+_STATES_OWN = ("params", "state", "param_groups", "_opt_called")  # schedulers set the last
 
 Fields = Mapping[str, NDArray[Any]]
 
@@ -65,7 +66,6 @@ class ClassInstance:
         self, kind: type[Optimizer], groups: Sequence[tuple[Group, Sequence[Floats]]]
     ) -> None:
         """It updates each group's weights where they lie."""
-        self._name = kind.__name__
         held = [[torch.nn.Parameter(torch.from_numpy(w)) for w in weights] for _, weights in groups]
         self._parameters = [parameter for parameters in held for parameter in parameters]
         self._homes = [parameter.data for parameter in self._parameters]
@@ -90,32 +90,37 @@ class ClassInstance:
         arguments: Sequence[str],
         seed: int,
     ) -> None:
-        """Raises ShoalError if the class changes what no checkpoint would hold."""
         optimizer = self._optimizer
         for group, text in zip(optimizer.param_groups, arguments, strict=True):
             group.update(class_options(text))
         for parameter, gradient in zip(self._parameters, gradients, strict=True):
             if gradient is not None:
                 parameter.grad = torch.from_numpy(gradient).view_as(parameter) / divisor
-        before = self._outside_state()
-        with torch.random.fork_rng([]):
+        with torch.random.fork_rng([]), keeping_to_its_state(optimizer):
             torch.default_generator.manual_seed(seed)
             optimizer.step()
         for parameter, home in zip(self._parameters, self._homes, strict=True):
             parameter.grad = None
             if parameter.data_ptr() != home.data_ptr():  # it has assigned to .data
                 parameter.data = home.copy_(parameter.data)
-        for old, new in zip(before, self._outside_state(), strict=True):
-            if changed := [key for key in new if new[key] != old.get(key)]:
-                raise ShoalError(
-                    f"{self._name}.step() changes {changed[0]!r}, which is not part of any "
-                    f"parameter's state and so would be lost with a shard. {_KEEP_IN_STATE}"
-                )
 
-    def _outside_state(self) -> list[dict[str, Any]]:
-        optimizer = self._optimizer
-        strays = {f"state[{k!r}]": k for k in optimizer.state if not torch.is_tensor(k)}
-        owners = (*optimizer.param_groups, vars(optimizer), strays)
-        return [
-            {k: to_plain(v, id) for k, v in each.items() if k not in _STATES_OWN} for each in owners
-        ]
+
+@contextmanager
+def keeping_to_its_state(optimizer: Optimizer) -> Iterator[None]:
+    """Around a step. Raises ShoalError if that changes what no checkpoint would hold."""
+    before = _outside_state(optimizer)
+    yield
+    for old, new in zip(before, _outside_state(optimizer), strict=True):
+        if changed := [key for key in new if new[key] != old.get(key)]:
+            raise ShoalError(
+                f"{type(optimizer).__name__}.step() changes {changed[0]!r}, which is not part of any "
+                f"parameter's state and so would be lost with a process. {_KEEP_IN_STATE}"
+            )
+
+
+def _outside_state(optimizer: Optimizer) -> list[dict[str, Any]]:
+    strays = {f"state[{k!r}]": k for k in optimizer.state if not torch.is_tensor(k)}
+    owners = (*optimizer.param_groups, vars(optimizer), strays)
+    return [
+        {k: to_plain(v, id) for k, v in each.items() if k not in _STATES_OWN} for each in owners
+    ]

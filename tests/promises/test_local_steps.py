@@ -4,16 +4,18 @@ import copy
 import math
 import signal
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 from torch.nn.functional import mse_loss
 from torch.utils.data import DataLoader, TensorDataset
+from torchmetrics import SumMetric
 
 import shoal
 from tests.support import faults
-from tests.support.small import adding, numbers, total
+from tests.support.small import adding, decode, numbers, total
 
 pytestmark = pytest.mark.usefixtures("forked_roles")
 
@@ -199,6 +201,63 @@ def test_one_round_a_step_is_plain_training_even_with_sparse_gradients(kind):
     }
     shoal.Trainer(ours, kind(ours.parameters()), **options).fit(data, max_epochs=1)
     torch.testing.assert_close(ours.weight, plain.weight)
+
+
+def test_a_fused_optimizer_gets_its_state_in_the_layout_of_its_weights():
+    ours = nn.Conv2d(3, 2, 2).to(memory_format=torch.channels_last)
+    plain, data = copy.deepcopy(ours), DataLoader(torch.arange(324.0).sin().view(12, 3, 3, 3))
+    optimizer = torch.optim.Adam(plain.parameters(), 0.01, fused=True)
+    for images in data:
+        optimizer.zero_grad()
+        plain(images).square().sum().backward()
+        optimizer.step()
+    options = MODE | {"batches_per_step": 1, "step_fn": lambda model, x: model(x).square().sum()}
+    shoal.Trainer(ours, torch.optim.Adam(ours.parameters(), 0.01, fused=True), **options).fit(
+        data, max_epochs=1
+    )
+    torch.testing.assert_close(ours.weight, plain.weight)
+
+
+def test_a_round_counts_only_for_the_state_and_the_metrics_that_it_has():
+    def step_fn(model, batch):
+        if batch[0] != 3:
+            trainer.log("some", 9.0 * (batch[0] == 4))
+        return model[int(batch[0] == 4)] * batch[0]
+
+    model = nn.ParameterList([torch.zeros(()), torch.zeros(1)])
+    optimizer = torch.optim.Rprop(model.parameters(), 0.01)
+    trainer = shoal.Trainer(model, optimizer, step_fn=step_fn, **MODE | {"local_steps": 2})
+    result = trainer.fit(numbers("1\n2\n3\n4\n", batch_size=1), max_epochs=1)
+    assert result.metrics["some"] == 3
+    assert optimizer.state[model[1]]["step_size"].item() == pytest.approx(0.01)
+
+
+def test_an_optimizer_that_comes_to_keep_something_outside_its_state_is_refused():
+    class Decaying(Counting):
+        scale = 1.0
+
+        def step(self):
+            super().step()
+            if any(state["count"] == 3 for state in self.state.values()):
+                self.scale *= 0.9
+
+    model = nn.Linear(3, 1)
+    trainer = shoal.Trainer(model, Decaying(model.parameters()), loss=mse_loss, **MODE)
+    with pytest.raises(shoal.ShoalError, match=r"Decaying.step\(\) changes 'scale'"):
+        trainer.fit(DATA, max_epochs=1)
+
+
+def test_a_streams_metrics_count_each_batch_of_a_round():
+    numbers("".join(f"{n}\n" for n in range(40)))
+    Path("_SUCCESS").touch()
+    trainer = adding(
+        step_fn=lambda model, batch: (-model[0] * batch.sum(), batch),
+        metrics={"sum": SumMetric()},
+        compression="fp16",
+        **MODE | {"batches_per_step": 1},
+    )
+    result = trainer.fit(shoal.Stream("*.txt", batch_size=2, decode=decode, idle_timeout=0))
+    assert (result.steps, result.metrics["train_sum"], total(trainer)) == (3, 780, 780)
 
 
 def test_what_cannot_work_is_refused_by_name():

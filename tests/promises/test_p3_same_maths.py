@@ -227,3 +227,12 @@ def test_a_64_mib_tensor_trains_over_grpc(monkeypatch):
     trainer = shoal.Trainer(model, optimizer, step_fn=lambda m, _: m[0].square().sum() / 2)
     trainer.fit(steps(2), max_epochs=1)
     assert torch.equal(model[0].detach(), start / 4)
+
+
+@pytest.mark.parametrize("trainers", [1, 2])
+def test_scale_by_staleness_changes_only_steps_from_older_weights(new_job, trainers):
+    job = new_job(scale_by_staleness=True, epochs=1, gates=[0])
+    job.start(1, trainers)
+    job.start_together(trainers)
+    job.finish()
+    assert max(job.counts()) == 1 and (min(job.counts()) < 0.75) == (trainers > 1)

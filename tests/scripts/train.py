@@ -211,6 +211,7 @@ trainer = shoal.Trainer(
     batches_per_step=sync,
     local_steps=option("local_steps"),
     max_staleness=option("max_staleness"),
+    scale_by_staleness=option("scale_by_staleness", False),
     compression=option("compression"),
     device=option("device"),
     skip_nonfinite=option("skip_nonfinite", False),

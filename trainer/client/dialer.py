@@ -27,7 +27,8 @@ class Dialer:
         self._transport = settings.transport if sockets.SUPPORTED else "grpc"
         # Shared memory rounds nothing, and a sync job's bits must not depend on the lane.
         self._must_round = bool(spec.compression)
-        self._unreachable: set[str] = set()  # shards, by their TCP ports
+        # The generation in which a TCP port was out of reach. Each try may take seconds.
+        self._gave_up_in = 0
 
     def may_share(self, job: Job) -> bool:
         return self._transport == "auto" and not (self._must_round or job.grpc_only or job.tcp_only)
@@ -49,20 +50,20 @@ class Dialer:
             with suppress(OSError, CallError):
                 return add(UnixLane(offer.socket, proven, shared))
         fence.compression = self._compression
-        if offer.port and shard.id not in self._unreachable:
+        if offer.port and job.generation != self._gave_up_in:
             try:
                 return add(TcpLane(addresses.split(shard.address)[0], offer, fence, *spans))
             except (OSError, CallError) as error:
                 trouble = error
         add(StreamLane(self._peers, shard, fence, *spans))
         if trouble:  # since gRPC works, it is the port's
-            if not self._unreachable:
+            if not self._gave_up_in:
                 log.warning(
                     "cannot reach the TCP lane of %s, on port %d (%s), and uses gRPC, which is slower; "
                     "give shards a --tcp-port that is open",
                     *(shard.address, offer.port, trouble),
                 )
-            self._unreachable.add(shard.id)
+            self._gave_up_in = job.generation
         return None
 
     def _ring(self, job: Job, shard: Member, fence: Fence) -> DoorbellReply:

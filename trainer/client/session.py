@@ -207,7 +207,7 @@ class Session:
         StopRequest(self._membership, self._membership.ttl).keep_until(self._over)
 
     def close(self) -> None:
-        self._shards.drop()
+        self._shards.close()
         self._peers.close()
 
     def _named(self, local: BatchId) -> job_pb2.Batch:

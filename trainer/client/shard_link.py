@@ -94,6 +94,10 @@ class ShardLink:
         for lane in lanes:
             lane.close()
 
+    def close(self) -> None:
+        self.drop()
+        self._threads.shutdown(wait=False)
+
     def disown(self) -> list[Lane]:
         """In a forked child, which must neither use the lanes nor close them."""
         if self.connected and self._shared is not None:

@@ -57,7 +57,7 @@ class Stopwatch:
         if staleness > 0:
             self._staleness += staleness
         if push.metrics:
-            add_to_sums(self._metrics, push.metrics, push.weight or push.records)
+            add_to_sums(self._metrics, push.metrics, push.weight or push.records, push.shares)
 
     @contextmanager
     def at_barrier(self) -> Iterator[None]:

@@ -38,9 +38,10 @@ class Buffers:
         self, places: Sequence[Place], given: Mapping[str, Merge], *, merged: bool
     ) -> None:
         """They are `merged` if a step has several batches."""
+        own = [place for place in places if not place.merge]
         for pattern in given:
-            if not any(_matches(place, pattern) for place in places):
-                names = ", ".join(repr(place.described.name) for place in places[:5]) or "none"
+            if not any(_matches(place, pattern) for place in own):
+                names = ", ".join(repr(place.described.name) for place in own[:5]) or "none"
                 raise ShoalError(
                     f"buffer_merge has {pattern!r}, which matches no buffer in the model's "
                     f"state_dict. Name one of those, such as: {names}."

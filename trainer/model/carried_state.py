@@ -99,4 +99,4 @@ def _new_place(of: Place, field: str, dtype: str, shape: list[int]) -> Place:
     )
     counts = not shape and bool(of.described.shape)
     averaged = dtype in ("float32", "float64") and not counts
-    return Place(holder, field, described, Merge.MEAN if averaged else Merge.FIRST)
+    return Place(holder, field, described, Merge.MEAN_OF_CHANGED if averaged else Merge.FIRST)

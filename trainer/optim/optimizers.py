@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from itertools import chain
 from typing import Any
 
 import torch
@@ -33,7 +34,7 @@ from shoal.update_rules.registry import (
     pack_options,
     rule_of,
 )
-from shoal.update_rules.torch_class import pack_state, unpack_state
+from shoal.update_rules.torch_class import keeping_to_its_state, pack_state, unpack_state
 
 # By the names of their classes. Variants come first, since AdamW is a subclass of Adam.
 _RULES = {variant: rule for rule in RULES.values() for variant in rule.variants} | RULES
@@ -135,22 +136,27 @@ class Optimizers:
         rule = rule_of(self.groups[group])
         # Adagrad makes its state when it is created, and the others at their first step.
         if CLASS_STATE in arrays:
-            optimizer.state[parameter] = unpack_state(arrays, parameter)
+            state = unpack_state(arrays, parameter)
         elif arrays and (steps or rule.first_state):
             state = {name: torch.from_numpy(a).to(parameter) for name, a in arrays.items()}
             if rule.row_wise:
                 state = {name: _of_each_row(each) for name, each in state.items()}
             count = steps if rule.torch_step == "int" else torch.tensor(float(steps))
             counted = {} if rule.torch_step == "absent" else {"step": count}
-            optimizer.state[parameter] = state | counted
+            state |= counted
         else:
             optimizer.state.pop(parameter, None)
+            return
+        options = [*chain.from_iterable(each.param_groups for each in self.all)][group]
+        fused = bool(options.get("fused") or options.get("capturable"))
+        optimizer.state[parameter] = {k: _beside(v, parameter, fused) for k, v in state.items()}
 
     def step_here(self) -> None:
         self._stepping = True
         try:
             for optimizer in self.all:
-                optimizer.step()
+                with nullcontext() if is_stock(optimizer) else keeping_to_its_state(optimizer):
+                    optimizer.step()
         finally:
             self._stepping = False
 
@@ -233,6 +239,15 @@ class Optimizers:
             for optimizer in self.all
             for group in optimizer.param_groups
         ]
+
+
+def _beside(state: Any, parameter: torch.Tensor, fused: bool) -> Any:
+    """A fused kernel takes the parameter's strides and device for granted."""
+    if not torch.is_tensor(state):
+        return state
+    if state.shape == parameter.shape and not parameter.is_contiguous():
+        return torch.empty_like(parameter, dtype=state.dtype).copy_(state)
+    return state.to(parameter.device) if fused else state
 
 
 def _along_rows(state: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:

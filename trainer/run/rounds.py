@@ -24,4 +24,7 @@ class Round:
             whole.scores += each.scores
             add_to_sums(sums, each.metrics, each.weight or each.records)
         whole.metrics = {name: total / weight for name, (total, weight) in sums.items() if weight}
+        whole.shares = {
+            name: sums[name][1] / (whole.weight or whole.records) for name in whole.metrics
+        }
         return whole
