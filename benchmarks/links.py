@@ -53,6 +53,11 @@ def shape(number, host, mbit):
         subprocess.run([*inside, "tc", "qdisc", "replace", "dev", device, *queue], check=True)
 
 
+def choose_congestion_control(host, name):
+    route = f"ip route change {HUB.rpartition('.')[0]}.0/24 dev eth0 congctl {name}".split()
+    subprocess.run(["nsenter", f"--net={host.namespace}", *route], check=True)
+
+
 def read_counters(shards):
     """Of the bridge's end of each link. What a queue drops is not counted."""
     cards, times = psutil.net_io_counters(pernic=True), psutil.cpu_times()
@@ -179,6 +184,7 @@ def read_flags():
     parser.add_argument("--slow", type=int, default=400, help="Mbit/s, for shards and compression")
     parser.add_argument("--slowest", type=int, default=100, help="Mbit/s, for local")
     parser.add_argument("--local-steps", type=int, default=64)
+    parser.add_argument("--congestion", default="cubic", help="TCP's; cubic is Linux's default")
     parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if min(args.seconds, args.fast, args.slow, args.slowest) <= 0:
@@ -200,6 +206,8 @@ def main():
     with ExitStack() as cleanup:
         hosts = [cleanup.enter_context(closing(h)) for h in make_hosts(MOST_SHARDS + TRAINERS)]
         described = []
+        for host in hosts:
+            choose_congestion_control(host, args.congestion)
 
         @cache
         def measure_once(*setting):

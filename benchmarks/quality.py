@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import product
 from pathlib import Path
 from unittest.mock import patch
 
@@ -150,8 +151,8 @@ def main():
     os.environ["OMP_NUM_THREADS"] = "1"
     arguments = ["--data", args.poems, *SMALL_POET.split()]
     if args.poems and args.local_steps:
-        for more in ([], ["--local-steps", args.local_steps]):
-            flags = [*arguments, "--batches-per-step=2", *more]
+        for local, rate in product(([], ["--local-steps", args.local_steps]), ("3e-3", "6e-3")):
+            flags = [*arguments, "--batches-per-step=2", *(more := [*local, "--rate", rate])]
             report(" ".join(["perplexity, sync", *more]), with_shoal, poetry, "--trainers 2", flags)
     elif args.poems:
         report("perplexity, 2 trainers", with_shoal, poetry, "--trainers 2", arguments)
