@@ -123,8 +123,8 @@ class ShardLink:
         request.logged, request.exact = self.logged, self.exact
         self._begin_call()
         try:
-            shares, slots = [*map(self._routing.split, rows)], range(len(self._lanes))
-            own = [[share[slot] for share in shares if slot in share] for slot in slots]
+            slots = range(len(self._lanes))
+            own = self._by_slot(rows) if rows else [()] * len(slots)
             if self._at_once:
                 replies = [*self._threads.map(partial(self._call, request, lent), slots, own)]
             else:
@@ -199,6 +199,10 @@ class ShardLink:
             self.check_not_forked()
             raise CallError("the shards, which were lost")
         self._stopwatch.computed()
+
+    def _by_slot(self, rows: Sequence[Rows]) -> Sequence[Sequence[Rows]]:
+        shares = [*map(self._routing.split, rows)]
+        return [[each[slot] for each in shares if slot in each] for slot in range(len(self._lanes))]
 
     def _call(self, request: Exchange, lent: Lent | None, slot: int, rows: Sequence[Rows]) -> Reply:
         self._send(slot, copy(request), rows, lent)
