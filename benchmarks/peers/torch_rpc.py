@@ -1,7 +1,7 @@
 """Peer: an asynchronous parameter server on torch.distributed.rpc. Needs torch alone.
 
 TensorPipe carries tensors between processes of one host by its own same-host channels.
-Set PEER_TCP=1 to force TCP, the like of Shoal's `--transport grpc`.
+Set PEER_TCP=1 to force TCP, the like of Shoal's `--transport tcp`.
 """
 
 import os

@@ -9,7 +9,7 @@ from benchmarks.support.results import Results
 
 # Each has a contrast of about 4 to 1 against both white and a dark page, so no background is drawn.
 GREY, BLUE = "#767e88", "#2f7de1"
-NAMES, PANEL, LONGEST, GAP, TOP, ROW = 225, 215, 145, 10, 54, 22  # pixels
+NAMES, PANEL, LONGEST, GAP, TOP, ROW = 250, 215, 145, 10, 54, 22  # pixels
 ABOUT = {
     "tiny": "14 parameters",
     "dense": "8.4M parameters",
