@@ -26,7 +26,7 @@ def test_status_shows_a_running_and_an_ended_job_given_only_its_folder(new_job, 
     children = psutil.Process(run.pid).children()
     assert {member["pid"] for member in status["members"]} == {child.pid for child in children}
     listening = [c.laddr.ip for p in children for c in p.net_connections() if c.status == "LISTEN"]
-    assert [ip.removeprefix("::ffff:") for ip in listening] == ["127.0.0.1"] * 3
+    assert [ip.removeprefix("::ffff:") for ip in listening] == ["127.0.0.1"] * 5
     assert status["trouble"] is None  # so it found the launcher's token
     assert (job.dir / ".shoal-token").stat().st_mode & 0o777 == 0o600
     token = (job.dir / ".shoal-token").read_text()

@@ -68,12 +68,15 @@ def test_the_network_policies_open_just_the_ports_that_are_called(manifests):
             opened |= {(role, one["port"], inside) for role in targets for one in rule["ports"]}
     called = {(role, manifests.ports(role)["grpc"], True) for role in SERVERS}
     called |= {(role, manifests.ports(role)["metrics"], False) for role in SERVERS}
+    called.add(("pserver", manifests.ports("pserver")["tcp-lane"], True))
     if "etcd" in everyone:
         called.add(("etcd", manifests.ports("etcd")["client"], True))
     assert (closed, opened) == (everyone, called)
 
 
 def test_ports_and_probes_agree_with_the_settings(manifests):
+    lane = manifests.environment("pserver")["SHOAL_TCP_PORT"]
+    assert manifests.ports("pserver")["tcp-lane"] == int(lane)
     for role in SERVERS:
         settings, ports = manifests.environment(role), manifests.ports(role)
         assert ports["grpc"] == port(settings["SHOAL_LISTEN"])

@@ -123,7 +123,7 @@ def test_shared_memory_is_refused_to_another_user_with_the_token():
     from shoal.pserver.lanes.unix import UnixServer
     from shoal.pserver.shard import Shard
 
-    name = UnixServer(Shard("id"), "auto", lambda: "proof").name
+    name = UnixServer(Shard("id"), lambda: "proof").name
     with socket.socket(socket.AF_UNIX) as doorbell:
         if not (child := os.fork()):
             try:

@@ -139,6 +139,9 @@ class Executor:
         with self._changed:
             self._changed.wait_for(lambda: not self._todo)
 
+    def shutdown(self, wait):
+        assert not wait
+
     def submit(self, work, *args):
         self._todo.append((work, args))
         if len(self._todo) == 1:

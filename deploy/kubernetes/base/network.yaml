@@ -27,10 +27,27 @@ spec:
               app.kubernetes.io/name: shoal
       ports:
         - port: 7070
-        - port: 7071
     - from:
         - namespaceSelector:
             matchLabels:
               kubernetes.io/metadata.name: monitoring
       ports:
         - port: 9090
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: shoal-tcp-lane
+spec:
+  podSelector:
+    matchLabels:
+      app.kubernetes.io/name: shoal
+      app.kubernetes.io/component: pserver
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels:
+              app.kubernetes.io/name: shoal
+      ports:
+        - port: 7071
