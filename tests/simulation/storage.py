@@ -30,7 +30,8 @@ class Storage:
         return True
 
     def end(self):
-        if self._hidden and self._hidden.exists():  # a job that had never run has begun anew
+        # An empty folder, as a deposed master may make, is covered when the mount is back.
+        if self._hidden and any(self._hidden.glob("*")):  # a job that had never run has begun anew
             shutil.rmtree(self._away)
         elif self._hidden:
             self._away.rename(self._hidden)
