@@ -109,6 +109,10 @@ def convert_criteo(path, to, folder):
     return arguments
 
 
+def spread(aucs):
+    return f"{np.mean(aucs):.4f} ({min(aucs):.4f} to {max(aucs):.4f})"
+
+
 def small_tables(criteo, epochs):
     """Each seed's best AUC, and its table's bytes at the end."""
     rows = []
@@ -127,9 +131,13 @@ def small_tables(criteo, epochs):
                 (size,) = read_manifest(find_checkpoint(Path(folder))).parts[0].tables
             found.append((auc, size.bytes, size.rows))
         aucs, sizes, counts = np.transpose(found)
-        spread = f"{aucs.mean():.4f} ({aucs.min():.4f} to {aucs.max():.4f})"
         rows.append(
-            [" ".join(more) or "plain", spread, f"{counts.mean():,.0f}", f"{sizes.mean():,.0f}"]
+            [
+                " ".join(more) or "plain",
+                spread(aucs),
+                f"{counts.mean():,.0f}",
+                f"{sizes.mean():,.0f}",
+            ]
         )
     print_table([f"--epochs {epochs}, 5 seeds", "Best AUC", "Rows", "Table bytes"], rows)
 

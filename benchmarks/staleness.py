@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import shoal
-from benchmarks.quality import deepfm, plain_deepfm
+from benchmarks.quality import deepfm, plain_deepfm, spread
 from benchmarks.support.tables import print_table
 from tests.support.job import Job
 from tests.support.waiting import wait_until
@@ -44,10 +44,6 @@ def with_shoal(arguments, trainers):
         )
     print(trainers, *arguments[2:], *found, file=sys.stderr)
     return found
-
-
-def spread(aucs):
-    return f"{statistics.mean(aucs):.4f} ({min(aucs):.4f} to {max(aucs):.4f})"
 
 
 def main():

@@ -10,10 +10,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from shoal.lane.sockets import SILENT_SECONDS
+
 LEAST_BYTES = 1 << 20  # of a shard's share; less is over before a queue could help
 PUSH, REPLY = range(2)
 _GAPS, _LONGEST_SECONDS = 1.1, 5.0  # of a turn
-_MOST_QUEUED_SECONDS = 15.0  # a connection that takes nothing for twice as long counts as dead
+_MOST_QUEUED_SECONDS = SILENT_SECONDS / 2  # or a queued push's connection would count as dead
 
 
 class _Turn:

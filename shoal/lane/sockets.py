@@ -7,7 +7,7 @@ import sys
 SUPPORTED = sys.platform == "linux"
 KEY_BYTES = 32
 OPENING_SECONDS = 5  # for a TCP connection to be made, and then to show its key
-_PROBE_SECONDS, _SILENT_SECONDS = 10, 30  # as gRPC's pings
+_PROBE_SECONDS, SILENT_SECONDS = 10, 30  # as gRPC's pings
 
 
 def widen(unix: socket.socket) -> None:
@@ -28,6 +28,6 @@ def tune(tcp: socket.socket) -> None:
         (socket.TCP_NODELAY, 1),
         (socket.TCP_KEEPIDLE, _PROBE_SECONDS),
         (socket.TCP_KEEPINTVL, _PROBE_SECONDS),
-        (socket.TCP_USER_TIMEOUT, 1000 * _SILENT_SECONDS),
+        (socket.TCP_USER_TIMEOUT, 1000 * SILENT_SECONDS),
     ):
         tcp.setsockopt(socket.IPPROTO_TCP, option, value)

@@ -38,7 +38,7 @@ class Buffers:
         self, places: Sequence[Place], given: Mapping[str, Merge], *, merged: bool
     ) -> None:
         """They are `merged` if a step has several batches."""
-        own = [place for place in places if not place.merge]
+        own = [place for place in places if not place.described.state_of]
         for pattern in given:
             if not any(_matches(place, pattern) for place in own):
                 names = ", ".join(repr(place.described.name) for place in own[:5]) or "none"

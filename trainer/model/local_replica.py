@@ -9,7 +9,6 @@ from shoal.checkpoint.parts import Run
 from shoal.errors import ShoalError
 from shoal.lane.headers import Merge
 from shoal.trainer.arrays import assign
-from shoal.trainer.failures import NonFiniteError
 from shoal.trainer.model.buffers import check_finite
 from shoal.trainer.model.carried_state import CarriedState
 from shoal.trainer.model.replica import Gradients, Replica
@@ -47,10 +46,7 @@ class LocalReplica(Replica):
         for number, parameter in self._trained:
             if (gradient := parameter.grad) is not None:
                 values = gradient.coalesce().values() if gradient.is_sparse else gradient
-                if not (values.sum().isfinite() or values.isfinite().all()):
-                    raise NonFiniteError(
-                        f"the gradient of {self.tensors[number].name!r} is not finite"
-                    )
+                self._check_gradient(number, values)
         for place, kept in zip(self._own_buffers, self._kept, strict=True):
             check_finite(place, kept)
         self._optimizers.step_here()

@@ -319,11 +319,14 @@ class Replica:
         )
 
     def _find_non_finite(self, present: bytearray, lent: Lent) -> None:
-        """Raise for the first one. A sum of large but finite gradients can overflow too."""
+        """Raise for the first one."""
         for number, _ in self._trained:
             gradient = torch.from_numpy(lent[number]) if number in lent else self._outgoing[number]
-            if present[number] and not math.isfinite(gradient.sum()):
-                if gradient.isfinite().all():
-                    continue
-                self._outgoing[number].zero_()
-                raise NonFiniteError(f"the gradient of {self.tensors[number].name!r} is not finite")
+            if present[number]:
+                self._check_gradient(number, gradient)
+
+    def _check_gradient(self, number: int, gradient: torch.Tensor) -> None:
+        """A sum of large but finite gradients can overflow too."""
+        if not (math.isfinite(gradient.detach().sum()) or gradient.isfinite().all()):
+            self._outgoing[number].zero_()
+            raise NonFiniteError(f"the gradient of {self.tensors[number].name!r} is not finite")

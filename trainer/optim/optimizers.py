@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from itertools import chain
 from typing import Any
 
 import torch
@@ -46,9 +45,11 @@ class Optimizers:
         if not self.all:
             raise ShoalError("The list of optimizers is empty. Pass at least one.")
         self._kernels = [_kernel(optimizer) for optimizer in self.all]
+        self._fused: list[bool] = []  # by group
         self._homes: dict[int, tuple[int, Optimizer]] = {}  # by id of parameter
         groups = ((group, optimizer) for optimizer in self.all for group in optimizer.param_groups)
         for number, (group, optimizer) in enumerate(groups):
+            self._fused.append(bool(group.get("fused") or group.get("capturable")))
             for parameter in group["params"]:
                 if id(parameter) in self._homes:
                     raise ShoalError(
@@ -147,8 +148,7 @@ class Optimizers:
         else:
             optimizer.state.pop(parameter, None)
             return
-        options = [*chain.from_iterable(each.param_groups for each in self.all)][group]
-        fused = bool(options.get("fused") or options.get("capturable"))
+        fused = self._fused[group]
         optimizer.state[parameter] = {k: _beside(v, parameter, fused) for k, v in state.items()}
 
     def step_here(self) -> None:
