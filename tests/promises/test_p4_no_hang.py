@@ -72,14 +72,15 @@ def test_two_jobs_share_an_etcd_whatever_their_names(new_job, etcd):
 
 def test_the_only_trainer_is_killed_and_the_waiting_job_writes_nothing(new_job, new_etcd):
     job = new_job(new_etcd().start(), gates=[5, 100])
-    master, _, (trainer,) = job.start(1, 1)
+    master, _, (trainer,) = job.start(1, 1, "--checkpoint-interval", 1000)
     job.wait_gate(5)
     revision = job.etcd.revision()
     job.open_gate(5)
     job.wait_gate(100)
     assert job.etcd.revision() == revision, "a running job writes nothing for a batch or an epoch"
     trainer.kill()
-    job.wait_status("the trainer to go", lambda status: status["state"] == "waiting")
+    # The state changes with the lease. The master's one write comes a moment later.
+    job.wait_status("the loss to be noted", lambda status: status["recoveries"])
     revision = job.etcd.revision()
     assert json.loads(job.command("status", "--json").output)["waiting_for"] == "a trainer"
     master.says("waiting for a trainer")
