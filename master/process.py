@@ -14,6 +14,7 @@ from shoal.job.record import DeposedError
 from shoal.job.run import Run
 from shoal.job.stores import open_store
 from shoal.master.reporting.figures import master_figures
+from shoal.master.reporting.historian import Historian
 from shoal.master.service import MasterService
 from shoal.master.term import Term
 from shoal.process.logs import log
@@ -30,11 +31,14 @@ def run_master(settings: Settings) -> int:
     membership = server.membership
     service, peers = MasterService(membership), Peers(membership, server.access)
     master_pb2_grpc.add_MasterServicer_to_server(service, server.grpc)
+    historian = Historian(membership, service.status, settings.dir)
+    historian.start()
     try:
         server.start(lambda: master_figures(membership.view, service.status()))
         campaign(membership, peers, service, settings, settings.dir)
         return Run(membership).exit_status()
     finally:
+        historian.close()
         server.close()
         peers.close()
 

@@ -152,8 +152,7 @@ class Supervisor:
         return self._training.assess(cluster, now)
 
     def _wanted_shards(self) -> int:
-        scale, flag = self._membership.view.scale, self._settings.shards
-        return scale.pservers if scale and scale.pservers_flag == flag else flag
+        return self._membership.view.wanted_shards(self._settings.shards)
 
     def _hold(self, held: bool) -> None:
         with self._membership.changed:

@@ -4,4 +4,4 @@ set -eu
 PATH="$1:$PATH"
 python -m grpc_tools.protoc -I. --python_out="$2" --mypy_out="quiet:$2" shoal/proto/*.proto
 python -m grpc_tools.protoc -I. --grpc_python_out="$2" --mypy_grpc_out="quiet:$2" \
-    shoal/proto/master.proto shoal/proto/pserver.proto
+    shoal/proto/master.proto shoal/proto/pserver.proto shoal/proto/store.proto

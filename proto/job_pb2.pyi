@@ -1252,6 +1252,7 @@ class Member(_message.Message):
     METRICS_FIELD_NUMBER: _builtins.int
     STAGE_FIELD_NUMBER: _builtins.int
     FITS_FIELD_NUMBER: _builtins.int
+    MACHINE_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     id: _builtins.str
     host: _builtins.str
@@ -1269,6 +1270,8 @@ class Member(_message.Message):
     """as `generation`: the highest that it had seen with a checkpoint"""
     fits: _builtins.int
     """how many of the job's fits a trainer is done with"""
+    machine: _builtins.str
+    """see shoal/process/machine.py"""
     def __init__(
         self,
         *,
@@ -1284,14 +1287,73 @@ class Member(_message.Message):
         metrics: _builtins.str = ...,
         stage: _builtins.int = ...,
         fits: _builtins.int = ...,
+        machine: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "fits", b"fits", "generation", b"generation", "host", b"host", "id", b"id", "leaving", b"leaving", "metrics", b"metrics", "pid", b"pid", "role", b"role", "since", b"since", "stage", b"stage", "tls", b"tls"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "fits", b"fits", "generation", b"generation", "host", b"host", "id", b"id", "leaving", b"leaving", "machine", b"machine", "metrics", b"metrics", "pid", b"pid", "role", b"role", "since", b"since", "stage", b"stage", "tls", b"tls"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Member: _TypeAlias = Member  # noqa: Y015
+
+@_typing.final
+class NodeEntry(_message.Message):
+    """A launcher: one `shoal run`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
+    HOST_FIELD_NUMBER: _builtins.int
+    MACHINE_FIELD_NUMBER: _builtins.int
+    PID_FIELD_NUMBER: _builtins.int
+    TRAINERS_FIELD_NUMBER: _builtins.int
+    IDLE_FIELD_NUMBER: _builtins.int
+    DIR_FIELD_NUMBER: _builtins.int
+    PSERVERS_FIELD_NUMBER: _builtins.int
+    RELEASE_FIELD_NUMBER: _builtins.int
+    TLS_FIELD_NUMBER: _builtins.int
+    PROOF_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    rank: _builtins.int
+    host: _builtins.str
+    machine: _builtins.str
+    pid: _builtins.int
+    trainers: _builtins.int
+    """its --trainers, or 0 if `shoal scale` has no say in them"""
+    idle: _builtins.bool
+    """it runs no roles, or is ending them"""
+    dir: _builtins.str
+    """What all nodes must have alike."""
+    pservers: _builtins.int
+    release: _builtins.str
+    tls: _builtins.bool
+    proof: _builtins.str
+    """of its token, made for its id"""
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        rank: _builtins.int = ...,
+        host: _builtins.str = ...,
+        machine: _builtins.str = ...,
+        pid: _builtins.int = ...,
+        trainers: _builtins.int = ...,
+        idle: _builtins.bool = ...,
+        dir: _builtins.str = ...,
+        pservers: _builtins.int = ...,
+        release: _builtins.str = ...,
+        tls: _builtins.bool = ...,
+        proof: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dir", b"dir", "host", b"host", "id", b"id", "idle", b"idle", "machine", b"machine", "pid", b"pid", "proof", b"proof", "pservers", b"pservers", "rank", b"rank", "release", b"release", "tls", b"tls", "trainers", b"trainers"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NodeEntry: _TypeAlias = NodeEntry  # noqa: Y015
 
 @_typing.final
 class Timing(_message.Message):
@@ -1668,18 +1730,29 @@ class Scale(_message.Message):
 
     PSERVERS_FIELD_NUMBER: _builtins.int
     PSERVERS_FLAG_FIELD_NUMBER: _builtins.int
+    TRAINERS_FIELD_NUMBER: _builtins.int
+    TRAINERS_FLAGS_FIELD_NUMBER: _builtins.int
     pservers: _builtins.int
+    """or 0"""
     pservers_flag: _builtins.int
     """a master started with another --pservers ignores this request"""
+    trainers: _builtins.int
+    """of each node, or 0"""
+    @_builtins.property
+    def trainers_flags(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """as pservers_flag, for nodes"""
+
     def __init__(
         self,
         *,
         pservers: _builtins.int = ...,
         pservers_flag: _builtins.int = ...,
+        trainers: _builtins.int = ...,
+        trainers_flags: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["pservers", b"pservers", "pservers_flag", b"pservers_flag"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pservers", b"pservers", "pservers_flag", b"pservers_flag", "trainers", b"trainers", "trainers_flags", b"trainers_flags"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

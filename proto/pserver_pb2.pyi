@@ -272,16 +272,23 @@ class MeasureReply(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     TABLES_FIELD_NUMBER: _builtins.int
+    MEMORY_FIELD_NUMBER: _builtins.int
+    MAX_MEMORY_FIELD_NUMBER: _builtins.int
+    memory: _builtins.int
+    """of the whole process, in bytes"""
+    max_memory: _builtins.int
     @_builtins.property
     def tables(self) -> _containers.RepeatedCompositeFieldContainer[_job_pb2.TableSize]: ...
     def __init__(
         self,
         *,
         tables: _abc.Iterable[_job_pb2.TableSize] | None = ...,
+        memory: _builtins.int = ...,
+        max_memory: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["tables", b"tables"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_memory", b"max_memory", "memory", b"memory", "tables", b"tables"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,5 +1,6 @@
 """A shard's process, from its start to its exit."""
 
+import math
 import sys
 
 from shoal.cluster.membership import Membership
@@ -32,7 +33,11 @@ def run_pserver(settings: Settings) -> int:
     compile_dense()
 
     def max_memory(slots: int) -> int:
-        sharers = slots if lifeline.held() else 1  # a launcher's shards have one container
+        hosts = {
+            (node.host, node.machine) for node in membership.view.nodes.values() if not node.idle
+        }
+        # A launcher's shards have one container.
+        sharers = math.ceil(slots / max(1, len(hosts))) if lifeline.held() else 1
         return settings.max_memory or memory.default_limit() // sharers
 
     shard = Shard(membership.id, max_memory, allowed)
@@ -52,7 +57,7 @@ def _service(shard: Shard, server: Server, settings: Settings) -> ShardService:
     unix = UnixServer(shard, server.proof).name if settings.transport == "auto" else ""
     if server.access.certificates:  # the TCP lane has no TLS
         return ShardService(shard, unix)
-    host = addresses.split(settings.listen)[0]
+    host = addresses.split(settings.listening)[0]
     return ShardService(shard, unix, TcpServer(shard, host, settings.tcp_port))
 
 

@@ -1,5 +1,6 @@
 """What a shard does with each request, whichever way the request came."""
 
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +11,7 @@ from shoal.cluster.net.prometheus import Figure
 from shoal.files import location
 from shoal.lane.headers import Exchange, Reply, norm_of
 from shoal.lane.payload import MOST_ROW_BYTES
+from shoal.process import memory
 from shoal.process.logs import log
 from shoal.proto import pserver_pb2 as pb
 from shoal.proto.job_pb2 import TableSize
@@ -139,7 +141,10 @@ class Shard:
     def measure(self, fence: pb.Fence) -> pb.MeasureReply:
         """Without the lock, so that asking does not slow the job."""
         self._check_addressee(fence)
-        return pb.MeasureReply(tables=self._admit(fence.generation, self._term).tables.sizes())
+        tables = self._admit(fence.generation, self._term).tables
+        reply = pb.MeasureReply(tables=tables.sizes(), max_memory=tables.max_memory)
+        reply.memory = memory.resident() if sys.platform == "linux" else 0
+        return reply
 
     def figures(self) -> Iterator[Figure]:
         """For Prometheus, and without the lock too."""

@@ -25,6 +25,10 @@ class DismissedError(JobMismatchError):
     """The job goes on without this trainer, and another may take its place."""
 
 
+class FolderTakenError(ShoalError):
+    """Another job, or another head, has a claim on the folder."""
+
+
 class StorageError(ShoalError, OSError):
     """A file or folder cannot be used now. That may pass, so a job waits for it."""
 

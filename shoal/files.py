@@ -95,6 +95,14 @@ def sync(path: Location) -> None:
         os.close(descriptor)
 
 
+def read_from(path: Location, offset: int) -> bytes:
+    if isinstance(path, Url):
+        return path.read_bytes()[offset:]
+    with path.open("rb") as file:
+        file.seek(offset)
+        return file.read()
+
+
 def fetch(path: Location) -> BinaryIO:
     """Open a file to read or map. One in a bucket is first copied to a temporary file."""
     if isinstance(path, Path):

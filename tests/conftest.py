@@ -1,7 +1,9 @@
 import gc
 import os
 import signal
+import socket
 import subprocess
+import sys
 from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,10 +12,14 @@ import hypothesis
 import pytest
 
 from shoal.launch import children
+from tests.chaos.hosts import HUB, isolated, make_hosts
+from tests.deploy.tools import need, run
 from tests.support.etcd import Etcd
 from tests.support.job import Job
-from tests.support.processes import ForkedRole
+from tests.support.processes import ROOT, ForkedRole
 from tests.support.s3 import S3, WEED, pointed_at
+
+_ISOLATED = "TEST_ISOLATED"
 
 os.environ["OMP_NUM_THREADS"] = "1"
 # A shell starts background jobs with Ctrl-C ignored, and the processes under test would inherit that.
@@ -24,6 +30,35 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_collection_finish():
     gc.freeze()  # or each collection walks all of torch and numba
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """A process cannot move all its threads to another network, so such a test starts anew there."""
+    if not pyfuncitem.get_closest_marker("isolated") or _ISOLATED in os.environ:
+        return None
+    need("unshare", "nsenter", "ip", "mount")
+    if subprocess.run(isolated(["--mount", "true"])).returncode:
+        pytest.skip("this machine cannot make namespaces")
+    # As the first process of its own, so that whatever it has started ends with it.
+    own = ["--pid", "--fork", "--kill-child", "--mount-proc"]
+    command = isolated([*own, "sh", "-c", '"$@"; exit', "sh", sys.executable, "-m", "pytest"])
+    arguments = [pyfuncitem.nodeid, f"--basetemp={Path.cwd()}/inside", "-p", "no:cacheprovider"]
+    done = run(*command, *arguments, cwd=ROOT, env={_ISOLATED: "1"})
+    assert done.returncode == 0 and "1 passed" in done.stdout, done.stdout + done.stderr
+    return True
+
+
+@pytest.fixture
+def hosts(tmp_path):
+    """Three, for a test that is marked as isolated. They know each other's names."""
+    made = make_hosts(3) if _ISOLATED in os.environ else []
+    if made:
+        names = {"127.0.0.1": "localhost", HUB: socket.gethostname()}
+        names |= {host.address: host.name for host in made}
+        (file := tmp_path / "hosts").write_text("".join(f"{a} {n}\n" for a, n in names.items()))
+        subprocess.run(["mount", "--bind", file, "/etc/hosts"], check=True)
+    return made
 
 
 @pytest.fixture(autouse=True)

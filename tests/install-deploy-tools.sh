@@ -27,8 +27,9 @@ from_conda_forge() { # FOLDER "PACKAGES" PROGRAM...
     done
 }
 
-from_debian() { # PACKAGE PROGRAM...
-    package=$1 root="$tools/debian/$1"
+from_debian() { # "PACKAGES" PROGRAM...
+    packages=$1 package=${1%% *}
+    root="$tools/debian/$package"
     shift
     have "$@" && return
     apt="apt-get -qq -o Dir::State::Lists=$tools/debian/lists -o Dir::Cache=$root/cache"
@@ -37,17 +38,21 @@ from_debian() { # PACKAGE PROGRAM...
     [ -n "${updated:-}" ] || $apt update
     updated=1
     # With the libraries that this machine lacks.
-    $apt install --download-only --reinstall --no-install-recommends -y "$package"
+    $apt install --download-only --reinstall --no-install-recommends -y $packages
     for archive in "$root"/cache/archives/*.deb; do
         dpkg -x "$archive" "$root"
     done
     lib="lib/$(uname -m)-linux-gnu"
     for program; do
+        # Chromium's own wrapper is in bin, and knows only where the system would have it.
+        file=$(cd "$root" && find . -type f \( -path "*bin/$program" -o -path "*bin/$program-wlm" \
+            -o -path "*/lib/$program/$program" \) | sort | tail -1)
         cat >"$tools/bin/$program" <<WRAPPER
 #!/bin/sh
 root="\${0%/*}/../debian/$package"
-export LD_LIBRARY_PATH="\$root/usr/$lib:\$root/$lib" DEBOOTSTRAP_DIR="\$root/usr/share/debootstrap"
-exec "\$root/$(cd "$root" && find . -type f -path "*bin/$program")" "\$@"
+export LD_LIBRARY_PATH="\$root/usr/$lib:\$root/$lib:\$root/usr/$lib/slurm-wlm:\$root/usr/$lib/pulseaudio"
+export DEBOOTSTRAP_DIR="\$root/usr/share/debootstrap"
+exec "\$root/$file" "\$@"
 WRAPPER
         chmod +x "$tools/bin/$program"
     done
@@ -66,6 +71,11 @@ from_debian etcd-client etcdctl
 from_debian util-linux unshare nsenter
 from_debian mount mount
 from_debian openssl openssl
+if [ "${1:-}" = --slow ]; then
+    from_debian chromium chromium
+    from_debian "slurmctld slurmd slurm-client slurm-wlm-basic-plugins munge" \
+        slurmctld slurmd slurmstepd sbatch srun scontrol squeue munged
+fi
 if [ "${1:-}" = --image ]; then
     from_debian debootstrap debootstrap
 fi

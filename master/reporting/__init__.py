@@ -1,1 +1,1 @@
-"""What the master tells of a job: its speed and loss, for the status, TensorBoard and Prometheus."""
+"""What the master tells of a job: its speed and loss, its history, and its figures for Prometheus."""

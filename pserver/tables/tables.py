@@ -24,7 +24,7 @@ class Tables:
     def __init__(self, spec: job_pb2.Spec, slot: int, slots: int, max_memory: int) -> None:
         self._spec, self._buckets = spec, buckets_of(slot, slots)
         self.all: list[ShardTable] = []
-        self._name, self._max_memory = f"Shard {slot + 1} of {slots}", max_memory
+        self._name, self.max_memory = f"Shard {slot + 1} of {slots}", max_memory
         self.full = ""  # why the job must not go on
         self.saving = False  # so the spare memory is in use
         self._resident = 0  # apart from the tables, when no checkpoint was being written
@@ -72,8 +72,8 @@ class Tables:
     def room_for_copies(self) -> int:
         """In bytes. Ask just after a snapshot has been taken."""
         room = _COPIED_SHARE * sum(table.nbytes for table in self.all)
-        if self._max_memory:
-            room = min(room, self._max_memory - memory.resident() - self._spare())
+        if self.max_memory:
+            room = min(room, self.max_memory - memory.resident() - self._spare())
         return int(max(LEAST_COPIED_BYTES, room))
 
     def _spare(self) -> float:
@@ -87,10 +87,10 @@ class Tables:
             [table.store.end for table in self.all],
             sum(table.nbytes for table in self.all),
         )
-        if self._max_memory and not self.saving:
+        if self.max_memory and not self.saving:
             self._resident = memory.resident() - size
-        if self._max_memory and self._resident + size + self._spare() > self._max_memory:
-            limit, remedy = f"its --max-memory of {self._max_memory:,} bytes", "a higher limit or "
+        if self.max_memory and self._resident + size + self._spare() > self.max_memory:
+            limit, remedy = f"its --max-memory of {self.max_memory:,} bytes", "a higher limit or "
         elif max(rows) + _SPARE_ROWS > MOST_ROWS:
             limit, remedy = "4 billion rows of one table", ""
         else:

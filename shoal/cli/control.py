@@ -19,17 +19,37 @@ from shoal.proto.job_pb2 import Job, Scale
 
 
 def scale(settings: Settings) -> int:
-    """Change a running job's number of shards. It goes on with the old ones until there are enough."""
-    if (count := settings.pservers) is None:
-        raise ShoalError("Say how many shards the job should have: --pservers N.")
+    """Change a running job's number of shards, or the trainers of each node of a `shoal run`."""
+    shards, trainers = settings.pservers, settings.trainers
+    if not (shards or trainers):
+        raise ShoalError("Say what the job should have: --pservers N, --trainers N, or both.")
     with watching(settings) as watcher:
-        job = watcher.view.job
-        if not (job.id and goes_on(watcher.view)):
-            raise ShoalError("The job is not running. Start it with the --pservers that you want.")
-        request = Scale(pservers=count, pservers_flag=job.pservers_flag)
-        watcher.store.write(SCALE_KEY, encode(request))
-    print(f"The job moves to {count} shard{'s' * (count > 1)} once that many run.")
+        while not _request_scale(watcher, shards, trainers):
+            watcher.refresh()
+    if shards:
+        print(f"The job moves to {shards} shard{'s' * (shards > 1)} once that many run.")
+    if trainers:
+        print(f"Each `shoal run` of the job moves to {trainers} trainer{'s' * (trainers > 1)}.")
     return FINISHED
+
+
+def _request_scale(watcher: Watcher, shards: int | None, trainers: int | None) -> bool:
+    """False if another request has come in between."""
+    view, request = watcher.view, Scale()
+    if not (view.job.id and goes_on(view)):
+        raise ShoalError("The job is not running. Start it with the numbers that you want.")
+    request.CopyFrom(view.scale)
+    if shards:
+        request.pservers, request.pservers_flag = shards, view.job.pservers_flag
+    if trainers:
+        if not (flags := {node.trainers for node in view.nodes.values()} - {0}):
+            raise ShoalError(
+                "No `shoal run` starts this job's trainers. Start or end them yourself, with "
+                "`shoal trainer` or whatever runs that."
+            )
+        request.trainers, request.trainers_flags[:] = trainers, sorted(flags)
+    expect = {SCALE_KEY: view.revision(SCALE_KEY)}
+    return bool(watcher.store.write(SCALE_KEY, encode(request), expect=expect))
 
 
 def stop(settings: Settings) -> int:
@@ -76,4 +96,6 @@ def watching(settings: Settings) -> Iterator[Watcher]:
             watcher.refresh()
             yield watcher
     except StoreError as error:
-        raise ShoalError(f"{error}. Check --etcd or --dir.") from None
+        raise ShoalError(
+            f"{error}. A job waits while its store is away. If this one's is not, check --etcd or --dir."
+        ) from None

@@ -29,6 +29,17 @@ def refusing(command: str) -> Iterator[None]:
         raise typer.Exit(INTERRUPTED) from None
 
 
+@contextmanager
+def needing_extra(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ShoalError(
+            f"{error}. Install Shoal with its extra {name!r}: in its checkout, run "
+            f'pip install ".[{name}]"'
+        ) from None
+
+
 def add_command(
     app: typer.Typer, function: Callable[..., int], *names: str, script: bool = False
 ) -> None:

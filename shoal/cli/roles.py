@@ -2,31 +2,48 @@
 
 import signal
 from collections.abc import Callable
+from contextlib import nullcontext
 
+from shoal.cli.dashboard import dashboard_beside
+from shoal.cli.options import needing_extra
 from shoal.errors import ShoalError, StorageError
 from shoal.launch.local import Launcher
+from shoal.launch.node import settled
+from shoal.launch.slurm import with_slurm
 from shoal.process.exits import CRASHED, INTERRUPTED, LEFT
 from shoal.process.logs import log
 from shoal.process.settings import Settings
 
 
 def run(settings: Settings, script: list[str]) -> int:
-    """Run a whole job on this machine, and restart any of its processes that dies."""
+    """Run a whole job, or one node's share of it, and restart any process that dies."""
 
     def leave(number: int, _: object) -> None:
+        signal.signal(signal.SIGTERM, lambda *_: None)  # Slurm sends it more than once
         log.info("ending the job's processes; run again with --dir %r to go on", folder)
         raise SystemExit(INTERRUPTED if number == signal.SIGINT else LEFT)
 
-    launcher = Launcher(settings, script)
-    folder = str(launcher.settings.dir)
+    if settings.ray and (settings.nodes or settings.head):
+        raise ShoalError("Ray chooses the nodes. With --ray, leave out --nodes and --head.")
+    settings = settled(with_slurm(settings, script))
+    folder = str(settings.dir)
     signal.signal(signal.SIGTERM, leave)
     signal.signal(signal.SIGINT, leave)
-    with launcher:
-        log.info("the job's folder is %r", folder)
-        status = launcher.supervise()
-    if launcher.failure:
-        log.error("the job failed: %s", launcher.failure)
-    return status
+    with dashboard_beside(settings) if settings.dashboard else nullcontext():
+        return (_run_on_ray if settings.ray else _run_here)(settings, script)
+
+
+def _run_here(settings: Settings, script: list[str]) -> int:
+    with Launcher(settings, script) as launcher:
+        log.info("the job's folder is %r", str(settings.dir))
+        return launcher.supervise()
+
+
+def _run_on_ray(settings: Settings, script: list[str]) -> int:
+    with needing_extra("ray"):
+        from shoal.launch.on_ray import run_on_ray
+
+    return run_on_ray(settings, script)
 
 
 def master(settings: Settings) -> int:

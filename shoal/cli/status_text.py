@@ -7,18 +7,10 @@ from datetime import datetime, timedelta
 from operator import itemgetter
 from typing import Any
 
+from shoal.job.timing import REMEDIES
 from shoal.process.logs import plain
 
 _MOST_TABLE_LINES = 5
-_BOTTLENECKS = {
-    "data": "Reading and decoding the data. Make decode faster, or add trainers.",
-    "compute": "The model's forward and backward passes. Add trainers, or give them more threads.",
-    "network": (
-        "The network between trainers and shards or, within one host, the wait for a free core. "
-        "Try larger batches, compression, or shards on more hosts."
-    ),
-    "shard": "The shards' updates. Add shards, on cores of their own, or try larger batches.",
-}
 
 
 def as_text(report: dict[str, Any]) -> str:
@@ -42,7 +34,7 @@ def _rows(report: dict[str, Any]) -> Iterator[tuple[str, object]]:
         shares = ", ".join(f"{phase} {seconds / whole:.0%}" for phase, seconds in spent.items())
         yield "speed", _speed(report)
         yield "a batch", f"{1000 * whole:.3g} ms: {shares}"
-        yield "bottleneck", f"{report['bottleneck']}: {_BOTTLENECKS[report['bottleneck']]}"
+        yield "bottleneck", f"{report['bottleneck']}: {REMEDIES[report['bottleneck']]}"
     for name in ("generation", "pservers", "dir", "checkpoint", "checkpoint_step"):
         yield name.replace("_", " "), None if report[name] is None else str(report[name])
     age = report["checkpoint_age"]

@@ -1,5 +1,6 @@
 """A job's keys in the store, and what they say at one moment."""
 
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -7,7 +8,7 @@ from google.protobuf.message import Message
 
 from shoal.cluster.store.interface import Snapshot
 from shoal.cluster.store.messages import decode
-from shoal.proto.job_pb2 import Job, Member, Scale, ScriptEnd
+from shoal.proto.job_pb2 import Job, Member, NodeEntry, Scale, ScriptEnd
 
 JOB_KEY = "job"
 MASTER_KEY = "master"  # the elected master's id, under its lease
@@ -16,6 +17,7 @@ SCALE_KEY = "scale"
 SCRIPT_END_KEY = "script-end"
 STOP_KEY = "stop"  # under the lease of whoever asks
 MEMBER_PREFIX = "members/"
+NODE_PREFIX = "nodes/"  # and a rank
 
 MASTER, PSERVER, TRAINER = "master", "pserver", "trainer"
 ENDS = (Job.FINISHED, Job.FAILED)
@@ -40,9 +42,14 @@ class View:
         self._since = {member.id: member.since or revision for member, revision in registered}
         registered.sort(key=lambda pair: self._since[pair[0].id])
         self.members: dict[str, Member] = {member.id: member for member, _ in registered}
+        in_order = sorted(
+            (e.revision, e.value) for k, e in entries.items() if k.startswith(NODE_PREFIX)
+        )
+        nodes = (_decode(value, NodeEntry) for _, value in in_order)
+        self.nodes: dict[int, NodeEntry] = {node.rank: node for node in nodes}  # oldest first
         job, scale = entries.get(JOB_KEY), entries.get(SCALE_KEY)
         self.job: Job = _decode(job.value, Job) if job else Job()
-        self.scale: Scale | None = _decode(scale.value, Scale) if scale else None
+        self.scale: Scale = _decode(scale.value, Scale) if scale else Scale()
         self.stop = STOP_KEY in entries
         end = (
             _decode(entries[SCRIPT_END_KEY].value, ScriptEnd) if SCRIPT_END_KEY in entries else None
@@ -65,6 +72,20 @@ class View:
 
     def lease(self, member: Member) -> int:
         return self.snapshot.entries[MEMBER_PREFIX + member.id].lease
+
+    def leases(self) -> Iterator[tuple[Member | NodeEntry, int]]:
+        for member in self.members.values():
+            yield member, self.lease(member)
+        for rank, node in self.nodes.items():
+            yield node, self.snapshot.entries[f"{NODE_PREFIX}{rank}"].lease
+
+    def wanted_shards(self, flag: int) -> int:
+        """For a process with this --pservers."""
+        return self.scale.pservers if self.scale.pservers_flag == flag else flag
+
+    def wanted_trainers(self, flag: int) -> int:
+        """For a node with this --trainers."""
+        return self.scale.trainers if flag in self.scale.trainers_flags else flag
 
     def staying(self, role: str) -> list[Member]:
         """A role's members that have not been told to leave, oldest first."""

@@ -9,31 +9,10 @@ from typing import NamedTuple
 
 from shoal.cluster.store.interface import Snapshot, Store, StoreError
 from shoal.cluster.view import View
-from shoal.process.logs import log
+from shoal.process.logs import Notice
 
 RETRY_SECONDS = 0.2
 _WATCH_SECONDS = 10.0
-_REPEAT_SECONDS = 30.0
-_CHANGE_SECONDS = 3.0
-
-
-class Notice:
-    """Logs a condition once it has lasted, and then again now and then."""
-
-    def __init__(self, level: int, after: float) -> None:
-        self._level, self._after = level, after
-        self._text, self._due = "", 0.0
-
-    def show(self, text: str) -> None:
-        """Say what holds now. An empty text ends the condition."""
-        now = time.monotonic()
-        if text != self._text:
-            # Trouble whose wording keeps changing has lasted all the same.
-            self._due = min(self._due, now + _CHANGE_SECONDS) if self._text else now + self._after
-            self._text = text
-        if text and now >= self._due:
-            self._due = now + _REPEAT_SECONDS
-            log.log(self._level, "%s", text)
 
 
 class Look(NamedTuple):

@@ -3,7 +3,6 @@
 import errno
 import fcntl
 import fnmatch
-import hashlib
 import os
 import socket
 import threading
@@ -13,16 +12,17 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
-from shoal.errors import ShoalError, as_storage_error
+from shoal.errors import FolderTakenError, ShoalError, as_storage_error
 from shoal.files import Location, names_if_any
 from shoal.job.folder import LOCKS
 from shoal.process import forks
 from shoal.process.exits import REFUSED
 from shoal.process.logs import log
+from shoal.process.machine import machine_id
 from shoal.urls import Url
 
 RENEW_SECONDS, STALE_SECONDS = 4.0, 12.0
-_CLOCK_FILES = (Path("/proc/sys/kernel/random/boot_id"), Path("/proc/self/timens_offsets"))
+NODES = "nodes"  # the owner of the claim that the launchers of a job's nodes share
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
@@ -94,7 +94,7 @@ class _BucketClaim(AbstractContextManager[None]):
 
 
 def _taken(job_dir: Location) -> ShoalError:
-    return ShoalError(
+    return FolderTakenError(
         f"Another job is running in {str(job_dir)!r}. End it with `shoal stop`, or choose another "
         "--dir."
     )
@@ -110,7 +110,7 @@ def _lock(job_dir: Path, kind: str, owner: str) -> Iterator[None]:
             fcntl.flock(held, fcntl.LOCK_SH)
             held.truncate(0)
             with suppress(OSError):  # a full disk must not keep a master from taking over
-                held.write(f"{_clock()} {socket.gethostname()}".encode())
+                held.write(f"{machine_id()} {socket.gethostname()}".encode())
         yield
 
 
@@ -118,16 +118,16 @@ def other_machine_using(job_dir: Path) -> str | None:
     """The name of a host other than this one whose launcher or master has a claim there."""
     with as_storage_error(f"the job's folder {str(job_dir)!r}"), _gate(job_dir):
         for name in _claims(job_dir, "*"):
-            clock, _, host = (job_dir / LOCKS / name).read_text().partition(" ")
-            if host and clock != _clock():
+            machine, _, host = (job_dir / LOCKS / name).read_text().partition(" ")
+            if host and machine != machine_id():
                 return host
     return None
 
 
-def _clock() -> str:
-    """The same for processes that share a monotonic clock, as one machine's containers do."""
-    known = b"".join(path.read_bytes() for path in _CLOCK_FILES if path.exists())
-    return hashlib.sha256(known or socket.gethostname().encode()).hexdigest()
+def has_nodes(job_dir: Path) -> bool:
+    """Whether the job runs on several nodes, or on one that serves the store."""
+    with as_storage_error(f"the job's folder {str(job_dir)!r}"), _gate(job_dir):
+        return f"launcher-{NODES}" in _claims(job_dir, "launcher")
 
 
 @contextmanager

@@ -11,13 +11,14 @@ from shoal.files import Location, local_side, location, make_folder
 from shoal.urls import Url
 
 MODEL_FILE = "model.safetensors"
+RUNS = "shoal-runs"  # has the folders of jobs that were given none
 STAGES = "stages"
 LOCKS = ".locks"
 _ANOTHER = "Choose another with --dir or Trainer(dir=...)."
 
 
 def new_folder() -> Path:
-    return Path("shoal-runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}").resolve()
+    return Path(RUNS, f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}").resolve()
 
 
 def stage_folder(job_dir: Location | str, stage: int) -> Location:

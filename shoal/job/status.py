@@ -14,10 +14,10 @@ from shoal.proto.job_pb2 import Job, Member, Report, StreamReport
 ASK_SECONDS = 1.0
 
 
-def ask_master(view: View, peers: Peers) -> tuple[master_pb2.StatusReply, str]:
+def ask_master(view: View, peers: Peers | None) -> tuple[master_pb2.StatusReply, str]:
     """The master's figures or, failing that, the last checkpoint's and why."""
     job, trouble = view.job, ""
-    if view.master and job.state == Job.RUNNING:
+    if peers and view.master and job.state == Job.RUNNING:
         request = master_pb2.StatusRequest(master=view.master.id)
         try:
             if (reply := peers.ask(view.master, "Status", request, ASK_SECONDS)).HasField("step"):
@@ -27,8 +27,8 @@ def ask_master(view: View, peers: Peers) -> tuple[master_pb2.StatusReply, str]:
     return master_pb2.StatusReply(epoch=job.epoch, step=job.step, report=job.report), trouble
 
 
-def status(view: View, peers: Peers) -> dict[str, Any]:
-    job, state, (live, trouble) = view.job, _state(view), ask_master(view, peers)
+def status(view: View, peers: Peers | None) -> dict[str, Any]:
+    job, state, (live, trouble) = view.job, state_of(view), ask_master(view, peers)
     ended, report = job.state in ENDS, live.report
     metrics = dict(job.report.metrics) | dict(report.metrics)
     if (
@@ -118,7 +118,7 @@ def _member(member: Member, view: View, live: master_pb2.StatusReply) -> dict[st
     }
 
 
-def _state(view: View) -> str:
+def state_of(view: View) -> str:
     job = view.job
     if job.state in ENDS:
         return "finished" if job.state == Job.FINISHED else "failed"

@@ -5,6 +5,15 @@ from shoal.proto.job_pb2 import Timing
 # Waiting is never the cause: a trainer waits for one that is slow in one of these.
 CAUSES = ("data", "compute", "network", "shard")
 PHASES = (*CAUSES, "waiting")
+REMEDIES = {
+    "data": "Reading and decoding the data. Make decode faster, or add trainers.",
+    "compute": "The model's forward and backward passes. Add trainers, or give them more threads.",
+    "network": (
+        "The network between trainers and shards or, within one host, the wait for a free core. "
+        "Try larger batches, compression, or shards on more hosts."
+    ),
+    "shard": "The shards' updates. Add shards, on cores of their own, or try larger batches.",
+}
 
 
 def per_batch(timing: Timing) -> dict[str, float]:

@@ -1,1 +1,1 @@
-"""Starts a job's processes, and restarts those that die."""
+"""Starts a job's processes, on one machine, on several, under Slurm or on Ray, and restarts the dead."""

@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from shoal.cluster.view import PSERVER, TRAINER
+from shoal.launch import slurm
 from shoal.process import cgroups, lifeline
 from shoal.process.settings import Settings
 
@@ -57,6 +58,7 @@ class Spawner:
         self, settings: Settings, script: Sequence[str], on_exit: Callable[[], None]
     ) -> None:
         self._settings, self._script, self._on_exit = settings, script, on_exit
+        self._first_rank = slurm.tasks_before() * settings.trainer_count
         self._lifeline = os.pipe()
         self.offers = tempfile.TemporaryFile()  # noqa: SIM115
         fcntl.fcntl(self.offers, fcntl.F_SETFL, os.O_APPEND)
@@ -71,7 +73,8 @@ class Spawner:
         try:
             process = subprocess.Popen(
                 [*command, "--", *self._script] if trainer else command,
-                env=self._environment(child.role) | {LOCAL_RANK: str(child.rank)},
+                env=self._environment(child.role)
+                | {LOCAL_RANK: str(self._first_rank + child.rank)},
                 stdin=None if trainer else subprocess.DEVNULL,
                 pass_fds=self._inherited,
             )
@@ -96,7 +99,7 @@ class Spawner:
         if role == PSERVER and settings.metrics:  # the port is the master's
             settings = replace(settings, metrics=settings.metrics.rpartition(":")[0] + ":0")
         if role == TRAINER:
-            threads = max(1, cgroups.cores() // settings.trainers)
+            threads = max(1, cgroups.cores() // settings.trainer_count)
             environment.setdefault("OMP_NUM_THREADS", str(threads))
         else:
             environment |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}

@@ -1,17 +1,12 @@
-"""Runs a job's roles on this host, and restarts those that die."""
+"""Runs this node's share of a job's roles, and restarts those that die."""
 
-import hashlib
-import os
-import secrets
-import socket
+import math
 import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import replace
-from typing import Self
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, closing, suppress
+from typing import Any, Self
 
-from shoal.cluster.net import addresses
-from shoal.cluster.net.access import Access, new_token
+from shoal.cluster.net.access import Access
 from shoal.cluster.peers import Peers
 from shoal.cluster.store.interface import StoreError
 from shoal.cluster.store.messages import encode
@@ -21,29 +16,23 @@ from shoal.cluster.view import (
     MASTER,
     PREDICTED_KEY,
     PSERVER,
-    SCALE_KEY,
-    STOP_KEY,
     TRAINER,
 )
-from shoal.cluster.watcher import Watcher
-from shoal.errors import ShoalError
-from shoal.job.claims import claim_folder
-from shoal.job.folder import new_folder, prepare_folder, prepare_local_side
 from shoal.job.run import Run, cut_short
 from shoal.job.status import ask_master
 from shoal.job.stopping import StopRequest
-from shoal.job.stores import noted_store, open_store
 from shoal.launch.children import Child, Spawner, describe_exit, end
+from shoal.launch.node import Node
 from shoal.process import forks
 from shoal.process.exits import FAILED, LEFT, REFUSED
 from shoal.process.logs import log
 from shoal.process.settings import Settings
-from shoal.proto.job_pb2 import Job
-from shoal.urls import Url
+from shoal.proto.job_pb2 import Job, Member
 
 # More than a batch's tries, so that a batch that kills its trainer is named first.
 _MOST_DEATHS = 6
-_TICK_SECONDS = 0.25
+_MASTERS = 2  # if there are as many nodes
+TICK_SECONDS = 0.25
 _TRAINER_GRACE_SECONDS = 5.0
 _STRAGGLER_SECONDS = 30.0
 
@@ -52,20 +41,16 @@ class Launcher:
     """Without a script it starts no trainers: the calling process is the one."""
 
     def __init__(self, settings: Settings, script: Sequence[str] | None) -> None:
-        for name in ("listen", "advertise"):
-            if (address := getattr(settings, name)) and addresses.split(address)[1]:
-                raise ShoalError(
-                    f"A master and its shards cannot share a port. Give --{name} only a host."
-                )
-        folder = self._dir = settings.dir or new_folder()
-        digest = hashlib.sha256(os.fsencode(str(folder))).hexdigest()[:8]
-        self.settings = replace(settings, dir=folder, job=settings.job or f"{folder.name}-{digest}")
+        # On Ray, `shoal scale` changes the number of nodes instead.
+        self._scalable = settings.trainer_count if script and not settings.ray else 0
+        self._node = Node(settings, trainers=self._scalable)
+        self.settings, self._dir = self._node.settings, self._node.dir
         self.failure = ""
         self._script = script
         self._children: list[Child] = []
         self._cleanup = ExitStack()
         self._closing = False
-        self._script_status = 0
+        self._trainers = self._script_status = 0
         self._dead: set[int] = set()
         self._saw_end: set[int] = set()
         self._first_step = self._best_step = 0, 0  # with the fit that each is of
@@ -74,38 +59,23 @@ class Launcher:
 
     def __enter__(self) -> Self:
         with ExitStack() as cleanup:
-            prepare_folder(self._dir)
-            cleanup.enter_context(
-                claim_folder(
-                    here := prepare_local_side(self._dir), "launcher", secrets.token_hex(4)
-                )
-            )
-            if not (self.settings.token or self.settings.insecure):
-                token = cleanup.enter_context(new_token(here))
-                self.settings = replace(self.settings, token=token)
-            access = Access(self.settings)
-            self._watcher = Watcher(open_store(self.settings))
-            cleanup.callback(self._watcher.close)
-            self._run, self._peers = Run(self._watcher), Peers(self._watcher, access)
-            cleanup.callback(self._peers.close)
-            self._stop = StopRequest(self._watcher, self.settings.lease_ttl)
-            self._watcher.start()
-            self._spawner = Spawner(self.settings, self._script or (), self._watcher.wake)
+            node = cleanup.enter_context(self._node)
+            self.settings, watcher = node.settings, node.watcher
+            self._watcher, self._run = watcher, Run(watcher)
+            self._peers = cleanup.enter_context(closing(Peers(watcher, Access(self.settings))))
+            self._stop = StopRequest(watcher, self.settings.lease_ttl)
+            self._first_step = watcher.view.job.fit, watcher.view.job.step
+            self._spawner = Spawner(self.settings, self._script or (), watcher.wake)
             cleanup.callback(self._spawner.close)
             cleanup.enter_context(forks.in_children(self._spawner.close))
-            while not self._clear_last_run():
-                self._watcher.pause()
             cleanup.callback(self._end_children)
-            trainers = self.settings.trainers if self._script else 0
-            roles = [TRAINER] * trainers + [MASTER] + [PSERVER] * self.settings.shards
-            self._children = [Child(role, rank) for rank, role in enumerate(roles)]
             self._cleanup = cleanup.pop_all()
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, *error: Any) -> None:
         with self._watcher.changed:
             self._closing = True
-        self._cleanup.close()
+        self._cleanup.__exit__(*error)
 
     @property
     def offers(self) -> int:
@@ -128,49 +98,53 @@ class Launcher:
                     self._resize()
                     self._start_due()
             with suppress(StoreError):
-                self._revoke(self._dead.__contains__)
+                self._node.revoke(self._dead.__contains__)
                 if self._script and (status := self._outcome()) is not None:
                     return status
             with watcher.changed:
-                watcher.changed.wait(_TICK_SECONDS)
+                watcher.changed.wait(TICK_SECONDS)
+        if self._script and self.failure:  # without one, the calling process raises it
+            log.error(
+                "%s: %s",
+                "the job failed" if self._node.is_last else "this node gives up",
+                self.failure,
+            )
         return self._script_status or FAILED
 
-    def _clear_last_run(self) -> bool:
-        """Spare the job the wait for its killed processes' leases, and forget its requests."""
-        try:
-            view = self._watcher.refresh()
-            self._revoke(lambda pid: not _alive(pid))
-            self._first_step = view.job.fit, view.job.step
-            ours = view.job.dir == str(self._dir)
-            stale = [SCALE_KEY, STOP_KEY] if ours else []
-            # The folder has moved with the store in it, or a bucket has changed without its store.
-            changed = isinstance(self._dir, Url) and noted_store(self._dir).get("id") != view.job.id
-            if view.job.dir and not self.settings.etcd and (changed or not ours):
-                stale = [SCALE_KEY, STOP_KEY, JOB_KEY]
-            for key in filter(view.revision, [*stale, PREDICTED_KEY]):
-                self._watcher.store.write(key, None)
-        except StoreError:
-            return False
-        return True
-
-    def _revoke(self, dead: Callable[[int], bool]) -> None:
-        view = self._watcher.view
-        for member in view.members.values():
-            if member.host == socket.gethostname() and dead(member.pid):
-                self._watcher.store.revoke(view.lease(member))
-
     def _resize(self) -> None:
-        view = self._watcher.view
         if self._run.ended:
             return
-        wanted = view.scale.pservers if view.scale else self.settings.shards
-        shards = [c for c in self._children if c.role == PSERVER and not c.dismissed]
-        self._children += [Child(PSERVER) for _ in range(wanted - len(shards))]
-        if len(shards) > wanted == len(view.job.shards) and view.serves(view.job.generation):
-            in_use = {shard.pid for shard in view.job.shards}
-            spare = [c for c in shards if not c.process or c.process.pid not in in_use]
-            for child in spare[: len(shards) - wanted]:
+        view, node = self._watcher.view, self._node
+        if self._script:
+            self._resize_trainers(view.wanted_trainers(self._scalable) or 1)
+        wanted, nodes = view.wanted_shards(self.settings.shards), len(node.ranks())
+        steady = wanted == len(view.job.shards) and view.serves(view.job.generation)
+        self._fill(MASTER, node.share(min(nodes, _MASTERS)), [view.master], steady)
+        shards = self._fill(PSERVER, node.share(wanted), view.job.shards, steady)
+        # It has stood in for a node that is back. A move costs a checkpoint, and so loses no work.
+        if steady and len(shards) > math.ceil(wanted / nodes) and view.staying(PSERVER)[wanted:]:
+            self._dismiss(shards[-1])
+
+    def _resize_trainers(self, count: int) -> None:
+        """Those whose script has ended still count."""
+        for child in self._children:
+            if child.role == TRAINER and child.rank >= count and not child.dismissed:
                 self._dismiss(child)
+        self._children += [Child(TRAINER, rank) for rank in range(self._trainers, count)]
+        self._trainers = count
+
+    def _fill(
+        self, role: str, share: int, in_use: Iterable[Member | None], steady: bool
+    ) -> list[Child]:
+        """Start what is missing, and end what only stands by beyond that. Return those that stay."""
+        own = [c for c in self._children if c.role == role and not c.dismissed]
+        self._children += [Child(role) for _ in range(share - len(own))]
+        if len(own) > share and steady:
+            pids = {member.pid for member in in_use if member and self._node.is_here(member)}
+            spare = [c for c in own if not c.process or c.process.pid not in pids]
+            for child in spare[: len(own) - share]:
+                self._dismiss(child)
+        return [child for child in own if not child.dismissed]
 
     def _start_due(self) -> None:
         watcher, now = self._watcher, time.monotonic()
@@ -242,6 +216,8 @@ class Launcher:
             return FAILED
         if job.state == Job.FINISHED:
             return self._script_status
+        if not self._node.is_last and watcher.view.staying(TRAINER):
+            return None
         if not job.checkpoint and watcher.view.revision(PREDICTED_KEY):
             return self._script_status
         if not job.checkpoint:
@@ -254,9 +230,8 @@ class Launcher:
         """A script that has seen its job finish may go on for long. One that is stuck may not."""
         view = self._watcher.view
         failed = view.job.state == Job.FAILED
-        self._saw_end |= {
-            m.pid for m in view.members.values() if m.leaving or m.fits > view.job.fit
-        }
+        done = (m for m in view.members.values() if m.leaving or m.fits > view.job.fit)
+        self._saw_end |= {member.pid for member in done if self._node.is_here(member)}
         for child in trainers:
             if not (process := child.process) or (process.pid in self._saw_end and not failed):
                 continue
@@ -287,9 +262,10 @@ class Launcher:
         trainers = [child for child in self._children if child.role == TRAINER]
         servers = [child for child in self._children if child.role != TRAINER]
         try:
+            self._watcher.retire()
             end(trainers, _TRAINER_GRACE_SECONDS)
             with suppress(StoreError):
-                self._revoke(self._is_dead_child)
+                self._node.revoke(self._is_dead_child)
         except BaseException:
             end(servers, 0)
             raise
@@ -297,7 +273,9 @@ class Launcher:
         with suppress(StoreError):
             self._stop.withdraw()
             view = self._watcher.refresh()
-            self._revoke(self._is_dead_child)
+            self._node.revoke(self._is_dead_child)
+            if not self._node.is_last:
+                return
             if view.between_fits and view.job.dir == str(self._dir):
                 self._run.end_script(view.job, stopped=True)
             job = Job()
@@ -316,13 +294,3 @@ class Launcher:
 
 def _has_refused(exited: Sequence[Child]) -> bool:
     return any(child.process and child.process.returncode == REFUSED for child in exited)
-
-
-def _alive(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except ProcessLookupError:
-        return False
-    except PermissionError:
-        pass
-    return True

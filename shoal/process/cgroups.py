@@ -1,4 +1,4 @@
-"""The limits that a container sets on this process."""
+"""The limits that a container, or Slurm, sets on this process."""
 
 import math
 import os
@@ -25,4 +25,7 @@ def cores(root: Path = Path("/")) -> int:
     quotas = [text.split() for text in read(root, "", "cpu.max")]
     first_version = (read(root, "cpu", f"cpu.cfs_{name}_us") for name in ("quota", "period"))
     quotas += map(list, zip(*first_version, strict=False))
+    # Slurm binds a task to its CPUs only where it is set up to.
+    given = os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE", "")
+    quotas.append([given, "1"])
     return min([own, *(math.ceil(int(q) / int(period)) for q, period in quotas if q.isdecimal())])

@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import sys
+import time
 from contextlib import suppress
 from datetime import UTC, datetime
 
@@ -12,6 +13,8 @@ from shoal.process.settings import Settings
 
 log = logging.getLogger("shoal")
 
+_REPEAT_SECONDS = 30.0
+_CHANGE_SECONDS = 3.0
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
@@ -28,13 +31,32 @@ class _Stderr(logging.Handler):
         self._role, self._job, self.json = role, settings.job, settings.log_format == "json"
 
     def emit(self, record: logging.LogRecord) -> None:
-        message, time = self.format(record), datetime.fromtimestamp(record.created, UTC)
+        message, created = self.format(record), datetime.fromtimestamp(record.created, UTC)
         if self.json:
-            when, level = time.isoformat(timespec="milliseconds"), record.levelname.lower()
+            when, level = created.isoformat(timespec="milliseconds"), record.levelname.lower()
             who = {"job": self._job, "role": self._role, "pid": os.getpid()}
             _write(json.dumps({"time": when, "level": level, **who, "message": message}))
         else:
-            _write(f"{time.astimezone():%X} {self._role}[{os.getpid()}]: {plain(message)}")
+            _write(f"{created.astimezone():%X} {self._role}[{os.getpid()}]: {plain(message)}")
+
+
+class Notice:
+    """Logs a condition once it has lasted, and then again now and then."""
+
+    def __init__(self, level: int, after: float) -> None:
+        self._level, self._after = level, after
+        self._text, self._due = "", 0.0
+
+    def show(self, text: str) -> None:
+        """Say what holds now. An empty text ends the condition."""
+        now = time.monotonic()
+        if text != self._text:
+            # Trouble whose wording keeps changing has lasted all the same.
+            self._due = min(self._due, now + _CHANGE_SECONDS) if self._text else now + self._after
+            self._text = text
+        if text and now >= self._due:
+            self._due = now + _REPEAT_SECONDS
+            log.log(self._level, "%s", text)
 
 
 def configure(role: str, settings: Settings, *, unless_configured: bool = False) -> None:

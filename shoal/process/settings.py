@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
+from functools import partial
 from ipaddress import IPv6Address
 from pathlib import Path
 from typing import Any
@@ -18,16 +19,24 @@ from shoal.errors import ShoalError
 from shoal.files import Location, given_location
 
 HTTPS = "https://"
+ANYWHERE = "0.0.0.0:0"  # every address of a host, and a free port
 _SECRETS = ("token", "etcd_password")
 REPEATED = ("allow_optimizer",)  # flags whose values add up, with commas between them
 _LEVELS = ("debug", "info", "warning", "error")
 _MOST_SECRET_BYTES = 4096
 
 
-def _count(text: str) -> int:
-    if not re.fullmatch("[0-9]{1,6}", text) or int(text) < 1:
-        raise ValueError("a whole number of at least 1")
+def _count(text: str, least: int = 1) -> int:
+    if not re.fullmatch("[0-9]{1,6}", text) or int(text) < least:
+        raise ValueError(f"a whole number of at least {least}")
     return int(text)
+
+
+def _amounts(text: str) -> str:
+    one = r"[^\s=,]+=[0-9]+(\.[0-9]+)?"
+    if not re.fullmatch(f"{one}(,{one})*", text):
+        raise ValueError("NAME=AMOUNT, or several with commas between them, as in CPU=4,GPU=1")
+    return text
 
 
 def _port(text: str) -> int:
@@ -122,7 +131,20 @@ class Settings:
     dir: Location | None = _setting(
         None, resolved, "DIR", "The job's folder, which every role sees: a path, or a bucket's URL."
     )
-    trainers: int = _setting(1, _count, "N", "How many trainers to start.")
+    nodes: int | None = _setting(None, _count, "N", "How many machines run this same command.")
+    node_rank: int | None = _setting(
+        None, partial(_count, least=0), "R", "Which of them this is, from 0."
+    )
+    head: str | None = _setting(
+        None, _address, "HOST:PORT", "Where node 0 serves the store, if there is no etcd."
+    )
+    ray: str | None = _setting(None, str, "ADDRESS", "Run on this Ray cluster. It may be auto.")
+    ray_resources: str | None = _setting(
+        None, _amounts, "NAME=AMOUNT", "What a trainer needs of Ray, as in CPU=4,GPU=1."
+    )
+    trainers: int | None = _setting(
+        None, _count, "N", "How many trainers each node has, or a job on Ray. Default: 1."
+    )
     pservers: int | None = _setting(None, _count, "N", "How many shards the job has. Default: 1.")
     threads: int | None = _setting(
         None, _count, "N", "Torch threads in each trainer. A sync job defaults to 1."
@@ -133,7 +155,9 @@ class Settings:
         "auto|tcp|grpc",
         "auto uses shared memory within a host, and TCP between hosts.",
     )
-    listen: str = _setting("127.0.0.1:0", _address, "HOST[:PORT]", "Where to serve.")
+    listen: str | None = _setting(
+        None, _address, "HOST[:PORT]", "Where to serve. Default: loopback, or anywhere with nodes."
+    )
     tcp_port: int = _setting(
         0, _port, "PORT", "The port of a shard's TCP lane. Default: a free one."
     )
@@ -186,6 +210,7 @@ class Settings:
         None, _choice(*_LEVELS), "LEVEL", "debug, info, warning or error."
     )
     log_format: str = _setting("text", _choice("text", "json"), "text|json", "Of the log's lines.")
+    dashboard: bool = _setting(False, _switch, "", "Serve the job's page on loopback meanwhile.")
     json: bool = _setting(False, _switch, "", "Print JSON.")
     watch: bool = _setting(False, _switch, "", "Keep showing the status until the job ends.")
     # Secrets are no flags, which anyone can read in the list of processes.
@@ -195,6 +220,23 @@ class Settings:
     @property
     def shards(self) -> int:
         return self.pservers or 1
+
+    @property
+    def trainer_count(self) -> int:
+        return self.trainers or 1
+
+    @property
+    def trainer_resources(self) -> dict[str, float]:
+        pairs = re.findall("([^=,]+)=([^,]+)", self.ray_resources or "")
+        return {name: float(amount) for name, amount in pairs}
+
+    @property
+    def listening(self) -> str:
+        return self.listen or "127.0.0.1:0"
+
+    @property
+    def spans_nodes(self) -> bool:
+        return bool(self.head) or (self.nodes or 1) > 1
 
     @property
     def optimizers_allowed(self) -> list[str]:

@@ -79,4 +79,7 @@ def _offered(descriptor: int, name: str) -> type:
                 sys.path += [path for path in paths if path not in sys.path]
                 kind: type = pickle.loads(base64.b64decode(pickled))
                 return kind
-    raise NotOfferedError(f"no trainer has offered the optimizer {name!r} yet")
+    raise NotOfferedError(
+        f"no trainer of its node has offered the optimizer {name!r} yet, and --allow-optimizer does "
+        "not name it"
+    )

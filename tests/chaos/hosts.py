@@ -25,30 +25,33 @@ class Host:
 
     def __init__(self, number):
         self.address, link = f"10.77.0.{number + 10}", f"host{number}"
-        self._holder = subprocess.Popen(["unshare", "--net", "cat"], stdin=subprocess.PIPE)
+        holder = ["unshare", "--net", "--uts", "cat"]
+        self.name, self._holder = link, subprocess.Popen(holder, stdin=subprocess.PIPE)
         self.namespace = f"/proc/{self._holder.pid}/ns/net"
         wait_until(lambda: os.readlink(self.namespace) != os.readlink("/proc/self/ns/net"), link)
-        self._inside = ["nsenter", f"--net={self.namespace}"]
+        self.inside = ["nsenter", "--net", "--uts", f"--target={self._holder.pid}"]
+        subprocess.run([*self.inside, "hostname", self.name], check=True)
         _ip(f"link add {link} type veth peer name eth0 netns {self._holder.pid}")
         _ip(f"link set {link} master hub up")
         for line in (f"addr add {self.address}/24 dev eth0", "link set eth0 up", "link set lo up"):
-            _ip(line, self._inside)
+            _ip(line, self.inside)
+
+    def has(self, pid):
+        return os.readlink(f"/proc/{pid}/ns/net") == os.readlink(self.namespace)
 
     def block(self, address):
         """What this host sends there is lost in silence: it goes to a card that nobody has."""
-        _ip(
-            f"neigh replace {address} lladdr 02:00:00:00:00:00 dev eth0 nud permanent", self._inside
-        )
+        _ip(f"neigh replace {address} lladdr 02:00:00:00:00:00 dev eth0 nud permanent", self.inside)
 
     def unblock(self, address):
-        _ip(f"neigh flush to {address} nud all", self._inside)
+        _ip(f"neigh flush to {address} nud all", self.inside)
 
     def unplug(self):
         """Its address goes silent for good, as a deleted pod's does."""
-        _ip("link delete eth0", self._inside)
+        _ip("link delete eth0", self.inside)
 
     def reaches(self, address):
-        probe = [*self._inside, sys.executable, "-S", "-c", _PROBE, address]
+        probe = [*self.inside, sys.executable, "-S", "-c", _PROBE, address]
         return b"ConnectionRefusedError" in subprocess.run(probe, capture_output=True).stderr
 
     def close(self):

@@ -10,10 +10,10 @@ import pytest
 
 from shoal import ShoalError
 from shoal.files import replacing
-from shoal.job import claims
 from shoal.job.claims import claim_folder
 from shoal.job.folder import prepare_folder
 from shoal.job.stores import find_store, open_store
+from shoal.process import machine
 from shoal.process.settings import Settings
 from tests.support.small import adding, numbers
 
@@ -34,7 +34,7 @@ def test_the_store_of_a_job_that_runs_on_another_machine_is_left_alone(tmp_path,
     open_store(settings := Settings(dir=tmp_path)).read()
     with claim_folder(tmp_path, "launcher", "theirs"):
         find_store(settings).close()
-        monkeypatch.setattr(claims, "_CLOCK_FILES", [Path(__file__)])
+        monkeypatch.setattr(machine, "_CLOCK_FILES", [Path(__file__)])
         with pytest.raises(ShoalError, match=f"is running on {socket.gethostname()!r}"):
             find_store(settings)
     with claim_folder(tmp_path, "launcher", "ours"):  # the job has moved to this machine

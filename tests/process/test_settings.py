@@ -13,7 +13,7 @@ def test_a_flag_beats_a_variable_which_beats_the_file(monkeypatch):
     monkeypatch.setenv("SHOAL_LEASE_TTL", "5")
     monkeypatch.setenv("SHOAL_TRAINERS", "6")
     settings = Settings.load({"trainers": "7", "pservers": None}, "c.yaml")
-    assert (settings.pservers, settings.lease_ttl, settings.trainers, settings.job) == (
+    assert (settings.pservers, settings.lease_ttl, settings.trainer_count, settings.job) == (
         2,
         5,
         7,

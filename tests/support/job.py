@@ -142,9 +142,9 @@ class Job:
             [self.trainer() for _ in range(trainers)],
         )
 
-    def run(self, *flags, script=None):
+    def run(self, *flags, script=None, host=None):
         arguments = ["run", *self.where(), "--dir", self.dir, *flags, *(script or self.script())]
-        return self.spawn("run", arguments, command=SHOAL)
+        return self.spawn("run", arguments, command=[*(host.inside if host else ()), *SHOAL])
 
     def python(self, *arguments):
         self.environment["SHOAL_DIR"] = self.dir

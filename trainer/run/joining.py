@@ -63,7 +63,8 @@ def join_job(folder: Location | None) -> Iterator[tuple[JobHandle, Fits]]:
         settings = Settings.load()
         logs.configure(TRAINER, settings, unless_configured=True)
         folder = folder or settings.dir
-        with Launcher(replace(settings, dir=folder), script=None) as launcher:
+        alone = replace(settings, dir=folder, nodes=None, node_rank=None, head=None, ray=None)
+        with Launcher(alone, script=None) as launcher:
             threading.Thread(target=launcher.supervise, name="shoal-launcher", daemon=True).start()
             handle = JobHandle(launcher.settings, launcher)
             with closing(handle.membership):

@@ -10,12 +10,13 @@ import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 
 import grpc
 
 from shoal.cluster.net import rpc
 from shoal.cluster.net.tls import Certificates
-from shoal.errors import ShoalError
+from shoal.errors import ShoalError, as_storage_error
 from shoal.files import local_side, location
 from shoal.process.settings import Settings, read_secret
 from shoal.proto.job_pb2 import Member
@@ -50,20 +51,40 @@ def new_token(job_dir: Path) -> Iterator[str]:
         path.unlink(missing_ok=True)
 
 
+def shared_token(job_dir: Path) -> str:
+    """That of a job's nodes. The first to come makes it, and it stays, since they come and go."""
+    with as_storage_error("the job's folder"), NamedTemporaryFile("w", dir=job_dir) as draft:
+        print(secrets.token_hex(32), file=draft, flush=True)
+        with suppress(FileExistsError):
+            os.link(draft.name, job_dir / _TOKEN_FILE)
+    return read_secret(job_dir / _TOKEN_FILE)
+
+
 class Access:
     def __init__(self, settings: Settings) -> None:
         """Raises ShoalError if no peer would accept this process's certificate."""
-        self.token, self._dir, self._name = settings.token, settings.dir, settings.tls_name
+        self.token, self._dir, self.tls_name = settings.token, settings.dir, settings.tls_name
         self.certificates: Certificates | None = None
         if any(files := (settings.tls_ca, settings.tls_cert, settings.tls_key)):
             if not all(files):
                 raise ShoalError("TLS needs all of --tls-ca, --tls-cert and --tls-key.")
             self.certificates = Certificates("tls", *files)
-            self.certificates.check_own(self._name)
+            self.certificates.check_own(self.tls_name)
 
     def channel(self, address: str, most_bytes: int = rpc.CONTROL_BYTES) -> grpc.Channel:
         credentials = self.certificates.for_channel() if self.certificates else None
-        return rpc.open_channel(address, most_bytes, credentials, self._name)
+        return rpc.open_channel(address, most_bytes, credentials, self.tls_name)
+
+    def bind(self, server: grpc.Server, address: str, flag: str = "--listen") -> int:
+        """Return the port."""
+        try:
+            if self.certificates:
+                return server.add_secure_port(address, self.certificates.for_server())
+            return server.add_insecure_port(address)
+        except RuntimeError:
+            raise ShoalError(
+                f"Cannot listen on {address!r}. Give {flag} an address of this machine and a free port."
+            ) from None
 
     def proof(self, member: Member, job_dir: str) -> str:
         """`job_dir` is what the store says, for a process that was given no token and no folder."""
@@ -84,7 +105,7 @@ class Access:
         if not ours:
             return plain
         try:
-            ours.check_own(self._name)  # it may have expired since the start
+            ours.check_own(self.tls_name)  # it may have expired since the start
         except ShoalError as refusal:
             return str(refusal).rstrip(".")
-        return ours.explain(plain, member.address, self._name) or plain
+        return ours.explain(plain, member.address, self.tls_name) or plain

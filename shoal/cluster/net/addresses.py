@@ -38,11 +38,15 @@ def listener(host: str, port: int) -> socket.socket:
     return socket.create_server(address, family=family)
 
 
+def advertised_host(settings: Settings) -> str:
+    return reachable(split(settings.advertise or settings.listening)[0], settings)
+
+
 def reachable(host: str, settings: Settings) -> str:
-    """For a wildcard, this host's address toward etcd: all roles have a route to that network."""
+    """For a wildcard, this host's address toward the store: all roles have a route there."""
     if not is_wildcard(host):
         return host
-    endpoints = settings.etcd.split(",") if settings.etcd else []
+    endpoints = filter(None, (settings.etcd or settings.head or "").split(","))
     targets = [split(endpoint.removeprefix(HTTPS))[0] for endpoint in endpoints]
     for target in (*targets, *(_ELSEWHERE[::-1] if ":" in host else _ELSEWHERE)):
         for address in _resolve(target):

@@ -32,7 +32,9 @@ _SERVER_OPTIONS = _OPTIONS | {
     "grpc.http2.lookahead_bytes": 8 << 20,
 }
 
-STORAGE_FAILED = grpc.StatusCode.ABORTED  # a shard's answer when it cannot use the job's folder
+STORAGE_FAILED = (
+    grpc.StatusCode.ABORTED
+)  # a shard's or head's answer when it cannot use the job's folder
 POLL_SECONDS = 2.0  # the longest that a master keeps a caller waiting for work
 
 

@@ -12,7 +12,7 @@ from google.protobuf.message import Message
 
 from shoal.cluster.net import rpc
 from shoal.cluster.net.tls import Certificates
-from shoal.cluster.store.interface import Entry, Snapshot, StoreError
+from shoal.cluster.store.interface import CredentialsError, Entry, Snapshot, StoreError
 from shoal.process.settings import HTTPS
 from shoal.proto import etcd_pb2 as pb
 
@@ -32,10 +32,6 @@ _REFUSALS = {
     "user name is empty": "callers who do not log in. Give --etcd-user and SHOAL_ETCD_PASSWORD",
     "permission denied": "this user. Grant it readwrite on the prefix /shoal/",
 }
-
-
-class CredentialsError(StoreError):
-    """etcd is there, but one side does not accept the other."""
 
 
 class _LeaseEnded(StoreError):

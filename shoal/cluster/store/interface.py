@@ -8,6 +8,10 @@ class StoreError(Exception):
     """The store did not answer. A write that raises this may or may not have happened."""
 
 
+class CredentialsError(StoreError):
+    """The store is there, but one side does not accept the other."""
+
+
 class Entry(NamedTuple):
     value: bytes
     revision: int  # of its last write

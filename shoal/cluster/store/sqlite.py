@@ -78,6 +78,11 @@ class SqliteStore:
         with self._transaction() as db:
             _end_lease(db, lease)
 
+    def resume_leases(self) -> None:
+        """Give each its full time anew, as etcd does after an outage: nobody could renew it."""
+        with self._connection() as db:
+            db.execute("UPDATE leases SET renewed = ?", (time.monotonic(),))
+
     def close(self) -> None:
         self._closed.set()
         with self._lock:

@@ -59,6 +59,18 @@ def is_header(head: bytes) -> bool:
     return _checksum(head[:8]) == head[8 : _HEADER.size]
 
 
+def whole_records(data: bytes) -> tuple[list[bytes], int]:
+    """Those that come before any that is cut short or damaged, and the bytes that they take."""
+    records, at = [], 0
+    while is_header(header := data[at : at + _HEADER.size]):
+        end = at + _HEADER.size + _HEADER.unpack(header)[0]
+        if _checksum(record := data[at + _HEADER.size : end]) != data[end : end + _SUM.size]:
+            break
+        records.append(record)
+        at = end + _SUM.size
+    return records, at
+
+
 def write_tfrecord(file: BinaryIO, records: Iterable[bytes]) -> None:
     for record in records:
         length = len(record).to_bytes(8, "little")

@@ -1,14 +1,19 @@
-"""One contract, for both stores."""
+"""One contract, for all three stores."""
 
 import secrets
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 
+from shoal.cluster.head import serve_store
+from shoal.cluster.net.access import Access
 from shoal.cluster.store.etcd import EtcdStore
-from shoal.cluster.store.interface import StoreError
+from shoal.cluster.store.head import HeadStore
+from shoal.cluster.store.interface import CredentialsError, StoreError
 from shoal.cluster.store.sqlite import SqliteStore
+from shoal.process.settings import Settings
+from tests.support.certificates import Authority
 from tests.support.etcd import free_port
 from tests.support.links import Relay
 from tests.support.waiting import wait_until
@@ -16,14 +21,20 @@ from tests.support.waiting import wait_until
 FOREVER = 1000  # longer than the test's own time-out
 
 
-@pytest.fixture(params=["etcd", "sqlite"])
+@pytest.fixture(params=["etcd", "sqlite", "head"])
 def connect(request, tmp_path):
     """Each call gives another client of the same store."""
-    job, opened = secrets.token_hex(4), []
+    job, opened, cleanup = secrets.token_hex(4), [], ExitStack()
+    if request.param == "head":
+        files = {f"tls_{part}": path for part, path in Authority(tmp_path).issue().items()}
+        settings = Settings(head="127.0.0.1:0", token="secret", **files)
+        address = cleanup.enter_context(serve_store(SqliteStore(tmp_path / "store", 30), settings))
 
     def make():
         if request.param == "etcd":
             opened.append(request.getfixturevalue("etcd").store(job))
+        elif request.param == "head":
+            opened.append(HeadStore(lambda: address, Access(settings), timeout=30))
         else:
             opened.append(SqliteStore(tmp_path / "store", timeout=30))
         return opened[-1]
@@ -31,6 +42,7 @@ def connect(request, tmp_path):
     yield make
     for store in opened:
         store.close()
+    cleanup.close()
 
 
 def test_a_write_compares_revisions(connect):
@@ -83,6 +95,26 @@ def test_a_wait_ends_with_a_change_or_a_close(connect):
         wait_until(waiting.done, "the wait to end")
     with pytest.raises(StoreError):
         store.read()
+
+
+def test_a_head_serves_nobody_without_its_token_certificate_and_address(tmp_path):
+    def tls(authority):
+        return {f"tls_{part}": path for part, path in authority.issue().items()}
+
+    ours, own = tls(Authority(tmp_path)), SqliteStore(tmp_path / "store", 30)
+    with serve_store(own, Settings(head="127.0.0.1:0", token="secret", **ours)) as address:
+        alias = address.replace("127.0.0.1", "localhost")
+        for called, settings, kind, message in [
+            (address, Settings(**ours), CredentialsError, "has another token"),
+            (address, Settings(token="other", **ours), CredentialsError, "has another token"),
+            (alias, Settings(token="secret", **ours), CredentialsError, "the same --head"),
+            (address, Settings(token="secret"), StoreError, "if only it has --tls"),
+            (address, Settings(**tls(Authority(tmp_path))), CredentialsError, "certificate"),
+        ]:
+            store = HeadStore(called.strip, Access(settings), timeout=30)
+            with closing(store), pytest.raises(kind, match=message):
+                store.write("key", b"")
+        assert own.read().entries == {}
 
 
 def test_sqlite_needs_no_more_disk_once_it_is_open(tmp_path):

@@ -1,0 +1,13 @@
+"""Tells machines apart, which their names do not: those made from one image often share a name."""
+
+import hashlib
+import socket
+from pathlib import Path
+
+_CLOCK_FILES = (Path("/proc/sys/kernel/random/boot_id"), Path("/proc/self/timens_offsets"))
+
+
+def machine_id() -> str:
+    """The same for processes that share a monotonic clock, as one machine's containers do."""
+    known = b"".join(path.read_bytes() for path in _CLOCK_FILES if path.exists())
+    return hashlib.sha256(known or socket.gethostname().encode()).hexdigest()
