@@ -9,7 +9,7 @@ FETCH := $(if $(CI),,-)tests/install-deploy-tools.sh
 
 export PATH := $(PATH):/usr/sbin:/sbin:$(CURDIR)/.tools/bin
 
-.PHONY: demo test test-pure test-slow test-oldest test-image test-gpu lint proto proto-check bench bench-footprint bench-recovery bench-table bench-bounded bench-churn bench-streams bench-parquet bench-data bench-quality bench-staleness bench-gpu bench-links bench-scale peers sim chaos etcd tools kernels
+.PHONY: demo test test-pure test-slow test-oldest test-image test-gpu lint proto proto-check bench bench-footprint bench-recovery bench-table bench-bounded bench-churn bench-streams bench-parquet bench-data bench-quality bench-staleness bench-gpu bench-links bench-scale peers sim chaos screenshot etcd tools kernels
 
 demo: $(READY)
 	$(BIN)/shoal run --trainers 2 --pservers 2 examples/digits.py
@@ -109,6 +109,10 @@ sim: $(READY)
 
 chaos: $(READY) tools
 	$(BIN)/python -m tests.chaos $(ARGS)
+
+screenshot: $(READY)
+	$(FETCH) --slow
+	$(BIN)/python -m tests.dashboard.screenshot $(ARGS)
 
 etcd:
 	tests/install-etcd.sh

@@ -12,8 +12,8 @@
 
 trap 'scontrol requeue "$SLURM_JOB_ID"' USR1
 
-# Some versions of srun do not take the CPUs from sbatch.
-srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit shoal run "$@" &
+# Some versions of srun do not take the CPUs from sbatch. The job goes on without a task that fails.
+srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit=0 --wait=0 shoal run "$@" &
 
 # A shell runs a trap only between commands, and a trap ends the wait.
 step=$!

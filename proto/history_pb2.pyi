@@ -39,7 +39,7 @@ class Moment(_message.Message):
     state: _builtins.str
     """as in `shoal status`, or "starved" while a stream has no data"""
     reason: _builtins.str
-    """of an ended job"""
+    """why the job has ended, or what holds it up"""
     term: _builtins.int
     stage: _builtins.int
     step: _builtins.int

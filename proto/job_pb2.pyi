@@ -1252,7 +1252,7 @@ class Member(_message.Message):
     METRICS_FIELD_NUMBER: _builtins.int
     STAGE_FIELD_NUMBER: _builtins.int
     FITS_FIELD_NUMBER: _builtins.int
-    MACHINE_FIELD_NUMBER: _builtins.int
+    PID_SPACE_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     id: _builtins.str
     host: _builtins.str
@@ -1270,7 +1270,7 @@ class Member(_message.Message):
     """as `generation`: the highest that it had seen with a checkpoint"""
     fits: _builtins.int
     """how many of the job's fits a trainer is done with"""
-    machine: _builtins.str
+    pid_space: _builtins.str
     """see shoal/process/machine.py"""
     def __init__(
         self,
@@ -1287,11 +1287,11 @@ class Member(_message.Message):
         metrics: _builtins.str = ...,
         stage: _builtins.int = ...,
         fits: _builtins.int = ...,
-        machine: _builtins.str = ...,
+        pid_space: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "fits", b"fits", "generation", b"generation", "host", b"host", "id", b"id", "leaving", b"leaving", "machine", b"machine", "metrics", b"metrics", "pid", b"pid", "role", b"role", "since", b"since", "stage", b"stage", "tls", b"tls"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "fits", b"fits", "generation", b"generation", "host", b"host", "id", b"id", "leaving", b"leaving", "metrics", b"metrics", "pid", b"pid", "pid_space", b"pid_space", "role", b"role", "since", b"since", "stage", b"stage", "tls", b"tls"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1306,10 +1306,11 @@ class NodeEntry(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     RANK_FIELD_NUMBER: _builtins.int
     HOST_FIELD_NUMBER: _builtins.int
-    MACHINE_FIELD_NUMBER: _builtins.int
+    PID_SPACE_FIELD_NUMBER: _builtins.int
     PID_FIELD_NUMBER: _builtins.int
     TRAINERS_FIELD_NUMBER: _builtins.int
     IDLE_FIELD_NUMBER: _builtins.int
+    TRAINS_FIELD_NUMBER: _builtins.int
     DIR_FIELD_NUMBER: _builtins.int
     PSERVERS_FIELD_NUMBER: _builtins.int
     RELEASE_FIELD_NUMBER: _builtins.int
@@ -1318,12 +1319,14 @@ class NodeEntry(_message.Message):
     id: _builtins.str
     rank: _builtins.int
     host: _builtins.str
-    machine: _builtins.str
+    pid_space: _builtins.str
     pid: _builtins.int
     trainers: _builtins.int
     """its --trainers, or 0 if `shoal scale` has no say in them"""
     idle: _builtins.bool
     """it runs no roles, or is ending them"""
+    trains: _builtins.bool
+    """it has a trainer, or will start one"""
     dir: _builtins.str
     """What all nodes must have alike."""
     pservers: _builtins.int
@@ -1337,10 +1340,11 @@ class NodeEntry(_message.Message):
         id: _builtins.str = ...,
         rank: _builtins.int = ...,
         host: _builtins.str = ...,
-        machine: _builtins.str = ...,
+        pid_space: _builtins.str = ...,
         pid: _builtins.int = ...,
         trainers: _builtins.int = ...,
         idle: _builtins.bool = ...,
+        trains: _builtins.bool = ...,
         dir: _builtins.str = ...,
         pservers: _builtins.int = ...,
         release: _builtins.str = ...,
@@ -1349,7 +1353,7 @@ class NodeEntry(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dir", b"dir", "host", b"host", "id", b"id", "idle", b"idle", "machine", b"machine", "pid", b"pid", "proof", b"proof", "pservers", b"pservers", "rank", b"rank", "release", b"release", "tls", b"tls", "trainers", b"trainers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dir", b"dir", "host", b"host", "id", b"id", "idle", b"idle", "pid", b"pid", "pid_space", b"pid_space", "proof", b"proof", "pservers", b"pservers", "rank", b"rank", "release", b"release", "tls", b"tls", "trainers", b"trainers", "trains", b"trains"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

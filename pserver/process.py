@@ -33,9 +33,7 @@ def run_pserver(settings: Settings) -> int:
     compile_dense()
 
     def max_memory(slots: int) -> int:
-        hosts = {
-            (node.host, node.machine) for node in membership.view.nodes.values() if not node.idle
-        }
+        hosts = {node.pid_space for node in membership.view.nodes.values() if not node.idle}
         # A launcher's shards have one container.
         sharers = math.ceil(slots / max(1, len(hosts))) if lifeline.held() else 1
         return settings.max_memory or memory.default_limit() // sharers

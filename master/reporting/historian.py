@@ -74,6 +74,7 @@ def _moment(view: View, live: StatusReply) -> Moment:
     moment = Moment(
         time=time.time(),
         state=STARVED if state == "running" and live.report.stream.waits else state,
+        reason=job.reason,
         term=job.term,
         stage=job.stage,
         trainers=len(view.staying(TRAINER)),
@@ -81,8 +82,6 @@ def _moment(view: View, live: StatusReply) -> Moment:
         report=live.report if known else job.report,
     )
     moment.report.ClearField("metrics")
-    if job.state in ENDS:
-        moment.reason = job.reason
     if job.state == Job.FINISHED or known:
         moment.step = job.step if job.state == Job.FINISHED else live.step
     return moment
@@ -116,5 +115,5 @@ class Sieve:
 
 
 def _shape(moment: Moment) -> tuple[object, ...]:
-    members = moment.trainers, moment.shards
-    return moment.state, moment.term, moment.stage, moment.HasField("step"), members
+    known = bool(moment.reason), moment.HasField("step")
+    return moment.state, moment.term, moment.stage, moment.trainers, moment.shards, known

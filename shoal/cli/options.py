@@ -2,8 +2,9 @@
 
 import inspect
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
@@ -41,14 +42,25 @@ def needing_extra(name: str) -> Iterator[None]:
 
 
 def add_command(
-    app: typer.Typer, function: Callable[..., int], *names: str, script: bool = False
+    app: typer.Typer,
+    function: Callable[..., int],
+    *names: str,
+    script: bool = False,
+    asks: Sequence[str] = (),
 ) -> None:
-    """`function` gets the settings, and the script if it takes one, and returns an exit status."""
+    """`function` gets the settings, and the script if it takes one, and returns an exit status.
+
+    Of the settings in `asks`, it gets only those given as flags, or else only the first: a variable
+    or a config file may have them for another command.
+    """
 
     def command(config: str | None, script: list[str] | None = None, **flags: Any) -> None:
         with refusing(function.__name__):
             joined = {name: ",".join(flags[name]) for name in REPEATED if flags.get(name)}
             settings = Settings.load(flags | dict.fromkeys(REPEATED) | joined, config)
+            asked = [name for name in asks if flags[name]] or asks[:1]
+            unasked: dict[str, Any] = dict.fromkeys(set(asks) - set(asked))
+            settings = replace(settings, **unasked)
             logs.configure(function.__name__, settings)
             if script and not os.path.isfile(script[0]):
                 raise ShoalError(
@@ -58,7 +70,7 @@ def add_command(
         raise typer.Exit(status)
 
     annotations: dict[str, Any] = {"script": Annotated[list[str], _SCRIPT]} if script else {}
-    annotations |= {name: _option(name) for name in (*names, "log_level", "log_format")}
+    annotations |= {name: _option(name) for name in (*asks, *names, "log_level", "log_format")}
     annotations["config"] = Annotated[str | None, _CONFIG]
     parameters = [
         inspect.Parameter(

@@ -3,6 +3,7 @@
 import signal
 from collections.abc import Callable
 from contextlib import nullcontext
+from typing import NoReturn
 
 from shoal.cli.dashboard import dashboard_beside
 from shoal.cli.options import needing_extra
@@ -13,22 +14,23 @@ from shoal.launch.slurm import with_slurm
 from shoal.process.exits import CRASHED, INTERRUPTED, LEFT
 from shoal.process.logs import log
 from shoal.process.settings import Settings
+from shoal.process.signals import interrupt_on
 
 
 def run(settings: Settings, script: list[str]) -> int:
     """Run a whole job, or one node's share of it, and restart any process that dies."""
 
-    def leave(number: int, _: object) -> None:
+    def leave(number: int) -> NoReturn:
         signal.signal(signal.SIGTERM, lambda *_: None)  # Slurm sends it more than once
         log.info("ending the job's processes; run again with --dir %r to go on", folder)
         raise SystemExit(INTERRUPTED if number == signal.SIGINT else LEFT)
 
     if settings.ray and (settings.nodes or settings.head):
         raise ShoalError("Ray chooses the nodes. With --ray, leave out --nodes and --head.")
-    settings = settled(with_slurm(settings, script))
+    settings = settled(with_slurm(settings))
     folder = str(settings.dir)
-    signal.signal(signal.SIGTERM, leave)
-    signal.signal(signal.SIGINT, leave)
+    interrupt_on(signal.SIGTERM, leave)
+    interrupt_on(signal.SIGINT, leave)
     with dashboard_beside(settings) if settings.dashboard else nullcontext():
         return (_run_on_ray if settings.ray else _run_here)(settings, script)
 

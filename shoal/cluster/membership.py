@@ -8,7 +8,7 @@ from shoal.cluster.leaseholder import Leaseholder
 from shoal.cluster.store.interface import Store
 from shoal.cluster.store.messages import encode
 from shoal.cluster.view import MEMBER_PREFIX, View
-from shoal.process.machine import machine_id
+from shoal.process.machine import pid_space
 from shoal.proto.job_pb2 import Member
 
 
@@ -20,7 +20,7 @@ class Membership(Leaseholder):
         self.id = f"{role}-{secrets.token_hex(4)}"
         # What others see of this process. It may be added to until `start`.
         self.member = Member(role=role, id=self.id, address=address, pid=os.getpid())
-        self.member.host, self.member.machine = socket.gethostname(), machine_id()
+        self.member.host, self.member.pid_space = socket.gethostname(), pid_space()
 
     def start(self) -> None:
         super().start()

@@ -18,12 +18,14 @@ _WAITS = {
     "the shards to load": "It goes on by itself.",
     "the master to": "It goes on by itself.",
     "a trainer to": "A trainer is starting. If that takes long, look at its output.",
+    "a trainer that": "Its work goes to others. If a batch may take that long, raise --task-timeout.",
+    "the storage": "Bring it back. The job fails when its --storage-timeout is over.",
     "a checkpoint": "Check the free space and the mount of the job's folder.",
 }
 _LACKS = ("a master", "a trainer", "a client", "shards", *"123456789")
 _REPLACE = (
-    "`shoal run`, Slurm, Ray and Kubernetes start what is missing by themselves. If you started the "
-    "job's processes by hand, start another."
+    "Under shoal run or Kubernetes, another is on its way. If you started the job's processes by "
+    "hand, start another."
 )
 
 
@@ -33,7 +35,7 @@ def health(status: Status, away: str) -> dict[str, str]:
     if away:
         return _health("unreachable", away, "A job waits while its head or etcd is away.")
     if state == "failed":
-        return _health(state, reason, f"Mend the cause. {_AGAIN}")
+        return _health(state, reason, "Mend the cause, and run the same command again.")
     if reason == STOPPED:
         return _health(STOPPED, "It was stopped short of its limits.", _AGAIN)
     if state == "finished" and not what:
@@ -44,7 +46,9 @@ def health(status: Status, away: str) -> dict[str, str]:
         return _health(state, "", "")
     advice = next((text for start, text in _WAITS.items() if what.startswith(start)), "")
     advice = advice or (_REPLACE if what.startswith(_LACKS) else "It keeps trying.")
-    return _health("recovering" if state == "recovering" else "waiting", f"For {what}.", advice)
+    return _health(
+        "recovering" if state == "recovering" else "waiting", f"It waits for {what}.", advice
+    )
 
 
 def _health(state: str, cause: str, advice: str) -> dict[str, str]:

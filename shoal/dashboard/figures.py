@@ -10,7 +10,7 @@ from shoal.cluster.net.access import Access
 from shoal.cluster.peers import Peers
 from shoal.cluster.store.interface import Entry, Snapshot, StoreError
 from shoal.cluster.store.messages import encode
-from shoal.cluster.view import JOB_KEY, View
+from shoal.cluster.view import JOB_KEY, PSERVER, TRAINER, View
 from shoal.cluster.watcher import Watcher
 from shoal.dashboard import answers
 from shoal.errors import ShoalError
@@ -135,10 +135,11 @@ def _now(view: View, report: dict[str, Any]) -> Moment:
     return Moment(
         time=time.time(),
         state=state,
+        reason=view.job.reason,
         term=view.job.term,
         stage=view.job.stage,
         step=report["step"] if report["state"] == "running" and not report["trouble"] else None,
-        trainers=len(view.staying("trainer")),
-        shards=len(view.staying("pserver")),
+        trainers=len(view.staying(TRAINER)),
+        shards=len(view.staying(PSERVER)),
         report=Report(samples_per_second=report["samples_per_second"]),
     )

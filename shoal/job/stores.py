@@ -100,7 +100,10 @@ def is_exact(head: str) -> bool:
 def _head_address(job_dir: Location, given: str) -> str:
     if address := given if is_exact(given) else noted_head(job_dir):
         return address
-    raise StoreError(f"cannot read the head's address in {str(job_dir)!r}")
+    raise StoreError(
+        f"no head has left its address in {str(job_dir)!r}. Node 0 has not started, or this node "
+        "does not see the same folder"
+    )
 
 
 def _tried(store: Store) -> Store:

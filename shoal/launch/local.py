@@ -27,7 +27,7 @@ from shoal.process import forks
 from shoal.process.exits import FAILED, LEFT, REFUSED
 from shoal.process.logs import log
 from shoal.process.settings import Settings
-from shoal.proto.job_pb2 import Job, Member
+from shoal.proto.job_pb2 import Job, Member, NodeEntry
 
 # More than a batch's tries, so that a batch that kills its trainer is named first.
 _MOST_DEATHS = 6
@@ -43,7 +43,7 @@ class Launcher:
     def __init__(self, settings: Settings, script: Sequence[str] | None) -> None:
         # On Ray, `shoal scale` changes the number of nodes instead.
         self._scalable = settings.trainer_count if script and not settings.ray else 0
-        self._node = Node(settings, trainers=self._scalable)
+        self._node = Node(settings, NodeEntry(trainers=self._scalable, trains=bool(script)))
         self.settings, self._dir = self._node.settings, self._node.dir
         self.failure = ""
         self._script = script
@@ -97,6 +97,8 @@ class Launcher:
                         self._on_exit(child)
                     self._resize()
                     self._start_due()
+                    watcher.announce(trains=any(c.role == TRAINER for c in self._children))
+            self.failure = self.failure or watcher.head_is_gone()
             with suppress(StoreError):
                 self._node.revoke(self._dead.__contains__)
                 if self._script and (status := self._outcome()) is not None:
@@ -216,7 +218,7 @@ class Launcher:
             return FAILED
         if job.state == Job.FINISHED:
             return self._script_status
-        if not self._node.is_last and watcher.view.staying(TRAINER):
+        if self.settings.spans_nodes and any(node.trains for node in watcher.others):
             return None
         if not job.checkpoint and watcher.view.revision(PREDICTED_KEY):
             return self._script_status
@@ -262,7 +264,7 @@ class Launcher:
         trainers = [child for child in self._children if child.role == TRAINER]
         servers = [child for child in self._children if child.role != TRAINER]
         try:
-            self._watcher.retire()
+            self._watcher.announce(trains=False, idle=True)
             end(trainers, _TRAINER_GRACE_SECONDS)
             with suppress(StoreError):
                 self._node.revoke(self._is_dead_child)

@@ -15,11 +15,10 @@ from shoal.cluster.net import addresses
 from shoal.cluster.net.access import TOKEN_REMEDY, new_token, shared_token
 from shoal.cluster.store.interface import Store, StoreError
 from shoal.cluster.view import JOB_KEY, PREDICTED_KEY, SCALE_KEY, STOP_KEY, View
-from shoal.errors import FolderTakenError, ShoalError, StorageError, as_storage_error
+from shoal.errors import FolderTakenError, ShoalError, as_storage_error
 from shoal.job.claims import NODES, claim_folder
 from shoal.job.folder import new_folder, prepare_folder, prepare_local_side
 from shoal.job.stores import (
-    is_exact,
     note_head,
     noted_head,
     noted_store,
@@ -28,13 +27,13 @@ from shoal.job.stores import (
 )
 from shoal.launch.registration import Registration, marker, two_nodes
 from shoal.process.logs import log
-from shoal.process.machine import machine_id
+from shoal.process.machine import pid_space
 from shoal.process.settings import ANYWHERE, Settings
-from shoal.process.waiting import wait_out
 from shoal.proto.job_pb2 import Member, NodeEntry
 from shoal.urls import Url
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_SIGNAL_SECONDS = 2.0  # how far apart a signal to all nodes may reach them
 
 
 def settled(settings: Settings) -> Settings:
@@ -65,13 +64,13 @@ def settled(settings: Settings) -> Settings:
 class Node:
     """A job on one machine has one too, which keeps the folder to itself."""
 
-    def __init__(self, settings: Settings, *, trainers: int = 0, idle: bool = False) -> None:
-        """`trainers` is the number that `shoal scale` may change. An `idle` node runs no roles."""
+    def __init__(self, settings: Settings, entry: NodeEntry) -> None:
+        """`entry` says what it runs."""
         self.settings = settled(settings)
         assert self.settings.dir
-        self.dir, self._entry = self.settings.dir, NodeEntry(trainers=trainers, idle=idle)
+        self.dir, self._entry = self.settings.dir, entry
         self._is_head = bool(self.settings.head) and not settings.node_rank
-        self._unseen = set(range(settings.nodes or 1))
+        self._unseen = set(range(settings.nodes or 1)) - {settings.node_rank or 0}
         self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
@@ -79,8 +78,6 @@ class Node:
             self._claim(cleanup)
             if self._is_head:
                 self._serve(cleanup)
-            elif self.settings.head and not is_exact(self.settings.head):
-                wait_out(self._find_head, self.settings.storage_timeout)
             watcher = self.watcher = Registration(
                 open_store(self.settings), self.settings, self._entry
             )
@@ -100,9 +97,11 @@ class Node:
         return self
 
     def __exit__(self, interruption: object, *_: object) -> None:
-        with self._cleanup:
+        with self._cleanup as cleanup:
             if self._is_head:
-                self._outstay_others(bool(interruption))
+                cleanup.callback(self._outstay_leavers)
+                if not interruption:
+                    self._outstay_others()
 
     @property
     def is_last(self) -> bool:
@@ -117,14 +116,21 @@ class Node:
     def ranks(self) -> list[int]:
         """Of the nodes that run roles. At first, those that have yet to come count too."""
         nodes = self.watcher.view.nodes
-        gathering = time.monotonic() < self._gather_until
-        self._unseen = self._unseen - nodes.keys() if gathering else set()
+        self._unseen -= nodes.keys()
+        if self._unseen and time.monotonic() > self._gather_until:
+            if not self.settings.ray:
+                log.warning(
+                    "goes on without the nodes that have not come yet: %s", sorted(self._unseen)
+                )
+            self._unseen.clear()
         there = {rank for rank, node in nodes.items() if not node.idle}
         return sorted(there | self._unseen | {self._entry.rank})
 
     def is_here(self, process: Member | NodeEntry) -> bool:
         """Whether its pid is one of this host's."""
-        return process.host == socket.gethostname() and process.machine in ("", machine_id())
+        if self.settings.spans_nodes:
+            return process.pid_space == pid_space()
+        return process.host == socket.gethostname()  # as in a container that was started again
 
     def revoke(self, dead: Callable[[int], bool]) -> None:
         """End the leases of this host's processes whose pids are dead."""
@@ -142,7 +148,7 @@ class Node:
             return
         if not settings.spans_nodes:
             token = cleanup.enter_context(new_token(here))
-        elif here == self.dir or settings.ray:  # Ray hands it to the others
+        elif here == self.dir or (settings.nodes or 1) == 1 or settings.ray:  # Ray hands it on
             token = shared_token(here)
         else:
             raise ShoalError(
@@ -164,13 +170,6 @@ class Node:
         address = cleanup.enter_context(serve_store(store, self.settings))
         note_head(self.dir, address)
         self.settings = replace(self.settings, head=address)
-
-    def _find_head(self) -> None:
-        if not noted_head(self.dir):
-            raise StorageError(
-                f"No head has left its address in {str(self.dir)!r}. Node 0 has not started, or this "
-                "node does not see the same folder"
-            )
 
     def _clear_last_run(self) -> bool:
         """Spare the job the wait for its killed processes' leases, and forget its requests."""
@@ -194,18 +193,21 @@ class Node:
         if view.job.dir and (changed or view.job.dir != str(self.dir)):
             _remove(store, view, SCALE_KEY, STOP_KEY, JOB_KEY)
 
-    def _outstay_others(self, interrupted: bool) -> None:
-        """They need the store to the end. A head that is told to leave waits for those who do too."""
+    def _outstay_others(self) -> None:
+        """They need the store to the end, and so does `shoal stop`."""
         watcher = self.watcher
-        if interrupted:
-            watcher.wait_for(
-                lambda: not any(node.idle for node in watcher.others), self.settings.grace_period
-            )
-            return
         if not (watcher.view.over or self.is_last):
             log.warning("this node serves the store until the others have ended")
-        while watcher.others or self.ranks()[1:] or (watcher.view.stop and watcher.view.over):
+        while watcher.others or len(self.ranks()) > 1 or (watcher.view.stop and watcher.view.over):
             watcher.pause()
+
+    def _outstay_leavers(self) -> None:
+        """Nodes that are told to leave together need the store for the last checkpoint."""
+        watcher = self.watcher
+        watcher.wait_for(lambda: self.is_last, _SIGNAL_SECONDS)
+        watcher.wait_for(
+            lambda: not any(node.idle for node in watcher.others), self.settings.grace_period
+        )
 
     def _remove_marker(self) -> None:
         with suppress(OSError):

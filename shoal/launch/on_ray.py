@@ -10,7 +10,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import ray
 
@@ -22,12 +22,14 @@ from shoal.job.run import Run
 from shoal.launch.local import TICK_SECONDS, Launcher
 from shoal.launch.node import Node
 from shoal.process import logs
-from shoal.process.exits import FAILED, REFUSED
-from shoal.process.logs import log
+from shoal.process.exits import FAILED, FINISHED, REFUSED
+from shoal.process.logs import Notice, log
 from shoal.process.settings import Settings
-from shoal.proto.job_pb2 import Job
+from shoal.process.signals import interrupt_on
+from shoal.proto.job_pb2 import Job, NodeEntry
 
 _RETURN_SECONDS = 5.0  # from the end of a node's lease, until its task must have returned
+_START_SECONDS = 30.0  # a task that has room has registered by then
 
 
 def run_on_ray(settings: Settings, script: Sequence[str]) -> int:
@@ -36,7 +38,8 @@ def run_on_ray(settings: Settings, script: Sequence[str]) -> int:
     _connect(settings.ray, path.parent, settings.dir)
     nodes = 1 + max(settings.trainer_count, settings.shards)
     settings = replace(settings, nodes=nodes, node_rank=0)
-    with Node(_listening_here(settings), trainers=settings.trainer_count, idle=True) as node:
+    entry = NodeEntry(trainers=settings.trainer_count, idle=True)
+    with Node(_listening_here(settings), entry) as node:
         log.info("the job's folder is %r", str(node.dir))
         settings = replace(settings, token=node.settings.token, head=node.settings.head)
         tasks = _Tasks(node, settings, [path.name, *script[1:]])
@@ -70,14 +73,23 @@ def _listening_here(settings: Settings) -> Settings:
     return replace(settings, listen=settings.listen or own)
 
 
-def _run_node(settings: Settings, script: list[str] | None) -> int:
+class _Exit(NamedTuple):
+    status: int
+    gave_up: bool  # so the status says nothing of a job that goes on
+
+
+def _run_node(settings: Settings, script: list[str] | None) -> _Exit:
+    def cancelled(_: int) -> NoReturn:
+        raise KeyboardInterrupt
+
+    interrupt_on(signal.SIGINT, cancelled)
     logs.configure("run", settings)
     try:
         with Launcher(_listening_here(settings), script) as launcher:
-            return launcher.supervise()
+            return _Exit(launcher.supervise(), bool(launcher.failure))
     except ShoalError as error:
         log.error("%s", error)
-        return REFUSED
+        return _Exit(REFUSED, True)
 
 
 class _Task(NamedTuple):
@@ -89,47 +101,63 @@ class _Tasks:
     def __init__(self, node: Node, settings: Settings, script: list[str]) -> None:
         self._watcher, self._run = node.watcher, Run(node.watcher)
         self._settings, self._script = settings, script
-        self._wanted: set[_Task] = set()
-        self._running: dict[Any, _Task] = {}  # or waiting for room, by their references
-        self._cancelled: list[Any] = []
+        self._submitted: set[_Task] = set()  # and still wanted
+        self._pending: dict[Any, _Task] = {}  # that have not returned, by their references
         self._seen: dict[int, float] = {}  # when each rank was last registered
-        self._statuses: list[int] = []
+        self._exits: list[_Exit] = []
+        self._began = time.monotonic()
 
     def supervise(self) -> int:
         """Return the status to exit with."""
+        no_room = Notice(logging.INFO, after=_START_SECONDS)
         while True:
-            view, now = self._watcher.view, time.monotonic()
+            view, now, ended = self._watcher.view, time.monotonic(), self._run.ended
             self._seen |= dict.fromkeys(view.nodes, now)
-            training = [
-                task
-                for task in self._running.values()
-                if task.trains and now - self._seen.get(task.rank, -math.inf) < _RETURN_SECONDS
-            ]
-            if not training and (self._statuses or self._run.ended):
-                return max(self._statuses, default=FAILED * (view.job.state == Job.FAILED))
-            if self._run.ended:  # a task that got room now would start the job again
-                self._cancel(set(self._running.values()) - set(training))
-            else:
+            if not ended:
                 self._resize()
-            if training and view.job.state == Job.RUNNING:
-                self._statuses.clear()  # it goes on without the nodes that have given up
+            trainers = {task for task in self._pending.values() if task.trains} & self._submitted
+            placed = {
+                t for t in trainers if now < self._seen.get(t.rank, -math.inf) + _RETURN_SECONDS
+            }
+            if ended:  # a task that got room now would start the job again
+                self._cancel(self._submitted - placed)
+            if placed and view.job.state == Job.RUNNING:
+                self._exits = [each for each in self._exits if not each.gave_up]
+            if not placed and (ended or self._is_given_up(bool(trainers), now)):
+                return self._status(view.job)
+            count = len(trainers - placed)
+            no_room.show(f"waiting for Ray to have room for {count} of the trainers" * bool(count))
             self._collect()
 
     def end(self) -> None:
         """Each node ends its processes in order, and so the job takes a last checkpoint."""
-        self._cancel(set(self._running.values()))
-        count, patience = len(self._cancelled), self._settings.grace_period + _RETURN_SECONDS
-        ray.wait(self._cancelled, num_returns=count, timeout=patience)
+        self._cancel(set(self._submitted))
+        pending, patience = list(self._pending), self._settings.grace_period + _RETURN_SECONDS
+        ray.wait(pending, num_returns=len(pending), timeout=patience)
+
+    def _status(self, job: Job) -> int:
+        if not self._exits and job.state != Job.FINISHED:
+            log.error("the job has no trainer left%s", job.reason and f": {job.reason}")
+            return FAILED
+        return max((each.status for each in self._exits), default=FINISHED)
+
+    def _is_given_up(self, some_wait: bool, now: float) -> bool:
+        """While no trainer is placed. One bad machine may fail before the others have begun."""
+        if not some_wait:
+            return not self._pending.keys() - self._references(self._submitted)
+        starting = now < self._began + _START_SECONDS
+        return any(not (each.gave_up and starting) for each in self._exits)
 
     def _resize(self) -> None:
         view, settings = self._watcher.view, self._settings
         trainers = view.wanted_trainers(settings.trainer_count)
         count = max(trainers, view.wanted_shards(settings.shards))
         wanted = {_Task(number + 1, number < trainers) for number in range(count)}
-        self._cancel(self._wanted - wanted)
-        for task in sorted(wanted - self._wanted):
-            self._running[self._submit(task, count + 1)] = task
-        self._wanted = wanted
+        self._cancel(self._submitted - wanted)
+        taken = {task.rank for task in self._pending.values()}
+        for task in sorted(task for task in wanted - self._submitted if task.rank not in taken):
+            self._pending[self._submit(task, count + 1)] = task
+            self._submitted.add(task)
 
     def _submit(self, task: _Task, nodes: int) -> Any:
         settings = self._settings
@@ -141,19 +169,24 @@ class _Tasks:
             self._script if task.trains else None,
         )
 
+    def _references(self, tasks: set[_Task]) -> list[Any]:
+        return [reference for reference, task in self._pending.items() if task in tasks]
+
     def _cancel(self, tasks: set[_Task]) -> None:
-        for reference in [r for r, task in self._running.items() if task in tasks]:
-            del self._running[reference]
+        for reference in self._references(tasks):
             ray.cancel(reference)
-            self._cancelled.append(reference)
+        self._submitted -= tasks
 
     def _collect(self) -> None:
         self._watcher.pause(TICK_SECONDS)
-        for reference in ray.wait(list(self._running), timeout=0)[0]:
-            task = self._running.pop(reference)
-            try:
-                status = ray.get(reference)
-            except ray.exceptions.RayError as error:
-                log.error("Ray cannot run node %d. Is Shoal installed there? %s", task.rank, error)
-                status = REFUSED
-            self._statuses += [status] * task.trains
+        for reference in ray.wait(list(self._pending), timeout=0)[0]:
+            if (task := self._pending.pop(reference)) in self._submitted:
+                self._exits += [_exit_of(reference, task)] * task.trains
+
+
+def _exit_of(reference: Any, task: _Task) -> _Exit:
+    try:
+        return _Exit(*ray.get(reference))
+    except ray.exceptions.RayError as error:
+        log.error("Ray cannot run node %d. Is Shoal installed there? %s", task.rank, error)
+        return _Exit(REFUSED, True)

@@ -17,8 +17,9 @@ from shoal.cluster.view import NODE_PREFIX, View
 from shoal.errors import ShoalError, as_storage_error
 from shoal.files import Location
 from shoal.job.folder import LOCKS
+from shoal.job.stores import is_exact
 from shoal.process.logs import Notice
-from shoal.process.machine import machine_id
+from shoal.process.machine import pid_space
 from shoal.process.settings import Settings
 from shoal.proto.job_pb2 import Member, NodeEntry
 
@@ -31,12 +32,31 @@ class Registration(Leaseholder):
         """`entry` says what the node runs, and the rest is filled in."""
         super().__init__(store, settings.lease_ttl)
         self._settings, self.entry = settings, entry
+        self._outage: tuple[float, StoreError] | None = None  # since when, and its last sign
+        self._displaced = Notice(logging.WARNING, after=settings.lease_ttl + _EXPIRY_SECONDS)
         entry.id, entry.rank = secrets.token_hex(8), settings.node_rank or 0
-        entry.host, entry.machine, entry.pid = socket.gethostname(), machine_id(), os.getpid()
+        entry.host, entry.pid_space, entry.pid = socket.gethostname(), pid_space(), os.getpid()
         entry.dir, entry.pservers = str(settings.dir), settings.shards
         if settings.spans_nodes:
             entry.release, entry.tls = _release(), bool(settings.tls_cert)
             entry.proof = proof_for(settings.token, Member(id=entry.id))
+
+    def refresh(self) -> View:
+        try:
+            view, self._outage = super().refresh(), None
+        except StoreError as error:
+            self._outage = self._outage[0] if self._outage else time.monotonic(), error
+            raise
+        return view
+
+    def head_is_gone(self) -> str:
+        """Why to wait no longer, if so. Under Slurm nobody would start another head, or end this node."""
+        settings, outage = self._settings, self._outage
+        if not outage or not settings.head or is_exact(settings.head):
+            return ""
+        if time.monotonic() < outage[0] + settings.storage_timeout:
+            return ""
+        return f"The --storage-timeout of {settings.storage_timeout:g} s is over: {outage[1]}."
 
     def look(self) -> View:
         """Wait until the store answers. Raises ShoalError if it refuses this node."""
@@ -46,6 +66,8 @@ class Registration(Leaseholder):
             except CredentialsError as error:
                 raise ShoalError(f"{error}.") from None
             except StoreError:
+                if why := self.head_is_gone():
+                    raise ShoalError(why) from None
                 self.pause()
 
     def join(self) -> None:
@@ -67,24 +89,29 @@ class Registration(Leaseholder):
                     raise ShoalError(objection)
             elif self._is_ours(view.nodes.get(self.entry.rank)):
                 return
-            # The head comes first, so that it is the one that the others must agree with.
-            elif not registering and (0 in view.nodes or not self._follows_head):
+            elif not registering and not self._awaits_head(view):
                 self.register()
                 registering = True
             self.pause()
 
-    def retire(self) -> None:
-        """Tell the others to take over this node's shards and master."""
-        with self.changing():
-            self.entry.idle, self._published = True, False
+    def announce(self, *, trains: bool, idle: bool = False) -> None:
+        """The others take over the shards and the master of a node that is `idle`."""
+        with self.changed:
+            if (trains, idle) != (self.entry.trains, self.entry.idle):
+                self.entry.trains, self.entry.idle, self._published = trains, idle, False
+                self.changed.notify_all()
 
     @property
     def others(self) -> list[NodeEntry]:
         return [node for node in self.view.nodes.values() if not self._is_ours(node)]
 
-    @property
-    def _follows_head(self) -> bool:
-        return bool(self._settings.head and self.entry.rank)
+    def _awaits_head(self, view: View) -> bool:
+        """It comes first, so that the others must agree with it. One that is leaving does not count,
+        or this node would start the job again behind its back.
+        """
+        settings, head = self._settings, view.nodes.get(0)
+        leaving = head and head.idle and view.over and not settings.ray
+        return bool(settings.head and self.entry.rank and (not head or leaving))
 
     def _is_ours(self, node: NodeEntry | None) -> bool:
         return node is not None and node.id == self.entry.id
@@ -95,7 +122,11 @@ class Registration(Leaseholder):
         if self.store.write(key, value, lease=self.lease, expect={key: held}):
             with self.changed:
                 self._published = value == encode(self.entry)
+            self._displaced.show("")
         else:
+            self._displaced.show(
+                f"another node has taken rank {self.entry.rank}; end one of the two"
+            )
             self.pause(_RETRY_SECONDS)
 
     def _objection(self, view: View) -> str:

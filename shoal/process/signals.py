@@ -42,8 +42,7 @@ class Termination:
         self.requested = True
         if self.deferred:
             return
-        # An exception there can leave a call that never ends, and a channel that never closes.
-        if any(f.f_globals.get("__package__") == "grpc" for f, _ in traceback.walk_stack(frame)):
+        if _in_grpc(frame):
             _thread.start_new_thread(self._signal_again, ())  # which takes no lock, unlike a Thread
         else:
             self._leave()
@@ -56,6 +55,26 @@ class Termination:
     def _leave(self) -> NoReturn:
         self._left = True
         raise SystemExit(LEFT)
+
+
+def _in_grpc(frame: FrameType | None) -> bool:
+    """An exception there can leave a call that never ends, and a channel that never closes."""
+    return any(f.f_globals.get("__package__") == "grpc" for f, _ in traceback.walk_stack(frame))
+
+
+def interrupt_on(number: int, interrupt: Callable[[int], NoReturn]) -> None:
+    """Have a signal raise what `interrupt` does, as soon as that is safe."""
+
+    def again() -> None:
+        time.sleep(_AGAIN_SECONDS)
+        signal.pthread_kill(threading.main_thread().ident or 0, number)
+
+    def handle(_: int, frame: FrameType | None) -> None:
+        if not _in_grpc(frame):
+            interrupt(number)
+        _thread.start_new_thread(again, ())
+
+    signal.signal(number, handle)
 
 
 def leave_on_signal(leave: Callable[[], None]) -> None:

@@ -1,6 +1,7 @@
 """`shoal run` on several nodes."""
 
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -108,6 +109,7 @@ def test_scale_changes_the_trainers_of_shoal_run(new_job):
     job.wait_gate(5)
     assert job.command("scale", "--trainers", 2).wait() == 0
     first, _ = job.wait_gate(5, trainers=2) and job.pids("trainer")
+    job.environment["SHOAL_TRAINERS"] = 7  # which is meant for `shoal run`
     job.command("scale", "--pservers", 2)
     assert (job.view().scale.trainers, job.view().scale.pservers) == (2, 2)
     job.command("scale", "--trainers", 1)
@@ -191,6 +193,24 @@ def test_a_head_whose_script_fails_serves_the_other_node_to_the_end(new_job):
     job.open_gate(0)
     assert (other.wait(), head.wait()) == (0, 2)
     assert (job.status()["state"], job.counts()) == ("finished", {2})
+
+
+@pytest.mark.slow
+def test_a_node_whose_trainer_has_left_does_not_stop_the_job_while_another_restarts_its_own(
+    new_job,
+):
+    job = new_job(gates=[10])
+    start = on_loopback(job)
+    start(0)
+    (pid,) = job.wait_gate(10)
+    (leaves := job.folder / "leaves.py").write_text("")
+    start(1, script=[leaves])
+    wait_until(lambda: [n.trains for n in job.view().nodes.values()] == [True, False], "its exit")
+    os.kill(pid, signal.SIGKILL)
+    job.wait_gate(10, trainers=2)
+    job.open_gate(10)
+    job.finish()
+    assert job.counts() == {2}
 
 
 @pytest.mark.slow

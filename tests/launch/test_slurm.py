@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 
 import psutil
 import pytest
@@ -27,20 +28,22 @@ def in_step(monkeypatch, **changes):
         monkeypatch.setenv(f"SLURM_{name}", str(value))
 
 
-def test_a_task_is_a_node_with_the_same_folder_after_a_requeue(monkeypatch):
+def test_a_task_is_a_node_and_each_step_has_a_folder_of_its_own(monkeypatch):
     in_step(monkeypatch)
-    first = with_slurm(Settings(), ["train.py"])
+    first = with_slurm(Settings())
     assert (first.nodes, first.node_rank, tasks_before(), cgroups.cores()) == (4, 3, 1, 1)
+    assert with_slurm(Settings()).dir == first.dir
     in_step(monkeypatch, STEP_ID=1)
-    assert with_slurm(Settings(), ["train.py"]).dir == first.dir
-    assert with_slurm(Settings(), ["train.py", "--lr=2"]).dir != first.dir
-    assert with_slurm(Settings(nodes=1), ["train.py"]) == Settings(nodes=1)
+    assert with_slurm(Settings()).dir != first.dir
+    assert with_slurm(Settings(nodes=1)) == Settings(nodes=1)
+    in_step(monkeypatch, STEP_NUM_TASKS=1, PROCID=0)  # a shell, perhaps, that runs many jobs
+    assert with_slurm(Settings()).dir != with_slurm(Settings()).dir
 
 
 @pytest.mark.parametrize("step", ["", 4294967290])
 def test_a_batch_script_or_a_shell_of_salloc_is_one_machine(monkeypatch, step):
     in_step(monkeypatch, STEP_ID=step)
-    assert with_slurm(Settings(), ["train.py"]) == Settings()
+    assert with_slurm(Settings()) == Settings()
 
 
 @pytest.fixture
@@ -74,7 +77,7 @@ def test_a_requeued_job_goes_on_from_where_it_was_and_gives_the_same_bytes(new_j
         job.open_gate(10)
         pids = job.wait_gate(25)
         script = [p for p in job.descendants() if p.name() == "slurm_script"]
-        script[0].send_signal(10)  # SIGUSR1, as Slurm sends before the time limit
+        script[0].send_signal(signal.SIGUSR1)  # as Slurm sends before the time limit
         assert job.wait_checkpoint(after=10) == 25
         job.open_gate(25)
         ended = slurm.wait_ended(number)

@@ -146,6 +146,11 @@ class Job:
         arguments = ["run", *self.where(), "--dir", self.dir, *flags, *(script or self.script())]
         return self.spawn("run", arguments, command=[*(host.inside if host else ()), *SHOAL])
 
+    def dashboard(self, *flags):
+        """Returns the process, and its page's URL."""
+        process = self.spawn("dashboard", ["dashboard", *self.where(), *flags], command=SHOAL)
+        return process, process.page_url()
+
     def python(self, *arguments):
         self.environment["SHOAL_DIR"] = self.dir
         return self.spawn("python", arguments, command=[sys.executable])

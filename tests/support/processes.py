@@ -4,6 +4,7 @@ import ctypes
 import multiprocessing.connection
 import multiprocessing.forkserver
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -91,6 +92,9 @@ class Process:
 
     def says(self, text):
         wait_until(lambda: text in self.output, f"{self.log.name} to say {text!r}")
+
+    def page_url(self):
+        return wait_until(lambda: re.search(r"page is at (\S+)\n", self.output), "its page")[1]
 
     def signal(self, number):
         assert self.running, f"{self.log.name} had already exited:\n{self.output}"

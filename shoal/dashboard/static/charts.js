@@ -45,13 +45,13 @@ export function drawCurves(chart, learning, logarithmic) {
     yaxis: axis({ type: logarithmic ? "log" : "linear" }),
     shapes: learning?.stage_starts.map((step) => ({ ...stageLine, x0: step, x1: step })),
     showlegend: traces.length > 1,
-    legend: { x: 1, xanchor: "right", y: 1, itemclick: false, itemdoubleclick: false },
+    legend: { orientation: "h", y: 1, yanchor: "bottom", itemclick: false, itemdoubleclick: false },
   });
 }
 
 function timeAxis(timeline) {
-  const range = timeline && dates([timeline.times[0], timeline.times.at(-1)]);
-  return axis({ type: "date", range, nticks: 5, tickangle: 0, showgrid: false, showline: true });
+  const range = timeline && dates(timeline.span);
+  return axis({ type: "date", range, nticks: 4, tickangle: 0, showgrid: false, showline: true });
 }
 
 export function drawThroughput(chart, timeline) {
@@ -62,7 +62,8 @@ export function drawThroughput(chart, timeline) {
 }
 
 export function drawTimeline(chart, timeline) {
-  const counts = { domain: [0, 0.6], rangemode: "tozero", nticks: 3, tickformat: "d" };
+  const most = Math.ceil(Math.max(1, ...(timeline ? [...timeline.trainers, ...timeline.shards] : [])));
+  const counts = { domain: [0, 0.6], range: [0, 1.15 * most], tickvals: [0, most] };
   draw(chart, timeline ? timelineTraces(timeline) : [], {
     xaxis: timeAxis(timeline),
     yaxis: axis(counts),

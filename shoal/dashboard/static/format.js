@@ -13,7 +13,7 @@ export function figure(value) {
 
 export function bytes(size) {
   const power = Math.min(4, Math.floor(Math.log10(size || 1) / 3));
-  return `${Number((size / 1000 ** power).toPrecision(3))} ${["B", "kB", "MB", "GB", "TB"][power]}`;
+  return `${Number((size / 1000 ** power).toPrecision(3))}\u00a0${["B", "kB", "MB", "GB", "TB"][power]}`;
 }
 
 export function span(seconds) {
@@ -27,5 +27,6 @@ export function span(seconds) {
 export function clock(unixTime) {
   const date = new Date(1000 * unixTime);
   const today = date.toDateString() === new Date().toDateString();
-  return today ? date.toLocaleTimeString() : date.toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+  const style = today ? { timeStyle: "medium" } : { dateStyle: "medium", timeStyle: "short" };
+  return date.toLocaleString([], { ...style, hourCycle: "h23" });
 }

@@ -12,6 +12,7 @@ const sum = (values) => values.reduce((total, value) => total + value, 0);
 const sentences = (...parts) => parts.filter(Boolean).join(" ");
 
 let figures = null;
+let chosen = ""; // the subject of the curves
 
 function make(tag, ...children) {
   const element = document.createElement(tag);
@@ -58,30 +59,38 @@ function showHealth({ name, health, members, ...job }) {
   fill("facts", ...known.map(([term, value]) => make("div", make("dt", term), make("dd", value))));
 }
 
+// The mean of the first few, since one point is mostly noise.
+function early(values) {
+  const few = values.slice(0, Math.ceil(values.length / 30));
+  return figure(sum(few) / few.length);
+}
+
 function showLearning({ learning }) {
   const { subjects = [], curves = [] } = learning ?? {};
   fill("subject", ...subjects.map((subject) => new Option(subject, subject)));
-  if (!byId("subject").value) byId("subject").value = learning?.subject;
+  byId("subject").value = chosen || learning?.subject;
   byId("subject").hidden = subjects.length < 2;
   const told = curves.map(({ name, values, not_finite: bad }) =>
     sentences(
-      values.length && `${name} went from ${figure(values[0])} to ${figure(values.at(-1))}.`,
+      values.length === 1 && `${name} is ${figure(values[0])}.`,
+      values.length > 1 && `${name} went from ${early(values)} to ${early(values.toReversed())}.`,
       bad && `${name} was not finite at ${count(bad, "point")}.`,
     ),
   );
   fill("learning", sentences(...told) || "There is no curve yet.");
 }
 
-function showSpeed({ speed }) {
+function showSpeed({ speed, members }) {
   const { samples_per_second: rate, batch_seconds: phases, slowest } = speed;
   const batch = sum(Object.values(phases ?? {}));
-  const told = `${figure(rate ?? 0)} samples/s, and ${span(batch)} a batch. Most goes to this: ${speed.remedy}`;
-  fill("speed", phases ? told : "It is not training now.");
+  const pace = `${members.trainer ? "" : "It last ran at "}${figure(rate ?? 0)} samples/s, with ${span(batch)} a batch.`;
+  const cause = speed.remedy?.replace(/^./, (letter) => letter.toLowerCase());
+  fill("speed", phases ? `${pace} The bottleneck is ${cause}` : "It is not training now.");
   fill(
     "slowest",
     slowest
-      ? `The slowest trainer, pid ${slowest.pid} on ${slowest.host}, takes ${span(slowest.seconds)} ` +
-          `(mostly ${slowest.bottleneck}). The median takes ${span(slowest.median_seconds)}.`
+      ? `Slowest trainer: pid ${slowest.pid} on ${slowest.host}, ${span(slowest.seconds)}, ` +
+          `mostly ${slowest.bottleneck}. Median: ${span(slowest.median_seconds)}.`
       : "",
   );
   const shares = Object.entries(phases ?? {}).map(([phase, seconds]) => [phase, seconds / (batch || 1)]);
@@ -96,7 +105,7 @@ function showSpeed({ speed }) {
 
 function showFailures({ timeline }) {
   if (!timeline) return fill("failures", "The job has no history yet.");
-  const { seconds, recoveries } = timeline;
+  const { seconds, last_recoveries: recoveries } = timeline;
   const useful = seconds.useful / (seconds.useful + seconds.redone + seconds.waiting || 1);
   const events = [count(timeline.recovery_count, "recovery", "recoveries"), count(timeline.checkpoint_count, "checkpoint")];
   fill("failures", `${percent(useful)} of the time was useful, with ${events.join(" and ")}.`);
@@ -126,7 +135,7 @@ function showRoom({ room, stream }) {
       fullest && `The fullest shard uses ${percent(fullest)} of its memory.`,
       room.table_count
         ? `The job has ${count(room.table_count, "table")}, of ${bytes(room.table_bytes)}.`
-        : "No table is known.",
+        : "There are no embedding tables to show.",
     ),
   );
   fill("stream", stream ? describeStream(stream) : "");
@@ -164,7 +173,7 @@ function drawCharts() {
 
 async function update() {
   const query = new URLSearchParams(location.search);
-  query.set("subject", byId("subject").value);
+  query.set("subject", chosen);
   let answered = false;
   try {
     const response = await fetch(`figures?${query}`, { signal: AbortSignal.timeout(PATIENCE_MS) });
@@ -190,7 +199,10 @@ async function poll() {
   }
 }
 
-byId("subject").addEventListener("change", update);
+byId("subject").addEventListener("change", (event) => {
+  chosen = event.target.value;
+  update();
+});
 byId("logarithmic").addEventListener("change", drawCharts);
 addEventListener("resize", drawCharts);
 document.addEventListener("visibilitychange", update);
