@@ -232,16 +232,19 @@ class Launcher:
         """A script that has seen its job finish may go on for long. One that is stuck may not."""
         view = self._watcher.view
         failed = view.job.state == Job.FAILED
-        done = (m for m in view.members.values() if m.leaving or m.fits > view.job.fit)
-        self._saw_end |= {member.pid for member in done if self._node.is_here(member)}
+        ours = [member for member in view.members.values() if self._node.is_here(member)]
+        self._saw_end |= {m.pid for m in ours if m.leaving or m.fits > view.job.fit}
+        # Those that came only after a stop would wait for another run.
+        early = view.older_than(JOB_KEY)
+        late = {m.pid for m in ours if m.id not in early and cut_short(view.job)}
         for child in trainers:
             if not (process := child.process) or (process.pid in self._saw_end and not failed):
                 continue
             overdue = since_end - (1.0 if failed else _STRAGGLER_SECONDS)
             if overdue > _TRAINER_GRACE_SECONDS:
                 process.kill()
-            elif overdue > 0 and not child.dismissed:
-                if not failed:
+            elif (overdue > 0 or process.pid in late) and not child.dismissed:
+                if overdue > 0 and not failed:
                     log.warning("the job is over; ending the trainer with pid %d", process.pid)
                 self._dismiss(child)
 

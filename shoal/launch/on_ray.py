@@ -1,4 +1,4 @@
-"""Runs a job on a Ray cluster. Each of its nodes is a task, which Ray places and runs again if it dies.
+"""Runs a job on Ray. Each of the job's nodes is a task, which Ray places and runs again if it dies.
 
 The calling process is node 0. It runs no roles, but serves the store unless there is an etcd.
 """

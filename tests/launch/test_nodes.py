@@ -2,14 +2,18 @@
 
 import json
 import os
+import re
+import shlex
 import shutil
 import signal
 import subprocess
+import sys
 from collections import Counter
 
 import psutil
 import pytest
 
+from tests.deploy.tools import call
 from tests.support.etcd import free_port
 from tests.support.processes import ROOT, SHOAL
 from tests.support.waiting import wait_until
@@ -246,3 +250,32 @@ def test_nodes_in_a_bucket_need_a_token_and_nothing_else_in_common(new_job, s3):
 def test_bad_input(flags, message):
     done = subprocess.run([*SHOAL, "run", *flags.split(), __file__], capture_output=True, text=True)
     assert (done.returncode, message in done.stderr) == (2, True), done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.isolated
+def test_the_commands_of_the_page_on_two_machines(new_job, hosts):
+    job = new_job()
+    del job.environment["SHOAL_TOKEN"]
+    (job.folder / "examples").symlink_to(ROOT / "examples")
+    job.dir, text = job.folder / "out", (ROOT / "docs/machines.md").read_text()
+    lines = iter(re.findall("^shoal (.*)", text, re.M))
+
+    def start(host):
+        arguments = shlex.split(next(lines), comments=True)
+        return job.spawn("run", arguments, command=[*host.inside, *SHOAL])
+
+    assert start(hosts[0]).wait() == 0
+    nodes = start(hosts[0]), start(hosts[1])
+    each = Counter((h.name, role) for h in hosts[:2] for role in ("trainer", "pserver", "master"))
+    job.wait_status("both", lambda s: s["state"] == "running" and roles_by_host(s) == each)
+    assert (status := start(hosts[2])).wait() == 0
+    assert "on host1" in status.output
+    dashboard = start(hosts[2])
+    fetch = "import sys, urllib.request as r; print(r.urlopen(sys.argv[1] + 'figures').read())"
+    figures = call(*hosts[2].inside, sys.executable, "-c", fetch, dashboard.page_url())
+    assert '"state":"running"' in figures
+    assert start(hosts[2]).wait() == 0
+    job.wait_status("4 trainers", lambda _: len(job.pids("trainer")) == 4)
+    assert start(hosts[2]).wait() == 0
+    assert ([node.wait() for node in nodes], list(lines)) == ([0, 0], [])
