@@ -10,14 +10,7 @@ from shoal.cluster.net.access import Access
 from shoal.cluster.peers import Peers
 from shoal.cluster.store.interface import StoreError
 from shoal.cluster.store.messages import encode
-from shoal.cluster.view import (
-    ENDS,
-    JOB_KEY,
-    MASTER,
-    PREDICTED_KEY,
-    PSERVER,
-    TRAINER,
-)
+from shoal.cluster.view import ENDS, JOB_KEY, MASTER, PREDICTED_KEY, PSERVER, TRAINER
 from shoal.job.run import Run, cut_short
 from shoal.job.status import ask_master
 from shoal.job.stopping import StopRequest
@@ -106,11 +99,8 @@ class Launcher:
             with watcher.changed:
                 watcher.changed.wait(TICK_SECONDS)
         if self._script and self.failure:  # without one, the calling process raises it
-            log.error(
-                "%s: %s",
-                "the job failed" if self._node.is_last else "this node gives up",
-                self.failure,
-            )
+            outcome = "the job failed" if self._node.is_last else "this node gives up"
+            log.error("%s: %s", outcome, self.failure)
         return self._script_status or FAILED
 
     def _resize(self) -> None:

@@ -18,13 +18,7 @@ from shoal.cluster.view import JOB_KEY, PREDICTED_KEY, SCALE_KEY, STOP_KEY, View
 from shoal.errors import FolderTakenError, ShoalError, as_storage_error
 from shoal.job.claims import NODES, claim_folder
 from shoal.job.folder import new_folder, prepare_folder, prepare_local_side
-from shoal.job.stores import (
-    note_head,
-    noted_head,
-    noted_store,
-    open_own_store,
-    open_store,
-)
+from shoal.job.stores import note_head, noted_head, noted_store, open_own_store, open_store
 from shoal.launch.registration import Registration, marker, two_nodes
 from shoal.process.logs import log
 from shoal.process.machine import pid_space
@@ -78,9 +72,8 @@ class Node:
             self._claim(cleanup)
             if self._is_head:
                 self._serve(cleanup)
-            watcher = self.watcher = Registration(
-                open_store(self.settings), self.settings, self._entry
-            )
+            store = open_store(self.settings)
+            watcher = self.watcher = Registration(store, self.settings, self._entry)
             cleanup.callback(self._remove_marker)
             cleanup.callback(watcher.close)
             watcher.start()

@@ -143,7 +143,7 @@ class _Tasks:
 
     def _is_given_up(self, some_wait: bool, now: float) -> bool:
         """While no trainer is placed. One bad machine may fail before the others have begun."""
-        if not some_wait:
+        if not some_wait:  # unless one is due when a cancelled task has given up its rank
             return not self._pending.keys() - self._references(self._submitted)
         starting = now < self._began + _START_SECONDS
         return any(not (each.gave_up and starting) for each in self._exits)
@@ -164,10 +164,12 @@ class _Tasks:
         needs = {"CPU": settings.threads or 1} | settings.trainer_resources if task.trains else {}
         options = {"num_cpus": needs.pop("CPU", 0), "num_gpus": needs.pop("GPU", 0)}
         remote = ray.remote(max_retries=-1, max_calls=1, scheduling_strategy="SPREAD")(_run_node)
-        return remote.options(name=f"node-{task.rank}", resources=needs, **options).remote(
-            replace(settings, nodes=nodes, node_rank=task.rank, trainers=1),
-            self._script if task.trains else None,
-        )
+        own = replace(settings, nodes=nodes, node_rank=task.rank, trainers=1)
+        try:
+            placed = remote.options(name=f"node-{task.rank}", resources=needs, **options)
+            return placed.remote(own, self._script if task.trains else None)
+        except ValueError as error:
+            raise ShoalError(f"Ray refuses --ray-resources: {error}") from None
 
     def _references(self, tasks: set[_Task]) -> list[Any]:
         return [reference for reference, task in self._pending.items() if task in tasks]
