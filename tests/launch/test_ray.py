@@ -18,12 +18,13 @@ ADDRESS = f"{HUB}:6379"
 
 
 @pytest.fixture(autouse=True)
-def quiet_ray(monkeypatch):
+def own_ray(monkeypatch):
     pytest.importorskip("ray")
     variables = {
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_TMPDIR": f"/tmp/ray-{secrets.token_hex(2)}",  # its sockets' paths must be short
         "RAY_DEDUP_LOGS": "0",
+        "RAY_AUTH_TOKEN": secrets.token_hex(),  # or Ray looks for one in the home folder
     }
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
