@@ -5,6 +5,7 @@ The calling process is node 0. It runs no roles, but serves the store unless the
 
 import logging
 import math
+import os
 import signal
 import time
 from collections.abc import Sequence
@@ -56,12 +57,14 @@ def _connect(address: str, folder: Path, job_dir: Location) -> None:
         "excludes": [RUNS, *[str(job_dir).removeprefix(str(folder))] * inside],
         "env_vars": {"PYTHONUNBUFFERED": "1"},
     }
+    # Ray takes this as a number of attempts. Its own 20 would try a wrong address for 14 minutes.
+    os.environ.setdefault("RAY_gcs_server_port_wait_time_s", "1")
     leave = signal.getsignal(signal.SIGTERM)
     try:
         ray.init(address, runtime_env=environment, logging_level=logging.WARNING)
     except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
         raise ShoalError(
-            f"Cannot start on the Ray cluster {address!r}: {error} Run this on one of its machines, "
+            f"Cannot start on the Ray cluster {address!r}: {error}\nRun this on one of its machines, "
             "with --ray auto or the address that `ray start --head` printed."
         ) from None
     signal.signal(signal.SIGTERM, leave)  # which Ray has replaced

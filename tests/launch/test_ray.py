@@ -104,3 +104,18 @@ def test_a_scripts_error_and_a_stop_end_the_command(new_job, hosts):
     assert job.command("stop").wait() == 0
     assert run.wait() == 0
     assert (job.status()["reason"], job.status()["members"]) == ("stopped", [])
+
+
+def test_a_wrong_address_token_or_resource_is_named(new_job, hosts):
+    def refusal(*flags):
+        run = job.run("--ray", *flags)
+        assert run.wait() == 2
+        return run.output
+
+    job = new_job()
+    job.environment["RAY_py_gcs_connect_timeout_s"] = 5
+    assert f"Cannot start on the Ray cluster '{ADDRESS}'" in refusal(ADDRESS)
+    start_ray()
+    assert "Ray refuses --ray-resources" in refusal("auto", "--ray-resources", "memory=1")
+    job.environment["RAY_AUTH_TOKEN"] = "another"
+    assert "token is missing or incorrect" in refusal("auto")
