@@ -1,5 +1,6 @@
 """Trains a small network on scikit-learn's handwritten digits.
 
+    pip install scikit-learn
     shoal run --trainers 2 --pservers 2 examples/digits.py
 
 The data is E. Alpaydin and C. Kaynak's, from the UCI Machine Learning Repository.
