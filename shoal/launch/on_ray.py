@@ -146,7 +146,8 @@ class _Tasks:
 
     def _is_given_up(self, some_wait: bool, now: float) -> bool:
         """While no trainer is placed. One bad machine may fail before the others have begun."""
-        if not some_wait:  # unless one is due when a cancelled task has given up its rank
+        if not some_wait:
+            # A cancelled task that has yet to return may hold the rank of a trainer still to come.
             return not self._pending.keys() - self._references(self._submitted)
         starting = now < self._began + _START_SECONDS
         return any(not (each.gave_up and starting) for each in self._exits)
@@ -169,8 +170,8 @@ class _Tasks:
         remote = ray.remote(max_retries=-1, max_calls=1, scheduling_strategy="SPREAD")(_run_node)
         own = replace(settings, nodes=nodes, node_rank=task.rank, trainers=1)
         try:
-            placed = remote.options(name=f"node-{task.rank}", resources=needs, **options)
-            return placed.remote(own, self._script if task.trains else None)
+            configured = remote.options(name=f"node-{task.rank}", resources=needs, **options)
+            return configured.remote(own, self._script if task.trains else None)
         except ValueError as error:
             raise ShoalError(f"Ray refuses --ray-resources: {error}") from None
 
